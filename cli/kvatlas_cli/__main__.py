@@ -1,0 +1,3 @@
+from kvatlas_cli.main import main
+
+main()

@@ -1,0 +1,66 @@
+"""What the long-running subcommands share: logs, the event loop, and stopping on a signal."""
+
+import asyncio
+import json
+import logging
+import signal
+import time
+from collections.abc import Awaitable, Callable
+from enum import StrEnum
+from typing import Annotated
+
+import typer
+import uvloop
+
+
+class Level(StrEnum):
+    DEBUG = "debug"
+    INFO = "info"
+    WARNING = "warning"
+    ERROR = "error"
+
+
+class Format(StrEnum):
+    TEXT = "text"
+    JSON = "json"
+
+
+LogLevel = Annotated[Level, typer.Option(help="The least severe messages to log.")]
+LogFormat = Annotated[Format, typer.Option(help="How to write logs to standard error.")]
+
+
+class _Formatter(logging.Formatter):
+    def __init__(self, log_format: Format) -> None:
+        super().__init__()
+        self._format = log_format
+
+    def format(self, record: logging.LogRecord) -> str:
+        moment = time.strftime("%Y-%m-%dT%H:%M:%S", time.gmtime(record.created))
+        moment += f".{int(record.msecs):03}Z"
+        message = record.getMessage()
+        trace = self.formatException(record.exc_info) if record.exc_info else ""
+        if self._format is Format.JSON:
+            level = record.levelname.lower()
+            entry = {"time": moment, "level": level, "logger": record.name, "message": message}
+            return json.dumps(entry | {"exception": trace} if trace else entry)
+        # Names come from agents and engines; they must not start a line or steer a terminal.
+        if not message.isprintable():
+            message = message.encode("unicode_escape").decode()
+        return f"{moment} {record.levelname:<7} {message}\n{trace}".rstrip()
+
+
+def run_daemon(
+    serve: Callable[[asyncio.Event], Awaitable[None]], level: Level, log_format: Format
+) -> None:
+    """Run `serve` until it returns. SIGTERM and SIGINT set the event that it is given."""
+    handler = logging.StreamHandler()
+    handler.setFormatter(_Formatter(log_format))
+    logging.basicConfig(level=level.upper(), handlers=[handler])
+
+    async def until_signalled() -> None:
+        stop = asyncio.Event()
+        for number in (signal.SIGTERM, signal.SIGINT):
+            asyncio.get_running_loop().add_signal_handler(number, stop.set)
+        await serve(stop)
+
+    uvloop.run(until_signalled())

@@ -1,0 +1,82 @@
+"""Flags that several subcommands share."""
+
+import functools
+import inspect
+import os
+from collections.abc import Callable
+from pathlib import Path
+from typing import Annotated, Any, NamedTuple
+
+import typer
+
+from kvatlas import Credentials
+from kvatlas._channels import parse_addresses
+
+Json = Annotated[bool, typer.Option("--json", help="Print JSON instead of a table.")]
+KeySecretFile = Annotated[
+    Path | None,
+    typer.Option(help="The fleet secret that keys are made under; or set KVATLAS_KEY_SECRET."),
+]
+
+
+def new_app(summary: str | None = None) -> typer.Typer:
+    """The `app` of a subcommand's module. Give a summary if it has commands of its own."""
+    return typer.Typer(
+        help=summary,
+        add_completion=False,
+        rich_markup_mode=None,
+        pretty_exceptions_enable=False,
+        no_args_is_help=summary is not None,
+        context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
+    )
+
+
+class Connection(NamedTuple):
+    addresses: list[str]
+    credentials: Credentials
+
+
+def _connection(
+    *,
+    server: Annotated[
+        str, typer.Option(metavar="ADDR,...", help="A server, or members of one cluster.")
+    ] = "127.0.0.1:7400",
+    token_file: Annotated[
+        Path | None, typer.Option(help="The bearer token to present; or set KVATLAS_TOKEN.")
+    ] = None,
+    tls: Annotated[
+        bool, typer.Option("--tls", help="Use TLS with the system's authorities.")
+    ] = False,
+    tls_ca: Annotated[Path | None, typer.Option(help="Use TLS with this authority.")] = None,
+    tls_cert: Annotated[Path | None, typer.Option(help="Our certificate, for mutual TLS.")] = None,
+    tls_key: Annotated[Path | None, typer.Option(help="The key of --tls-cert.")] = None,
+    tls_server_name: Annotated[
+        str | None, typer.Option(help="The name to expect in the server's certificate.")
+    ] = None,
+) -> Connection:
+    credentials = Credentials(
+        token=os.environ.get("KVATLAS_TOKEN") or None,
+        token_file=token_file,
+        tls=tls,
+        tls_ca=tls_ca,
+        tls_cert=tls_cert,
+        tls_key=tls_key,
+        tls_server_name=tls_server_name,
+    )
+    return Connection(parse_addresses(server), credentials)
+
+
+def with_connection(command: Callable[..., None]) -> Callable[..., None]:
+    """Give a command `--server` and the credential flags, as its first argument, a Connection."""
+    shared = inspect.signature(_connection).parameters
+    _, *own = inspect.signature(command).parameters.values()
+
+    @functools.wraps(command)
+    def connected(**flags: Any) -> None:
+        connection = _connection(**{name: flags.pop(name) for name in shared})
+        command(connection, **flags)
+
+    parameters = [*own, *shared.values()]
+    connected.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+    connected.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
+    return connected

@@ -1,0 +1,70 @@
+"""The errors that kvatlas raises, and the gRPC status of each."""
+
+from typing import ClassVar
+
+from grpc import StatusCode
+
+
+class KvatlasError(Exception):
+    """The base of every error here. Its message names the cause."""
+
+    code: ClassVar[StatusCode] = StatusCode.UNKNOWN
+
+
+class InvalidRequestError(KvatlasError, ValueError):
+    """The caller's input is malformed, such as a negative token."""
+
+    code = StatusCode.INVALID_ARGUMENT
+
+
+class NotFoundError(KvatlasError):
+    """The servers know no such model or node."""
+
+    code = StatusCode.NOT_FOUND
+
+
+class NoEligibleNodeError(KvatlasError):
+    """The pool exists, but none of its nodes may take this request."""
+
+    code = StatusCode.FAILED_PRECONDITION
+
+
+class LimitError(KvatlasError):
+    """The request is past one of the stated limits."""
+
+    code = StatusCode.RESOURCE_EXHAUSTED
+
+
+class UnauthenticatedError(KvatlasError):
+    """The token is missing or not known to the server."""
+
+    code = StatusCode.UNAUTHENTICATED
+
+
+class PermissionDeniedError(KvatlasError):
+    """The token belongs to another role."""
+
+    code = StatusCode.PERMISSION_DENIED
+
+
+class UnavailableError(KvatlasError):
+    """No server answered in time, or a change could not be stored."""
+
+    code = StatusCode.UNAVAILABLE
+
+
+class SetupError(KvatlasError):
+    """A setting, file or port of this process is unusable. No server was at fault."""
+
+
+_BY_NUMBER: dict[int, type[KvatlasError]] = {
+    kind.code.value[0]: kind for kind in KvatlasError.__subclasses__() if kind is not SetupError
+}
+_BY_NUMBER[StatusCode.DEADLINE_EXCEEDED.value[0]] = UnavailableError
+_BY_NUMBER[StatusCode.CANCELLED.value[0]] = UnavailableError
+
+
+def error_for(code: StatusCode | int, message: str) -> KvatlasError:
+    """The typed error for a gRPC status, given as itself or by its number."""
+    number = code.value[0] if isinstance(code, StatusCode) else code
+    return _BY_NUMBER.get(number, KvatlasError)(message)

@@ -1,0 +1,32 @@
+"""Who holds what in a cluster. Servers, agents and clients all compute it from the same view."""
+
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from kvatlas_core.keys import stable_hash
+
+HOME_SHARD = 0  # its owners also keep the pool-wide state: load, bookings, sessions, rankings
+COPIES = 2  # a primary and a standby
+
+
+class Member(NamedTuple):
+    address: str
+    leaving: bool = False
+
+
+def shard_of(node: str, shards: int) -> int:
+    return stable_hash(node) % max(shards, 1)
+
+
+def preference(members: Iterable[Member], model: str, shard: int) -> list[str]:
+    """Every member's address, in the order in which to ask for a shard.
+
+    This is rendezvous hashing, so a new member takes over 1/n of the shards and moves no others.
+    """
+    ranked = sorted(members, key=lambda m: (m.leaving, stable_hash(m.address, model, str(shard))))
+    return [member.address for member in ranked]
+
+
+def owners(members: Iterable[Member], model: str, shard: int) -> list[str]:
+    """The primary and the standby of a shard."""
+    return preference(members, model, shard)[:COPIES]

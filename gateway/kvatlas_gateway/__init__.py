@@ -1,0 +1,1 @@
+"""An OpenAI-compatible router built on the public client."""

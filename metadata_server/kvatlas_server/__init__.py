@@ -1,0 +1,1 @@
+"""The server: gRPC services, registry, cluster and status page."""

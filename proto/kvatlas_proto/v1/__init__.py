@@ -1,0 +1,1 @@
+"""Stubs of the `kvatlas.v1` package. `make proto` regenerates them."""

@@ -1,0 +1,290 @@
+from kvatlas_proto.v1 import registry_pb2 as _registry_pb2
+from kvatlas_proto.v1 import types_pb2 as _types_pb2
+from google.protobuf.internal import containers as _containers
+from google.protobuf import descriptor as _descriptor
+from google.protobuf import message as _message
+from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Mapping, Optional as _Optional, Union as _Union
+
+DESCRIPTOR: _descriptor.FileDescriptor
+
+class Prompt(_message.Message):
+    __slots__ = ("tokens", "keys", "length", "lora", "salt", "media")
+    TOKENS_FIELD_NUMBER: _ClassVar[int]
+    KEYS_FIELD_NUMBER: _ClassVar[int]
+    LENGTH_FIELD_NUMBER: _ClassVar[int]
+    LORA_FIELD_NUMBER: _ClassVar[int]
+    SALT_FIELD_NUMBER: _ClassVar[int]
+    MEDIA_FIELD_NUMBER: _ClassVar[int]
+    tokens: _containers.RepeatedScalarFieldContainer[int]
+    keys: bytes
+    length: int
+    lora: str
+    salt: str
+    media: _containers.RepeatedCompositeFieldContainer[Media]
+    def __init__(self, tokens: _Optional[_Iterable[int]] = ..., keys: _Optional[bytes] = ..., length: _Optional[int] = ..., lora: _Optional[str] = ..., salt: _Optional[str] = ..., media: _Optional[_Iterable[_Union[Media, _Mapping]]] = ...) -> None: ...
+
+class Media(_message.Message):
+    __slots__ = ("offset", "id")
+    OFFSET_FIELD_NUMBER: _ClassVar[int]
+    ID_FIELD_NUMBER: _ClassVar[int]
+    offset: int
+    id: str
+    def __init__(self, offset: _Optional[int] = ..., id: _Optional[str] = ...) -> None: ...
+
+class PlaceRequest(_message.Message):
+    __slots__ = ("model", "prompt", "session", "version", "nodes", "zone", "booking_id", "lease_ms", "pair", "fallbacks", "costs")
+    MODEL_FIELD_NUMBER: _ClassVar[int]
+    PROMPT_FIELD_NUMBER: _ClassVar[int]
+    SESSION_FIELD_NUMBER: _ClassVar[int]
+    VERSION_FIELD_NUMBER: _ClassVar[int]
+    NODES_FIELD_NUMBER: _ClassVar[int]
+    ZONE_FIELD_NUMBER: _ClassVar[int]
+    BOOKING_ID_FIELD_NUMBER: _ClassVar[int]
+    LEASE_MS_FIELD_NUMBER: _ClassVar[int]
+    PAIR_FIELD_NUMBER: _ClassVar[int]
+    FALLBACKS_FIELD_NUMBER: _ClassVar[int]
+    COSTS_FIELD_NUMBER: _ClassVar[int]
+    model: str
+    prompt: Prompt
+    session: str
+    version: str
+    nodes: _containers.RepeatedScalarFieldContainer[str]
+    zone: str
+    booking_id: str
+    lease_ms: int
+    pair: bool
+    fallbacks: int
+    costs: bool
+    def __init__(self, model: _Optional[str] = ..., prompt: _Optional[_Union[Prompt, _Mapping]] = ..., session: _Optional[str] = ..., version: _Optional[str] = ..., nodes: _Optional[_Iterable[str]] = ..., zone: _Optional[str] = ..., booking_id: _Optional[str] = ..., lease_ms: _Optional[int] = ..., pair: bool = ..., fallbacks: _Optional[int] = ..., costs: bool = ...) -> None: ...
+
+class Cost(_message.Message):
+    __slots__ = ("queue_ms", "prefill_ms", "reload_ms", "network_ms", "decode_ms", "recompute_ms")
+    QUEUE_MS_FIELD_NUMBER: _ClassVar[int]
+    PREFILL_MS_FIELD_NUMBER: _ClassVar[int]
+    RELOAD_MS_FIELD_NUMBER: _ClassVar[int]
+    NETWORK_MS_FIELD_NUMBER: _ClassVar[int]
+    DECODE_MS_FIELD_NUMBER: _ClassVar[int]
+    RECOMPUTE_MS_FIELD_NUMBER: _ClassVar[int]
+    queue_ms: float
+    prefill_ms: float
+    reload_ms: float
+    network_ms: float
+    decode_ms: float
+    recompute_ms: float
+    def __init__(self, queue_ms: _Optional[float] = ..., prefill_ms: _Optional[float] = ..., reload_ms: _Optional[float] = ..., network_ms: _Optional[float] = ..., decode_ms: _Optional[float] = ..., recompute_ms: _Optional[float] = ...) -> None: ...
+
+class Target(_message.Message):
+    __slots__ = ("node", "endpoint", "dp_rank", "version", "cached_tokens", "cost")
+    NODE_FIELD_NUMBER: _ClassVar[int]
+    ENDPOINT_FIELD_NUMBER: _ClassVar[int]
+    DP_RANK_FIELD_NUMBER: _ClassVar[int]
+    VERSION_FIELD_NUMBER: _ClassVar[int]
+    CACHED_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    COST_FIELD_NUMBER: _ClassVar[int]
+    node: str
+    endpoint: str
+    dp_rank: int
+    version: str
+    cached_tokens: int
+    cost: Cost
+    def __init__(self, node: _Optional[str] = ..., endpoint: _Optional[str] = ..., dp_rank: _Optional[int] = ..., version: _Optional[str] = ..., cached_tokens: _Optional[int] = ..., cost: _Optional[_Union[Cost, _Mapping]] = ...) -> None: ...
+
+class Prestage(_message.Message):
+    __slots__ = ("target", "tokens")
+    TARGET_FIELD_NUMBER: _ClassVar[int]
+    TOKENS_FIELD_NUMBER: _ClassVar[int]
+    target: Target
+    tokens: int
+    def __init__(self, target: _Optional[_Union[Target, _Mapping]] = ..., tokens: _Optional[int] = ...) -> None: ...
+
+class PlaceResponse(_message.Message):
+    __slots__ = ("booking_id", "target", "decode", "fallbacks", "prestage", "partial", "degraded", "term", "stamp")
+    BOOKING_ID_FIELD_NUMBER: _ClassVar[int]
+    TARGET_FIELD_NUMBER: _ClassVar[int]
+    DECODE_FIELD_NUMBER: _ClassVar[int]
+    FALLBACKS_FIELD_NUMBER: _ClassVar[int]
+    PRESTAGE_FIELD_NUMBER: _ClassVar[int]
+    PARTIAL_FIELD_NUMBER: _ClassVar[int]
+    DEGRADED_FIELD_NUMBER: _ClassVar[int]
+    TERM_FIELD_NUMBER: _ClassVar[int]
+    STAMP_FIELD_NUMBER: _ClassVar[int]
+    booking_id: str
+    target: Target
+    decode: Target
+    fallbacks: _containers.RepeatedCompositeFieldContainer[Target]
+    prestage: Prestage
+    partial: bool
+    degraded: bool
+    term: int
+    stamp: _types_pb2.Stamp
+    def __init__(self, booking_id: _Optional[str] = ..., target: _Optional[_Union[Target, _Mapping]] = ..., decode: _Optional[_Union[Target, _Mapping]] = ..., fallbacks: _Optional[_Iterable[_Union[Target, _Mapping]]] = ..., prestage: _Optional[_Union[Prestage, _Mapping]] = ..., partial: bool = ..., degraded: bool = ..., term: _Optional[int] = ..., stamp: _Optional[_Union[_types_pb2.Stamp, _Mapping]] = ...) -> None: ...
+
+class OverlapRequest(_message.Message):
+    __slots__ = ("model", "prompt", "version")
+    MODEL_FIELD_NUMBER: _ClassVar[int]
+    PROMPT_FIELD_NUMBER: _ClassVar[int]
+    VERSION_FIELD_NUMBER: _ClassVar[int]
+    model: str
+    prompt: Prompt
+    version: str
+    def __init__(self, model: _Optional[str] = ..., prompt: _Optional[_Union[Prompt, _Mapping]] = ..., version: _Optional[str] = ...) -> None: ...
+
+class NodeOverlap(_message.Message):
+    __slots__ = ("node", "cached_tokens", "gpu_tokens", "cpu_tokens", "disk_tokens", "external_tokens", "dp_rank")
+    NODE_FIELD_NUMBER: _ClassVar[int]
+    CACHED_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    GPU_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    CPU_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    DISK_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    EXTERNAL_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    DP_RANK_FIELD_NUMBER: _ClassVar[int]
+    node: str
+    cached_tokens: int
+    gpu_tokens: int
+    cpu_tokens: int
+    disk_tokens: int
+    external_tokens: int
+    dp_rank: int
+    def __init__(self, node: _Optional[str] = ..., cached_tokens: _Optional[int] = ..., gpu_tokens: _Optional[int] = ..., cpu_tokens: _Optional[int] = ..., disk_tokens: _Optional[int] = ..., external_tokens: _Optional[int] = ..., dp_rank: _Optional[int] = ...) -> None: ...
+
+class OverlapResponse(_message.Message):
+    __slots__ = ("nodes", "partial", "stamp")
+    NODES_FIELD_NUMBER: _ClassVar[int]
+    PARTIAL_FIELD_NUMBER: _ClassVar[int]
+    STAMP_FIELD_NUMBER: _ClassVar[int]
+    nodes: _containers.RepeatedCompositeFieldContainer[NodeOverlap]
+    partial: bool
+    stamp: _types_pb2.Stamp
+    def __init__(self, nodes: _Optional[_Iterable[_Union[NodeOverlap, _Mapping]]] = ..., partial: bool = ..., stamp: _Optional[_Union[_types_pb2.Stamp, _Mapping]] = ...) -> None: ...
+
+class BookingReport(_message.Message):
+    __slots__ = ("model", "booking_id", "first_token", "finish", "rebook")
+    MODEL_FIELD_NUMBER: _ClassVar[int]
+    BOOKING_ID_FIELD_NUMBER: _ClassVar[int]
+    FIRST_TOKEN_FIELD_NUMBER: _ClassVar[int]
+    FINISH_FIELD_NUMBER: _ClassVar[int]
+    REBOOK_FIELD_NUMBER: _ClassVar[int]
+    model: str
+    booking_id: str
+    first_token: FirstToken
+    finish: Finish
+    rebook: Rebook
+    def __init__(self, model: _Optional[str] = ..., booking_id: _Optional[str] = ..., first_token: _Optional[_Union[FirstToken, _Mapping]] = ..., finish: _Optional[_Union[Finish, _Mapping]] = ..., rebook: _Optional[_Union[Rebook, _Mapping]] = ...) -> None: ...
+
+class FirstToken(_message.Message):
+    __slots__ = ("cached_tokens", "elapsed_ms")
+    CACHED_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    ELAPSED_MS_FIELD_NUMBER: _ClassVar[int]
+    cached_tokens: int
+    elapsed_ms: float
+    def __init__(self, cached_tokens: _Optional[int] = ..., elapsed_ms: _Optional[float] = ...) -> None: ...
+
+class Finish(_message.Message):
+    __slots__ = ("cached_tokens",)
+    CACHED_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    cached_tokens: int
+    def __init__(self, cached_tokens: _Optional[int] = ...) -> None: ...
+
+class Rebook(_message.Message):
+    __slots__ = ("node", "decode_node", "prompt_tokens", "cached_tokens", "decoding", "lease_ms", "session")
+    NODE_FIELD_NUMBER: _ClassVar[int]
+    DECODE_NODE_FIELD_NUMBER: _ClassVar[int]
+    PROMPT_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    CACHED_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    DECODING_FIELD_NUMBER: _ClassVar[int]
+    LEASE_MS_FIELD_NUMBER: _ClassVar[int]
+    SESSION_FIELD_NUMBER: _ClassVar[int]
+    node: str
+    decode_node: str
+    prompt_tokens: int
+    cached_tokens: int
+    decoding: bool
+    lease_ms: int
+    session: str
+    def __init__(self, node: _Optional[str] = ..., decode_node: _Optional[str] = ..., prompt_tokens: _Optional[int] = ..., cached_tokens: _Optional[int] = ..., decoding: bool = ..., lease_ms: _Optional[int] = ..., session: _Optional[str] = ...) -> None: ...
+
+class ReportRequest(_message.Message):
+    __slots__ = ("reports",)
+    REPORTS_FIELD_NUMBER: _ClassVar[int]
+    reports: _containers.RepeatedCompositeFieldContainer[BookingReport]
+    def __init__(self, reports: _Optional[_Iterable[_Union[BookingReport, _Mapping]]] = ...) -> None: ...
+
+class ReportResponse(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
+class ListNodesRequest(_message.Message):
+    __slots__ = ("model",)
+    MODEL_FIELD_NUMBER: _ClassVar[int]
+    model: str
+    def __init__(self, model: _Optional[str] = ...) -> None: ...
+
+class ListNodesResponse(_message.Message):
+    __slots__ = ("nodes", "stamp")
+    NODES_FIELD_NUMBER: _ClassVar[int]
+    STAMP_FIELD_NUMBER: _ClassVar[int]
+    nodes: _containers.RepeatedCompositeFieldContainer[_types_pb2.NodeStatus]
+    stamp: _types_pb2.Stamp
+    def __init__(self, nodes: _Optional[_Iterable[_Union[_types_pb2.NodeStatus, _Mapping]]] = ..., stamp: _Optional[_Union[_types_pb2.Stamp, _Mapping]] = ...) -> None: ...
+
+class RouteRequest(_message.Message):
+    __slots__ = ("queries", "reports")
+    QUERIES_FIELD_NUMBER: _ClassVar[int]
+    REPORTS_FIELD_NUMBER: _ClassVar[int]
+    queries: _containers.RepeatedCompositeFieldContainer[Query]
+    reports: _containers.RepeatedCompositeFieldContainer[BookingReport]
+    def __init__(self, queries: _Optional[_Iterable[_Union[Query, _Mapping]]] = ..., reports: _Optional[_Iterable[_Union[BookingReport, _Mapping]]] = ...) -> None: ...
+
+class RouteResponse(_message.Message):
+    __slots__ = ("answers", "view")
+    ANSWERS_FIELD_NUMBER: _ClassVar[int]
+    VIEW_FIELD_NUMBER: _ClassVar[int]
+    answers: _containers.RepeatedCompositeFieldContainer[Answer]
+    view: _registry_pb2.View
+    def __init__(self, answers: _Optional[_Iterable[_Union[Answer, _Mapping]]] = ..., view: _Optional[_Union[_registry_pb2.View, _Mapping]] = ...) -> None: ...
+
+class Query(_message.Message):
+    __slots__ = ("id", "traceparent", "place", "overlap", "match")
+    ID_FIELD_NUMBER: _ClassVar[int]
+    TRACEPARENT_FIELD_NUMBER: _ClassVar[int]
+    PLACE_FIELD_NUMBER: _ClassVar[int]
+    OVERLAP_FIELD_NUMBER: _ClassVar[int]
+    MATCH_FIELD_NUMBER: _ClassVar[int]
+    id: int
+    traceparent: str
+    place: PlaceRequest
+    overlap: OverlapRequest
+    match: MatchRequest
+    def __init__(self, id: _Optional[int] = ..., traceparent: _Optional[str] = ..., place: _Optional[_Union[PlaceRequest, _Mapping]] = ..., overlap: _Optional[_Union[OverlapRequest, _Mapping]] = ..., match: _Optional[_Union[MatchRequest, _Mapping]] = ...) -> None: ...
+
+class Answer(_message.Message):
+    __slots__ = ("id", "error", "place", "overlap", "match")
+    ID_FIELD_NUMBER: _ClassVar[int]
+    ERROR_FIELD_NUMBER: _ClassVar[int]
+    PLACE_FIELD_NUMBER: _ClassVar[int]
+    OVERLAP_FIELD_NUMBER: _ClassVar[int]
+    MATCH_FIELD_NUMBER: _ClassVar[int]
+    id: int
+    error: _types_pb2.Error
+    place: PlaceResponse
+    overlap: OverlapResponse
+    match: MatchResponse
+    def __init__(self, id: _Optional[int] = ..., error: _Optional[_Union[_types_pb2.Error, _Mapping]] = ..., place: _Optional[_Union[PlaceResponse, _Mapping]] = ..., overlap: _Optional[_Union[OverlapResponse, _Mapping]] = ..., match: _Optional[_Union[MatchResponse, _Mapping]] = ...) -> None: ...
+
+class MatchRequest(_message.Message):
+    __slots__ = ("model", "keys", "shard_count", "shards")
+    MODEL_FIELD_NUMBER: _ClassVar[int]
+    KEYS_FIELD_NUMBER: _ClassVar[int]
+    SHARD_COUNT_FIELD_NUMBER: _ClassVar[int]
+    SHARDS_FIELD_NUMBER: _ClassVar[int]
+    model: str
+    keys: bytes
+    shard_count: int
+    shards: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, model: _Optional[str] = ..., keys: _Optional[bytes] = ..., shard_count: _Optional[int] = ..., shards: _Optional[_Iterable[int]] = ...) -> None: ...
+
+class MatchResponse(_message.Message):
+    __slots__ = ("rows",)
+    ROWS_FIELD_NUMBER: _ClassVar[int]
+    rows: bytes
+    def __init__(self, rows: _Optional[bytes] = ...) -> None: ...

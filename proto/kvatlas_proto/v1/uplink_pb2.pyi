@@ -1,0 +1,180 @@
+from kvatlas_proto.v1 import registry_pb2 as _registry_pb2
+from kvatlas_proto.v1 import types_pb2 as _types_pb2
+from google.protobuf.internal import containers as _containers
+from google.protobuf import descriptor as _descriptor
+from google.protobuf import message as _message
+from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Mapping, Optional as _Optional, Union as _Union
+
+DESCRIPTOR: _descriptor.FileDescriptor
+
+class SyncRequest(_message.Message):
+    __slots__ = ("updates",)
+    UPDATES_FIELD_NUMBER: _ClassVar[int]
+    updates: _containers.RepeatedCompositeFieldContainer[NodeUpdate]
+    def __init__(self, updates: _Optional[_Iterable[_Union[NodeUpdate, _Mapping]]] = ...) -> None: ...
+
+class SyncResponse(_message.Message):
+    __slots__ = ("replies", "view")
+    REPLIES_FIELD_NUMBER: _ClassVar[int]
+    VIEW_FIELD_NUMBER: _ClassVar[int]
+    replies: _containers.RepeatedCompositeFieldContainer[NodeReply]
+    view: _registry_pb2.View
+    def __init__(self, replies: _Optional[_Iterable[_Union[NodeReply, _Mapping]]] = ..., view: _Optional[_Union[_registry_pb2.View, _Mapping]] = ...) -> None: ...
+
+class NodeUpdate(_message.Message):
+    __slots__ = ("node", "epoch", "hello", "delta", "snapshot", "heartbeat", "goodbye")
+    NODE_FIELD_NUMBER: _ClassVar[int]
+    EPOCH_FIELD_NUMBER: _ClassVar[int]
+    HELLO_FIELD_NUMBER: _ClassVar[int]
+    DELTA_FIELD_NUMBER: _ClassVar[int]
+    SNAPSHOT_FIELD_NUMBER: _ClassVar[int]
+    HEARTBEAT_FIELD_NUMBER: _ClassVar[int]
+    GOODBYE_FIELD_NUMBER: _ClassVar[int]
+    node: str
+    epoch: int
+    hello: Hello
+    delta: Delta
+    snapshot: SnapshotChunk
+    heartbeat: Heartbeat
+    goodbye: Goodbye
+    def __init__(self, node: _Optional[str] = ..., epoch: _Optional[int] = ..., hello: _Optional[_Union[Hello, _Mapping]] = ..., delta: _Optional[_Union[Delta, _Mapping]] = ..., snapshot: _Optional[_Union[SnapshotChunk, _Mapping]] = ..., heartbeat: _Optional[_Union[Heartbeat, _Mapping]] = ..., goodbye: _Optional[_Union[Goodbye, _Mapping]] = ...) -> None: ...
+
+class NodeReply(_message.Message):
+    __slots__ = ("node", "epoch", "resume", "dispute", "refusal")
+    NODE_FIELD_NUMBER: _ClassVar[int]
+    EPOCH_FIELD_NUMBER: _ClassVar[int]
+    RESUME_FIELD_NUMBER: _ClassVar[int]
+    DISPUTE_FIELD_NUMBER: _ClassVar[int]
+    REFUSAL_FIELD_NUMBER: _ClassVar[int]
+    node: str
+    epoch: int
+    resume: Resume
+    dispute: Dispute
+    refusal: _types_pb2.Error
+    def __init__(self, node: _Optional[str] = ..., epoch: _Optional[int] = ..., resume: _Optional[_Union[Resume, _Mapping]] = ..., dispute: _Optional[_Union[Dispute, _Mapping]] = ..., refusal: _Optional[_Union[_types_pb2.Error, _Mapping]] = ...) -> None: ...
+
+class Group(_message.Message):
+    __slots__ = ("stride", "window")
+    STRIDE_FIELD_NUMBER: _ClassVar[int]
+    WINDOW_FIELD_NUMBER: _ClassVar[int]
+    stride: int
+    window: int
+    def __init__(self, stride: _Optional[int] = ..., window: _Optional[int] = ...) -> None: ...
+
+class NodeInfo(_message.Message):
+    __slots__ = ("endpoint", "dp_rank", "role", "zone", "version", "adapters", "adapters_known", "groups", "slack_tokens", "applied", "stale_reason")
+    ENDPOINT_FIELD_NUMBER: _ClassVar[int]
+    DP_RANK_FIELD_NUMBER: _ClassVar[int]
+    ROLE_FIELD_NUMBER: _ClassVar[int]
+    ZONE_FIELD_NUMBER: _ClassVar[int]
+    VERSION_FIELD_NUMBER: _ClassVar[int]
+    ADAPTERS_FIELD_NUMBER: _ClassVar[int]
+    ADAPTERS_KNOWN_FIELD_NUMBER: _ClassVar[int]
+    GROUPS_FIELD_NUMBER: _ClassVar[int]
+    SLACK_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    APPLIED_FIELD_NUMBER: _ClassVar[int]
+    STALE_REASON_FIELD_NUMBER: _ClassVar[int]
+    endpoint: str
+    dp_rank: int
+    role: _types_pb2.Role
+    zone: str
+    version: str
+    adapters: _containers.RepeatedScalarFieldContainer[str]
+    adapters_known: bool
+    groups: _containers.RepeatedCompositeFieldContainer[Group]
+    slack_tokens: int
+    applied: _types_pb2.Stamp
+    stale_reason: str
+    def __init__(self, endpoint: _Optional[str] = ..., dp_rank: _Optional[int] = ..., role: _Optional[_Union[_types_pb2.Role, str]] = ..., zone: _Optional[str] = ..., version: _Optional[str] = ..., adapters: _Optional[_Iterable[str]] = ..., adapters_known: bool = ..., groups: _Optional[_Iterable[_Union[Group, _Mapping]]] = ..., slack_tokens: _Optional[int] = ..., applied: _Optional[_Union[_types_pb2.Stamp, _Mapping]] = ..., stale_reason: _Optional[str] = ...) -> None: ...
+
+class Hello(_message.Message):
+    __slots__ = ("model", "agent_id", "info", "sequence", "without_keys")
+    MODEL_FIELD_NUMBER: _ClassVar[int]
+    AGENT_ID_FIELD_NUMBER: _ClassVar[int]
+    INFO_FIELD_NUMBER: _ClassVar[int]
+    SEQUENCE_FIELD_NUMBER: _ClassVar[int]
+    WITHOUT_KEYS_FIELD_NUMBER: _ClassVar[int]
+    model: str
+    agent_id: int
+    info: NodeInfo
+    sequence: int
+    without_keys: bool
+    def __init__(self, model: _Optional[str] = ..., agent_id: _Optional[int] = ..., info: _Optional[_Union[NodeInfo, _Mapping]] = ..., sequence: _Optional[int] = ..., without_keys: bool = ...) -> None: ...
+
+class KeyChange(_message.Message):
+    __slots__ = ("tier", "group", "removed", "added")
+    TIER_FIELD_NUMBER: _ClassVar[int]
+    GROUP_FIELD_NUMBER: _ClassVar[int]
+    REMOVED_FIELD_NUMBER: _ClassVar[int]
+    ADDED_FIELD_NUMBER: _ClassVar[int]
+    tier: _types_pb2.Tier
+    group: int
+    removed: bytes
+    added: bytes
+    def __init__(self, tier: _Optional[_Union[_types_pb2.Tier, str]] = ..., group: _Optional[int] = ..., removed: _Optional[bytes] = ..., added: _Optional[bytes] = ...) -> None: ...
+
+class Delta(_message.Message):
+    __slots__ = ("sequence", "clear", "info", "changes", "engine_sequence")
+    SEQUENCE_FIELD_NUMBER: _ClassVar[int]
+    CLEAR_FIELD_NUMBER: _ClassVar[int]
+    INFO_FIELD_NUMBER: _ClassVar[int]
+    CHANGES_FIELD_NUMBER: _ClassVar[int]
+    ENGINE_SEQUENCE_FIELD_NUMBER: _ClassVar[int]
+    sequence: int
+    clear: bool
+    info: NodeInfo
+    changes: _containers.RepeatedCompositeFieldContainer[KeyChange]
+    engine_sequence: int
+    def __init__(self, sequence: _Optional[int] = ..., clear: bool = ..., info: _Optional[_Union[NodeInfo, _Mapping]] = ..., changes: _Optional[_Iterable[_Union[KeyChange, _Mapping]]] = ..., engine_sequence: _Optional[int] = ...) -> None: ...
+
+class SnapshotChunk(_message.Message):
+    __slots__ = ("sequence", "first", "last", "changes", "info", "engine_sequence")
+    SEQUENCE_FIELD_NUMBER: _ClassVar[int]
+    FIRST_FIELD_NUMBER: _ClassVar[int]
+    LAST_FIELD_NUMBER: _ClassVar[int]
+    CHANGES_FIELD_NUMBER: _ClassVar[int]
+    INFO_FIELD_NUMBER: _ClassVar[int]
+    ENGINE_SEQUENCE_FIELD_NUMBER: _ClassVar[int]
+    sequence: int
+    first: bool
+    last: bool
+    changes: _containers.RepeatedCompositeFieldContainer[KeyChange]
+    info: NodeInfo
+    engine_sequence: int
+    def __init__(self, sequence: _Optional[int] = ..., first: bool = ..., last: bool = ..., changes: _Optional[_Iterable[_Union[KeyChange, _Mapping]]] = ..., info: _Optional[_Union[NodeInfo, _Mapping]] = ..., engine_sequence: _Optional[int] = ...) -> None: ...
+
+class Heartbeat(_message.Message):
+    __slots__ = ("sequence", "digest", "load", "down_reason", "incomplete_reason", "orphan_blocks", "info")
+    SEQUENCE_FIELD_NUMBER: _ClassVar[int]
+    DIGEST_FIELD_NUMBER: _ClassVar[int]
+    LOAD_FIELD_NUMBER: _ClassVar[int]
+    DOWN_REASON_FIELD_NUMBER: _ClassVar[int]
+    INCOMPLETE_REASON_FIELD_NUMBER: _ClassVar[int]
+    ORPHAN_BLOCKS_FIELD_NUMBER: _ClassVar[int]
+    INFO_FIELD_NUMBER: _ClassVar[int]
+    sequence: int
+    digest: int
+    load: _types_pb2.Load
+    down_reason: str
+    incomplete_reason: str
+    orphan_blocks: int
+    info: NodeInfo
+    def __init__(self, sequence: _Optional[int] = ..., digest: _Optional[int] = ..., load: _Optional[_Union[_types_pb2.Load, _Mapping]] = ..., down_reason: _Optional[str] = ..., incomplete_reason: _Optional[str] = ..., orphan_blocks: _Optional[int] = ..., info: _Optional[_Union[NodeInfo, _Mapping]] = ...) -> None: ...
+
+class Goodbye(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
+class Resume(_message.Message):
+    __slots__ = ("sequence",)
+    SEQUENCE_FIELD_NUMBER: _ClassVar[int]
+    sequence: int
+    def __init__(self, sequence: _Optional[int] = ...) -> None: ...
+
+class Dispute(_message.Message):
+    __slots__ = ("sequence", "keys")
+    SEQUENCE_FIELD_NUMBER: _ClassVar[int]
+    KEYS_FIELD_NUMBER: _ClassVar[int]
+    sequence: int
+    keys: bytes
+    def __init__(self, sequence: _Optional[int] = ..., keys: _Optional[bytes] = ...) -> None: ...

@@ -1,0 +1,14 @@
+"""Builds the Cython kernels. Everything else is declared in pyproject.toml."""
+
+from pathlib import Path
+
+from Cython.Build import cythonize
+from setuptools import Extension, setup
+
+kernels = [
+    Extension(".".join(path.with_suffix("").parts[1:]), [str(path)], extra_compile_args=["-O3"])
+    for path in sorted(Path().glob("*/kvatlas_*/*.pyx"))
+]
+directives = {"language_level": 3, "boundscheck": False, "wraparound": False, "cdivision": True}
+
+setup(ext_modules=cythonize(kernels, compiler_directives=directives))

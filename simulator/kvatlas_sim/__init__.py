@@ -1,0 +1,1 @@
+"""Simulated engines, trace replay, baseline policies and the fleet planner."""

@@ -1,0 +1,143 @@
+"""Real kvatlas processes on loopback, and waiting for them."""
+
+import itertools
+import os
+import signal
+import socket
+import subprocess
+import sys
+import time
+
+KVATLAS = [sys.executable, "-m", "kvatlas_cli"]
+
+# Below the kernel's range for outgoing connections, so that none of those takes a port between
+# our choosing it and a process binding it. Each test process starts in a stretch of its own.
+_ports = (10_000 + n % 22_000 for n in itertools.count(os.getpid() * 1_373))
+
+
+def free_port():
+    for port in _ports:
+        with socket.socket() as probe:
+            try:
+                probe.bind(("127.0.0.1", port))
+            except OSError:
+                continue
+            return port
+
+
+def free_address():
+    return f"127.0.0.1:{free_port()}"
+
+
+def wait_until(condition, timeout=20.0, retry_on=()):
+    """Poll until `condition()` is true, and return its value."""
+    deadline = time.monotonic() + timeout
+    while True:
+        try:
+            if outcome := condition():
+                return outcome
+        except retry_on as error:
+            outcome = error
+        assert time.monotonic() < deadline, f"still {outcome!r} after {timeout} s"
+        time.sleep(0.005)
+
+
+def accepts_connections(address):
+    host, port = address.rsplit(":", 1)
+    with socket.socket() as probe:
+        return probe.connect_ex((host, int(port))) == 0
+
+
+def run_kvatlas(*arguments, env=None, stdin=None):
+    """Run a command to its end."""
+    return subprocess.run(
+        [*KVATLAS, *map(str, arguments)],
+        env=os.environ | (env or {}),
+        input=stdin,
+        capture_output=True,
+        text=True,
+        timeout=90,
+    )
+
+
+class Process:
+    """A program that can be killed, frozen and started again. Its output goes to one file."""
+
+    def __init__(self, command, log_path, env=None):
+        self.command = list(map(str, command))
+        self._log_path = log_path
+        self._env = os.environ | (env or {})
+        self.start()
+
+    def start(self):
+        with self._log_path.open("ab") as log:
+            self.popen = subprocess.Popen(self.command, stdout=log, stderr=log, env=self._env)
+
+    @property
+    def log(self):
+        return self._log_path.read_text(errors="replace")
+
+    def stop(self):
+        """SIGTERM; returns the exit status."""
+        self.popen.terminate()
+        return self.popen.wait(30)
+
+    def kill(self):
+        self.popen.kill()
+        self.popen.wait()
+
+    def freeze(self):
+        self.popen.send_signal(signal.SIGSTOP)
+
+    def thaw(self):
+        self.popen.send_signal(signal.SIGCONT)
+
+
+class Server(Process):
+    def __init__(self, folder, *flags, env=None):
+        self.address, self.http = free_address(), free_address()
+        name = f"server-{self.address.split(':')[1]}"
+        self.data_dir = folder / name
+        command = [*KVATLAS, "server", "--listen", self.address, "--http", self.http]
+        super().__init__(
+            [*command, "--data-dir", self.data_dir, *flags], folder / f"{name}.log", env
+        )
+
+    def start(self):
+        super().start()
+        wait_until(lambda: accepts_connections(self.address) or self.popen.poll() is not None)
+        assert self.popen.poll() is None, self.log
+
+
+class Processes:
+    """Starts processes with their files under one folder, and ends them all on leaving."""
+
+    def __init__(self, folder):
+        self.folder = folder
+        self._started = []
+
+    def server(self, *flags, env=None):
+        return self._keep(Server(self.folder, *flags, env=env))
+
+    def kvatlas(self, *arguments, env=None):
+        return self.program(*KVATLAS, *arguments, env=env)
+
+    def program(self, *command, env=None):
+        return self._keep(Process(command, self.folder / f"{len(self._started)}.log", env))
+
+    def tracebacks(self):
+        """The logs of kvatlas processes that printed a traceback, which none ever should."""
+        ours = (p for p in self._started if p.command[: len(KVATLAS)] == KVATLAS)
+        return [p.log for p in ours if "Traceback (most recent call last)" in p.log]
+
+    def _keep(self, process):
+        self._started.append(process)
+        return process
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        for process in self._started:
+            process.kill()
+            print(f"--- {' '.join(process.command)}\n{process.log[-4000:]}")
