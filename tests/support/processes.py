@@ -16,13 +16,16 @@ _ports = (10_000 + n % 22_000 for n in itertools.count(os.getpid() * 1_373))
 
 
 def free_port():
-    for port in _ports:
-        with socket.socket() as probe:
-            try:
-                probe.bind(("127.0.0.1", port))
-            except OSError:
-                continue
-            return port
+    return next(port for port in _ports if _can_bind(port))
+
+
+def _can_bind(port):
+    with socket.socket() as probe:
+        try:
+            probe.bind(("127.0.0.1", port))
+        except OSError:
+            return False
+        return True
 
 
 def free_address():
