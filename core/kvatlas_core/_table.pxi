@@ -1,0 +1,173 @@
+# An open-addressing table from key to a 64-bit mask of slots.
+#
+# It is cut into segments that resize on their own, so that no call rehashes more than a sliver
+# of it. Probing is linear, and a removal shifts its run back, so churn leaves no tombstones.
+
+from libc.math cimport pow
+from libc.stdint cimport uint8_t, uint32_t, uint64_t
+from libc.stdlib cimport calloc, free
+from libc.string cimport memcpy
+
+cdef extern from *:
+    void __builtin_prefetch(const void*) noexcept nogil
+    int __builtin_ctzll(unsigned long long) noexcept nogil
+
+cdef enum:
+    BANK_SLOTS = 64
+    SEGMENTS = 256
+    LOOKAHEAD = 12  # keys between a prefetch and its probe
+
+cdef double GROWTH = 1.4
+cdef double MAX_LOAD = 0.75
+
+cdef struct Entry:
+    uint64_t hash
+    uint64_t mask  # 0 marks a free entry
+
+cdef struct Segment:
+    Entry* entries
+    uint32_t capacity
+    uint32_t count
+
+cdef struct Table:
+    Segment segments[SEGMENTS]
+    size_t capacity
+    size_t counts[BANK_SLOTS]  # keys of each slot
+    uint64_t folds[BANK_SLOTS]  # their XOR
+
+
+cdef inline uint64_t key_at(const uint8_t* keys, Py_ssize_t position) noexcept nogil:
+    cdef uint64_t key
+    memcpy(&key, keys + position * 8, 8)
+    return key
+
+
+cdef inline uint64_t scatter(uint64_t key) noexcept nogil:
+    """One to one, so the result can stand for the key. It spreads even consecutive keys."""
+    key *= 0x9E3779B97F4A7C15ULL
+    key ^= key >> 32
+    return key * 0xD6E8FEB86659FD93ULL
+
+
+cdef inline uint32_t home(const Segment* segment, uint64_t hash) noexcept nogil:
+    return <uint32_t>((((hash >> 24) & 0xFFFFFFFFULL) * segment.capacity) >> 32)
+
+
+cdef inline Entry* find(const Segment* segment, uint64_t hash) noexcept nogil:
+    """The entry of `hash`, or the free one where it would go."""
+    cdef Entry* entry = segment.entries + home(segment, hash)
+    while entry.mask and entry.hash != hash:
+        entry += 1
+        if entry == segment.entries + segment.capacity:
+            entry = segment.entries
+    return entry
+
+
+cdef inline void prefetch(const Table* table, uint64_t key) noexcept nogil:
+    cdef uint64_t hash = scatter(key)
+    cdef const Segment* segment = &table.segments[hash >> 56]
+    cdef const Entry* entry = segment.entries + home(segment, hash)
+    __builtin_prefetch(entry)
+    __builtin_prefetch(entry + 3)
+
+
+cdef inline uint64_t holders(const Table* table, uint64_t key) noexcept nogil:
+    cdef uint64_t hash = scatter(key)
+    cdef const Segment* segment = &table.segments[hash >> 56]
+    return find(segment, hash).mask if segment.count else 0
+
+
+cdef int insert(Table* table, int bit, uint64_t key) except -1:
+    cdef uint64_t hash = scatter(key)
+    cdef Segment* segment = &table.segments[hash >> 56]
+    if segment.count + 1 > segment.capacity * MAX_LOAD:
+        rebuild(table, hash >> 56, capacity_for(segment.count + 1, hash >> 56), 0)
+    cdef Entry* entry = find(segment, hash)
+    if not entry.mask >> bit & 1:
+        segment.count += not entry.mask
+        entry.hash = hash
+        entry.mask |= 1ULL << bit
+        table.counts[bit] += 1
+        table.folds[bit] ^= key
+    return 0
+
+
+cdef void discard(Table* table, int bit, uint64_t key) noexcept:
+    cdef uint64_t hash = scatter(key)
+    cdef Segment* segment = &table.segments[hash >> 56]
+    if not segment.count:
+        return
+    cdef Entry* entry = find(segment, hash)
+    if entry.mask >> bit & 1:
+        entry.mask ^= 1ULL << bit
+        table.counts[bit] -= 1
+        table.folds[bit] ^= key
+        if not entry.mask:
+            segment.count -= 1
+            close_gap(segment, entry - segment.entries)
+
+
+cdef inline void close_gap(Segment* segment, uint32_t gap) noexcept:
+    """Move back each entry of the run after `gap` that a probe could no longer reach."""
+    cdef uint32_t start, at = gap
+    while True:
+        at = at + 1 if at + 1 < segment.capacity else 0
+        if not segment.entries[at].mask:
+            return
+        start = home(segment, segment.entries[at].hash)
+        # Unsigned differences wrap, which keeps the order around the segment's end.
+        if <uint32_t>(at - start) >= <uint32_t>(at - gap):
+            segment.entries[gap] = segment.entries[at]
+            segment.entries[at].mask = 0
+            gap = at
+
+
+cdef uint32_t capacity_for(uint32_t count, int number) noexcept:
+    """Each segment climbs its own ladder of sizes, so they do not all grow at the same moment."""
+    cdef double capacity = 8 * pow(GROWTH, <double>number / <double>SEGMENTS)
+    while <uint32_t>capacity * MAX_LOAD < count:
+        capacity *= GROWTH
+    return <uint32_t>capacity if count else 0
+
+
+cdef int rebuild(Table* table, int number, uint32_t capacity, uint64_t dead) except -1:
+    cdef Segment old = table.segments[number]
+    cdef Segment new = Segment(NULL, capacity, 0)
+    cdef uint32_t i
+    if capacity:
+        new.entries = <Entry*>calloc(capacity, sizeof(Entry))
+        if not new.entries:
+            raise MemoryError()
+    for i in range(old.capacity):
+        if old.entries[i].mask & ~dead:
+            find(&new, old.entries[i].hash)[0] = Entry(
+                old.entries[i].hash, old.entries[i].mask & ~dead
+            )
+            new.count += 1
+    free(old.entries)
+    table.segments[number] = new
+    table.capacity += <size_t>capacity - old.capacity
+    return 0
+
+
+cdef Py_ssize_t tidy_segment(Table* table, int number, uint64_t dead) except -1:
+    """Drop the `dead` slots' keys and give back spare room. Returns the entries visited."""
+    cdef Segment* segment = &table.segments[number]
+    cdef uint32_t i, kept = 0, visited = segment.capacity
+    cdef uint64_t present = 0
+    if not dead and segment.count * 4 >= segment.capacity:
+        return 0
+    for i in range(segment.capacity):
+        present |= segment.entries[i].mask
+        kept += segment.entries[i].mask & ~dead != 0
+    if present & dead or capacity_for(kept, number) * 2 < segment.capacity:
+        rebuild(table, number, capacity_for(kept, number), dead)
+    return visited
+
+
+cdef void free_table(Table* table) noexcept:
+    cdef int number
+    if table:
+        for number in range(SEGMENTS):
+            free(table.segments[number].entries)
+        free(table)

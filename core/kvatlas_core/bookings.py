@@ -1,0 +1,119 @@
+"""Open placements. Each counts as load, and as cache that is about to exist, until it ends."""
+
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from sortedcontainers import SortedDict
+
+from kvatlas_core.fleet import Fleet
+from kvatlas_core.node import Node
+from kvatlas_core.request import Request
+
+_TICKS_PER_S = 10  # leases end in batches this often
+_TOKENS_PER_WEIGHT = 32_768
+
+
+@dataclass(slots=True, eq=False)
+class Booking:
+    request: Request
+    node: Node
+    placed_at: float
+    expected_tokens: int  # cached, once earlier bookings on the node have run
+    gpu_tokens: int = 0  # of those, what the node claimed on its GPU
+    decode_node: Node | None = None
+    decoding: bool = False
+    audited: bool = False
+    slot: int = 0  # the node's slot and sequence when it was placed
+    sequence: int = 0
+    lease_end: int = 0
+
+    @property
+    def prefill_tokens(self) -> int:
+        return self.request.tokens - self.expected_tokens
+
+    @property
+    def weight(self) -> int:
+        """What it counts against limits: more for a long prompt, whose keys it keeps."""
+        return 1 + self.request.tokens // _TOKENS_PER_WEIGHT
+
+
+class Bookings:
+    def __init__(self, fleet: Fleet) -> None:
+        self._fleet = fleet
+        self._open: dict[str, Booking] = {}
+        self._ending: SortedDict[int, dict[str, Booking]] = SortedDict()
+        self.weight = 0
+        self.weight_by_router: Counter[str] = Counter()
+
+    def __len__(self) -> int:
+        return len(self._open)
+
+    def __iter__(self) -> Iterator[Booking]:
+        return iter(list(self._open.values()))
+
+    def get(self, booking_id: str) -> Booking | None:
+        return self._open.get(booking_id)
+
+    def open(self, booking: Booking) -> None:
+        request, node = booking.request, booking.node
+        assert request.booking_id not in self._open
+        self._open[request.booking_id] = booking
+        self._weigh(request.router, booking.weight)
+        self._lease(booking, booking.placed_at)
+        booking.slot, booking.sequence = node.slot, node.sequence
+        node.load.book(request.tokens, booking.prefill_tokens)
+        if booking.decode_node:
+            booking.decode_node.load.book(request.tokens, 0)
+        self._mark_keys(booking, True)
+
+    def start_decoding(self, booking: Booking, now: float) -> None:
+        self._unlease(booking)
+        self._lease(booking, now)
+        self._end_prefill(booking)
+
+    def close(self, booking: Booking) -> None:
+        request = booking.request
+        del self._open[request.booking_id]
+        self._weigh(request.router, -booking.weight)
+        self._unlease(booking)
+        self._end_prefill(booking)
+        (booking.decode_node or booking.node).load.release(request.tokens)
+        self._mark_keys(booking, False)
+
+    def first_expired(self, now: float) -> Booking | None:
+        if self._ending:
+            lease_end, ending = self._ending.peekitem(0)
+            if lease_end <= now * _TICKS_PER_S:
+                return ending[next(reversed(ending))]
+        return None
+
+    def _end_prefill(self, booking: Booking) -> None:
+        if not booking.decoding:
+            booking.decoding = True
+            booking.node.load.prefilled(booking.prefill_tokens)
+            if booking.decode_node:
+                booking.node.load.release(booking.request.tokens)
+
+    def _mark_keys(self, booking: Booking, booked: bool) -> None:
+        """A booking marks only the keys that nothing before it covers, so marks need no counts."""
+        fleet = self._fleet
+        if fleet.by_slot.get(booking.slot) is booking.node:
+            start = booking.expected_tokens // fleet.grain
+            fleet.index.book(booking.slot, booking.request.keys, start, booked)
+
+    def _weigh(self, router: str, weight: int) -> None:
+        self.weight += weight
+        self.weight_by_router[router] += weight
+        if not self.weight_by_router[router]:
+            self.weight_by_router.pop(router)
+
+    def _lease(self, booking: Booking, now: float) -> None:
+        booking.lease_end = int((now + booking.request.lease_s) * _TICKS_PER_S) + 1
+        self._ending.setdefault(booking.lease_end, {})[booking.request.booking_id] = booking
+
+    def _unlease(self, booking: Booking) -> None:
+        ending = self._ending[booking.lease_end]
+        del ending[booking.request.booking_id]
+        if not ending:
+            del self._ending[booking.lease_end]

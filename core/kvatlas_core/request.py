@@ -1,0 +1,21 @@
+"""What a router asks of a pool."""
+
+from dataclasses import dataclass
+
+DEFAULT_LEASE_S = 120.0
+
+
+@dataclass(slots=True)
+class Request:
+    keys: bytes
+    tokens: int
+    lora: str = ""
+    version: str = ""  # empty means the serving versions
+    session: str = ""
+    zone: str = ""
+    nodes: frozenset[str] = frozenset()  # empty means all
+    pair: bool = False
+    fallbacks: int = 0
+    booking_id: str = ""
+    lease_s: float = DEFAULT_LEASE_S
+    router: str = ""  # who asks, so that one router cannot take all the bookings

@@ -1,0 +1,21 @@
+"""What an operator may set for a pool. The defaults need no tuning."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+
+@dataclass(frozen=True, slots=True)
+class Settings:
+    max_share: float = 0.6
+    recompute_price: float = 4.0
+    cpu_tokens_per_s: float = 150_000.0
+    disk_tokens_per_s: float = 30_000.0
+    external_tokens_per_s: float = 20_000.0
+    cross_zone_ms: float = 2.0
+    zone_latencies: Mapping[frozenset[str], float] = field(default_factory=dict)
+
+    def network_ms(self, zone: str, other_zone: str) -> float:
+        """An unnamed zone is taken to be near everything."""
+        if zone == other_zone or not zone or not other_zone:
+            return 0.0
+        return self.zone_latencies.get(frozenset((zone, other_zone)), self.cross_zone_ms)
