@@ -1,0 +1,74 @@
+"""A toy tokenizer, chat template and model. A reply tokenizes back to the tokens generated."""
+
+import json
+import random
+import re
+import zlib
+from typing import Any
+
+import msgspec
+
+VOCABULARY = 50_000
+TURN_START, TURN_END = 1, 2
+_FIRST_ORDINARY = 16
+_PIECE = re.compile(r"\s*(?:\w+|[^\w\s])")
+_WORDS = [start + end for start in ("ka", "lo", "mi", "nu") for end in ("ra", "ve", "shi", "to")]
+
+
+class Function(msgspec.Struct):
+    name: str
+    arguments: str = ""
+    parameters: dict[str, Any] = {}
+    description: str | None = None
+
+
+class Tool(msgspec.Struct):
+    """A tool on offer, the choice of one, or a call of one."""
+
+    function: Function
+
+
+class Message(msgspec.Struct):
+    role: str
+    content: str | list[dict[str, Any]] | None = None
+    tool_calls: list[Tool] | None = None
+
+    @property
+    def text(self) -> str:
+        if isinstance(self.content, list):
+            said = [str(part.get("text", part)) for part in self.content]
+        else:
+            said = [self.content or ""]
+        calls = [call.function.name + call.function.arguments for call in self.tool_calls or []]
+        return " ".join(said + calls)
+
+
+def split(text: str) -> list[str]:
+    """A piece per token: a word or a mark, with the space before it."""
+    return _PIECE.findall(text)
+
+
+def tokenize(text: str) -> list[int]:
+    pieces = (piece.strip().encode() for piece in split(text))
+    return [_FIRST_ORDINARY + zlib.crc32(p) % (VOCABULARY - _FIRST_ORDINARY) for p in pieces]
+
+
+def apply_template(
+    messages: list[Message], tools: list[Tool] | None, add_generation_prompt: bool
+) -> list[int]:
+    offer = [Message("tools", msgspec.json.encode(tools).decode())] if tools else []
+    tokens = []
+    for message in offer + messages:
+        tokens += [TURN_START, *tokenize(message.role), *tokenize(message.text), TURN_END]
+    return [*tokens, TURN_START, *tokenize("assistant")] if add_generation_prompt else tokens
+
+
+def say(length: int, chance: random.Random) -> str:
+    return " ".join(chance.choices(_WORDS, k=length))
+
+
+def make_arguments(function: Function, chance: random.Random) -> str:
+    """A word for each required parameter, whatever its declared type."""
+    required = function.parameters.get("required")
+    names = required if isinstance(required, list) else []
+    return json.dumps({str(name): say(1, chance) for name in names})

@@ -1,0 +1,44 @@
+"""What can be chosen about a simulated engine."""
+
+import re
+from dataclasses import dataclass
+
+from kvatlas import SetupError
+
+
+@dataclass(frozen=True, kw_only=True)
+class EngineSettings:
+    port: int = 8000  # On 127.0.0.1.
+    model: str = "sim"
+    adapters: tuple[str, ...] = ()
+    api_key: str | None = None
+    ranks: int = 1  # Data-parallel ranks, each with a cache and a publisher of its own.
+
+    block_size: int = 16
+    blocks: int = 4096  # Per rank. As in vLLM, one of them is never used.
+    max_model_len: int = 32_768
+
+    # The first rank's ZeroMQ endpoints. Each further rank adds one to the ports.
+    events: str | None = None
+    replay: str | None = None
+    buffer_steps: int = 10_000
+    topic: str = ""
+
+    prefill_s_per_token: float = 0.0
+    decode_s_per_token: float = 0.0
+    reply_tokens: int = 16  # Where a reply ends by itself, unless the request ignores that.
+
+    def __post_init__(self) -> None:
+        least = {"ranks": 1, "block_size": 1, "blocks": 2, "buffer_steps": 1, "reply_tokens": 1}
+        for name, value in least.items():
+            if getattr(self, name) < value:
+                raise SetupError(f"{name} must be at least {value}")
+        if not 0 < self.port < 65_536:
+            raise SetupError(f"{self.port} is not a port")
+        for endpoint in filter(None, [self.events, self.replay] if self.ranks > 1 else []):
+            if not re.fullmatch(r"tcp://.+:\d+", endpoint):
+                raise SetupError(f"several ranks need tcp://HOST:PORT endpoints, not {endpoint}")
+
+    @property
+    def longest_request(self) -> int:
+        return min(self.max_model_len, (self.blocks - 1) * self.block_size)
