@@ -1,5 +1,7 @@
 """The client library for routers. docs/api.md is its manual."""
 
+from kvatlas._async_client import AsyncClient
+from kvatlas._client import Client
 from kvatlas._credentials import Credentials
 from kvatlas._errors import (
     InvalidRequestError,
@@ -12,16 +14,28 @@ from kvatlas._errors import (
     UnauthenticatedError,
     UnavailableError,
 )
+from kvatlas._placement import Placement
+from kvatlas._results import Cost, NodeState, NodeStatus, Overlap, Overlaps, Prestage, Target
 
 __all__ = [
+    "AsyncClient",
+    "Client",
+    "Cost",
     "Credentials",
     "InvalidRequestError",
     "KvatlasError",
     "LimitError",
     "NoEligibleNodeError",
+    "NodeState",
+    "NodeStatus",
     "NotFoundError",
+    "Overlap",
+    "Overlaps",
     "PermissionDeniedError",
+    "Placement",
+    "Prestage",
     "SetupError",
+    "Target",
     "UnauthenticatedError",
     "UnavailableError",
 ]

@@ -23,7 +23,7 @@ class Registry(_message.Message):
     def __init__(self, id: _Optional[int] = ..., revision: _Optional[int] = ..., pools: _Optional[_Mapping[str, PoolRecord]] = ...) -> None: ...
 
 class PoolRecord(_message.Message):
-    __slots__ = ("settings", "serving_versions", "invalidated_versions", "invalidated_adapters", "moves", "drained_nodes", "removed_nodes")
+    __slots__ = ("settings", "serving_versions", "invalidated_versions", "invalidated_adapters", "moves", "drained_nodes", "removed_nodes", "invalidated_at")
     class InvalidatedVersionsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -59,6 +59,7 @@ class PoolRecord(_message.Message):
     MOVES_FIELD_NUMBER: _ClassVar[int]
     DRAINED_NODES_FIELD_NUMBER: _ClassVar[int]
     REMOVED_NODES_FIELD_NUMBER: _ClassVar[int]
+    INVALIDATED_AT_FIELD_NUMBER: _ClassVar[int]
     settings: PoolSettings
     serving_versions: _containers.RepeatedScalarFieldContainer[str]
     invalidated_versions: _containers.ScalarMap[str, int]
@@ -66,7 +67,8 @@ class PoolRecord(_message.Message):
     moves: _containers.MessageMap[str, Move]
     drained_nodes: _containers.RepeatedScalarFieldContainer[str]
     removed_nodes: _containers.ScalarMap[str, int]
-    def __init__(self, settings: _Optional[_Union[PoolSettings, _Mapping]] = ..., serving_versions: _Optional[_Iterable[str]] = ..., invalidated_versions: _Optional[_Mapping[str, int]] = ..., invalidated_adapters: _Optional[_Mapping[str, int]] = ..., moves: _Optional[_Mapping[str, Move]] = ..., drained_nodes: _Optional[_Iterable[str]] = ..., removed_nodes: _Optional[_Mapping[str, int]] = ...) -> None: ...
+    invalidated_at: int
+    def __init__(self, settings: _Optional[_Union[PoolSettings, _Mapping]] = ..., serving_versions: _Optional[_Iterable[str]] = ..., invalidated_versions: _Optional[_Mapping[str, int]] = ..., invalidated_adapters: _Optional[_Mapping[str, int]] = ..., moves: _Optional[_Mapping[str, Move]] = ..., drained_nodes: _Optional[_Iterable[str]] = ..., removed_nodes: _Optional[_Mapping[str, int]] = ..., invalidated_at: _Optional[int] = ...) -> None: ...
 
 class Move(_message.Message):
     __slots__ = ("version", "revision", "agent_id", "flushed")

@@ -228,12 +228,14 @@ class ListNodesResponse(_message.Message):
     def __init__(self, nodes: _Optional[_Iterable[_Union[_types_pb2.NodeStatus, _Mapping]]] = ..., stamp: _Optional[_Union[_types_pb2.Stamp, _Mapping]] = ...) -> None: ...
 
 class RouteRequest(_message.Message):
-    __slots__ = ("queries", "reports")
+    __slots__ = ("queries", "reports", "ping")
     QUERIES_FIELD_NUMBER: _ClassVar[int]
     REPORTS_FIELD_NUMBER: _ClassVar[int]
+    PING_FIELD_NUMBER: _ClassVar[int]
     queries: _containers.RepeatedCompositeFieldContainer[Query]
     reports: _containers.RepeatedCompositeFieldContainer[BookingReport]
-    def __init__(self, queries: _Optional[_Iterable[_Union[Query, _Mapping]]] = ..., reports: _Optional[_Iterable[_Union[BookingReport, _Mapping]]] = ...) -> None: ...
+    ping: bool
+    def __init__(self, queries: _Optional[_Iterable[_Union[Query, _Mapping]]] = ..., reports: _Optional[_Iterable[_Union[BookingReport, _Mapping]]] = ..., ping: bool = ...) -> None: ...
 
 class RouteResponse(_message.Message):
     __slots__ = ("answers", "view")

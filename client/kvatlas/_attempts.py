@@ -1,0 +1,77 @@
+"""Which server to ask next for one query, and what to make of each outcome."""
+
+import time
+from collections.abc import Iterator
+
+from kvatlas._directory import PATIENCE_S, Directory
+from kvatlas._errors import KvatlasError, UnavailableError, error_for
+from kvatlas._link import Link, Outcome
+from kvatlas_proto.v1.router_pb2 import Answer
+
+_CATCH_UP_S = 0.01
+
+
+class Attempts:
+    """The caller does the waiting, so that `Client` and `AsyncClient` share everything else."""
+
+    def __init__(self, directory: Directory, model: str, timeout_s: float, hurry: bool) -> None:
+        """`hurry` skips servers that are known to be away, for a caller who can do without."""
+        self.asked: list[Link] = []
+        self.error: KvatlasError | None = None
+        self._directory = directory
+        self._model = model
+        self._timeout_s = timeout_s
+        self._hurry = hurry
+        self._registry = directory.view.registry
+        self._behind = False
+
+    def __iter__(self) -> Iterator[tuple[Link | None, float]]:
+        """A link to ask and how long to wait for it, or no link and how long to pause."""
+        deadline = time.monotonic() + self._timeout_s
+        while True:
+            self._behind = False
+            links = self._directory.links_for(self._model)
+            prompt = [link for link in links if link.responsive(PATIENCE_S)]
+            for link in prompt:
+                left = deadline - time.monotonic()
+                if left <= 0:
+                    return
+                self.asked.append(link)
+                yield link, left if link is prompt[-1] else min(left, PATIENCE_S)
+            if not self._behind or time.monotonic() >= deadline:
+                break
+            yield None, _CATCH_UP_S
+        for link in links:
+            # A stream that broke under this very query is worth opening again at once.
+            if link in prompt:
+                worth_it = link.error is not None
+            else:
+                worth_it = not self._hurry or link.responsive(self._timeout_s)
+            if worth_it and (left := deadline - time.monotonic()) > 0:
+                self.asked.append(link)
+                yield link, left
+            self.error = self.error or link.error
+
+    def judge(self, link: Link, outcome: Outcome | None) -> Answer | None:
+        """The answer if it will do. Raises if asking elsewhere would not help."""
+        if outcome is None:
+            self.error = UnavailableError(f"{link.address} did not answer in time")
+        elif isinstance(outcome, KvatlasError):
+            if not isinstance(outcome, UnavailableError):
+                raise type(outcome)(*outcome.args)
+            self.error = outcome
+        elif (kind := outcome.WhichOneof("response")) == "error":
+            self.error = error_for(outcome.error.code, outcome.error.message)
+            if not outcome.error.transient:
+                raise self.error
+        else:
+            stamp = outcome.place.stamp if kind == "place" else outcome.overlap.stamp
+            if stamp.revision >= self._registry.revision or stamp.registry_id != self._registry.id:
+                return outcome
+            self._behind = True
+            self.error = UnavailableError(f"{link.address} has missed a change of the registry")
+        return None
+
+    def failure(self) -> KvatlasError:
+        error = self.error or UnavailableError("no server answered in time")
+        return type(error)(*error.args)

@@ -1,0 +1,65 @@
+"""The client for threads."""
+
+import time
+from queue import Empty, SimpleQueue
+from typing import Self, Unpack
+
+from kvatlas._attempts import Attempts
+from kvatlas._link import Outcome
+from kvatlas._placement import Placement
+from kvatlas._queries import OverlapOptions, PlaceOptions, Tokens
+from kvatlas._results import NodeStatus, Overlaps, read_overlaps
+from kvatlas._routing import Routing
+from kvatlas_proto.v1.router_pb2 import Answer, Query
+
+
+class Client(Routing):
+    """Share one among all the threads of a process: their calls travel in common batches."""
+
+    def place(self, model: str, tokens: Tokens, **options: Unpack[PlaceOptions]) -> Placement:
+        """Choose a node for a prompt and book it.
+
+        If no server answers in time, this chooses among the last known nodes and sets `degraded`.
+        """
+        query = self._queries.place(model, tokens, options)
+        attempts = self._attempts(model, can_do_without=True)
+        return self._placement(query, _ask(query, attempts), attempts)
+
+    def overlap(self, model: str, tokens: Tokens, **options: Unpack[OverlapOptions]) -> Overlaps:
+        """How much of a prompt each node has cached. Books nothing."""
+        query = self._queries.overlap(model, tokens, options)
+        attempts = self._attempts(model)
+        if answer := _ask(query, attempts):
+            return read_overlaps(answer.overlap)
+        raise attempts.failure()
+
+    def nodes(self, model: str | None = None) -> list[NodeStatus]:
+        """The nodes of one pool, or of all. A model that has none gives an empty list."""
+        return self._nodes(model)
+
+    def close(self) -> None:
+        """Send the last reports and disconnect."""
+        self._close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+
+def _ask(query: Query, attempts: Attempts) -> Answer | None:
+    for link, wait_s in attempts:
+        if not link:
+            time.sleep(wait_s)
+            continue
+        inbox: SimpleQueue[Outcome] = SimpleQueue()
+        query_id = link.ask(query, inbox.put)
+        try:
+            outcome = inbox.get(timeout=wait_s)
+        except Empty:
+            link.abandon(query_id)
+            outcome = None
+        if answer := attempts.judge(link, outcome):
+            return answer
+    return None

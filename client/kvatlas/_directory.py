@@ -1,0 +1,119 @@
+"""The links to a server or a cluster, and the order in which to ask them."""
+
+import os
+import threading
+from collections.abc import Callable
+from typing import TypeVar
+
+import grpc
+
+from kvatlas._channels import call_error, open_channel
+from kvatlas._credentials import Credentials, call_metadata
+from kvatlas._errors import KvatlasError, SetupError, UnavailableError
+from kvatlas._link import Link
+from kvatlas._views import members_of, newest_view
+from kvatlas_core.shards import HOME_SHARD, preference
+from kvatlas_proto.v1.registry_pb2 import View
+from kvatlas_proto.v1.router_pb2_grpc import RouterStub
+
+T = TypeVar("T")
+
+# How long a server may owe a response before another is asked. It exceeds the time that members
+# take to give up on each other, so that the next one does not relay to the same silent server.
+PATIENCE_S = 0.4
+
+_MAX_ORDERS = 1024
+_connected_pid: int | None = None
+
+
+class Directory:
+    """Connects on first use, so that it may be made before a server forks its workers."""
+
+    def __init__(
+        self, seeds: list[str], credentials: Credentials, on_change: Callable[[], None]
+    ) -> None:
+        self.view = View()
+        self._seeds = seeds
+        self._credentials = credentials
+        self._on_change = on_change
+        self._lock = threading.Lock()
+        self._links: dict[str, Link] = {}
+        self._orders: dict[str, list[Link]] = {}
+        self._closed = False
+
+    def links_for(self, model: str) -> list[Link]:
+        """The pool's home first, then the other members, then seeds that are not members."""
+        _refuse_forked_child()
+        if order := self._orders.get(model):
+            return order
+        with self._lock:
+            if self._closed:
+                raise SetupError("this client is closed")
+            self._connect()
+            if len(self._orders) >= _MAX_ORDERS:
+                self._orders.clear()
+            addresses = preference(members_of(self.view), model, HOME_SHARD) + self._seeds
+            order = self._orders[model] = [self._links[a] for a in dict.fromkeys(addresses)]
+            return order
+
+    def best_link(self, model: str) -> Link:
+        links = self.links_for(model)
+        return next((link for link in links if link.responsive(PATIENCE_S)), links[0])
+
+    def call(self, model: str, call: Callable[..., T], timeout_s: float) -> T:
+        """Make a unary call, `call(stub, timeout=, metadata=)`, on the first server that answers."""
+        links = sorted(self.links_for(model), key=lambda link: not link.responsive(PATIENCE_S))
+        error: KvatlasError = UnavailableError("no server answered")
+        for link in links:
+            try:
+                with open_channel(link.address, self._credentials) as channel:
+                    metadata = call_metadata(self._credentials)
+                    return call(RouterStub(channel), timeout=timeout_s, metadata=metadata)
+            except grpc.RpcError as failure:
+                error = call_error(link.address, failure)
+            if not isinstance(error, UnavailableError):
+                break
+        raise error
+
+    def close(self) -> None:
+        if _connected_pid != os.getpid():
+            self._closed = True  # the links, if any, are the parent's
+            return
+        with self._lock:
+            self._closed = True
+            self._orders = {}
+            links, self._links = self._links, {}
+        for link in links.values():
+            link.close(wait_s=1.0 if link.responsive(PATIENCE_S) else 0.1)
+
+    def _adopt(self, heard: View) -> None:
+        with self._lock:
+            view = newest_view(self.view, heard)
+            if view is self.view or self._closed:
+                return
+            self.view = view
+            self._orders = {}
+            retired = self._connect()
+        for link in retired:
+            # Not from this thread, which may be that link's own.
+            threading.Thread(target=link.close, args=(1.0,), daemon=True).start()
+        self._on_change()
+
+    def _connect(self) -> list[Link]:
+        """Open the links that are missing, and return those that are no longer wanted."""
+        global _connected_pid
+        _connected_pid = os.getpid()
+        wanted = {*self._seeds, *(member.address for member in self.view.members)}
+        for address in wanted - self._links.keys():
+            self._links[address] = Link(
+                address, self._credentials, lambda channel: RouterStub(channel).Route, self._adopt
+            )
+        return [self._links.pop(address) for address in self._links.keys() - wanted]
+
+
+def _refuse_forked_child() -> None:
+    if _connected_pid is not None and _connected_pid != os.getpid():
+        raise SetupError(
+            "kvatlas was used before this process forked, and gRPC does not survive a fork: "
+            "make the first call after forking, or start workers with 'spawn'"
+        )

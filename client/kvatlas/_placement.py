@@ -1,0 +1,129 @@
+"""A chosen node, and the reports that keep its booking true."""
+
+import time
+from collections.abc import Callable
+from operator import index
+from typing import Self
+
+from kvatlas._errors import InvalidRequestError
+from kvatlas._results import Cost, Prestage, Target, read_target
+from kvatlas_proto.v1.router_pb2 import BookingReport, PlaceRequest, PlaceResponse, Rebook
+
+
+class Placement:
+    """Where to send one request. Leaving a `with` block finishes its booking.
+
+    Its methods queue a report and return at once, so async code calls them without `await`.
+    """
+
+    node: str
+    endpoint: str
+    dp_rank: int | None
+    version: str
+    cached_tokens: int  # what the engine is expected to report
+    cost: Cost | None  # with `costs=True`
+    decode: Target | None  # with `pair=True`; the fields above then name the prefill node
+    fallbacks: tuple[Target, ...]
+    prestage: Prestage | None
+    degraded: bool  # chosen without knowing the caches, as when no server answers
+    partial: bool  # chosen without the caches of a shard that did not answer
+
+    def __init__(
+        self, request: PlaceRequest, response: PlaceResponse, send: Callable[[BookingReport], None]
+    ) -> None:
+        self._aim(read_target(response.target))
+        self.decode = read_target(response.decode) if request.pair else None
+        self.fallbacks = tuple(map(read_target, response.fallbacks))
+        self.prestage = None
+        if response.HasField("prestage"):
+            hint = response.prestage
+            self.prestage = Prestage(target=read_target(hint.target), tokens=hint.tokens)
+        self.degraded = response.degraded
+        self.partial = response.partial
+        self._request = request
+        self._term = response.term
+        self._send = send
+        self._placed_at = time.monotonic()
+        self._decoding = self._finished = False
+
+    def first_token(self, cached_tokens: int | None = None) -> None:
+        """Prefill is over. `cached_tokens` is the engine's own count, if it is known."""
+        count = _checked(cached_tokens)
+        if not (self._decoding or self._finished):
+            self._decoding = True
+            elapsed_ms = (time.monotonic() - self._placed_at) * 1000
+            self._report(first_token={"cached_tokens": count, "elapsed_ms": elapsed_ms})
+
+    def finish(self, cached_tokens: int | None = None) -> None:
+        """The request is over. Give the engine's count here if it came after the first token."""
+        count = _checked(cached_tokens)
+        if not self._finished:
+            self._finished = True
+            self._report(finish={"cached_tokens": count})
+
+    def fall_back(self) -> bool:
+        """Move this placement to its next fallback, because its node failed. False if none."""
+        if not self.fallbacks or self._finished:
+            return False
+        self._aim(self.fallbacks[0])
+        self.fallbacks = self.fallbacks[1:]
+        self._placed_at = time.monotonic()
+        self._decoding = False
+        self._rebook()
+        return True
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.finish()
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        self.finish()
+
+    def __repr__(self) -> str:
+        fields = ("node", "endpoint", "dp_rank", "cached_tokens", "degraded")
+        return f"Placement({', '.join(f'{name}={getattr(self, name)!r}' for name in fields)})"
+
+    def _aim(self, target: Target) -> None:
+        self.node, self.endpoint, self.dp_rank = target.node, target.endpoint, target.dp_rank
+        self.version, self.cached_tokens = target.version, target.cached_tokens
+        self.cost = target.cost
+
+    def _enter_term(self, model: str, term: int) -> None:
+        """Book again with a server that has taken over the pool and so never heard of us."""
+        if model == self._request.model and term != self._term:
+            self._term = term
+            self._rebook()
+
+    def _rebook(self) -> None:
+        if self._finished:
+            return
+        rebook = Rebook(
+            node=self.node,
+            decode_node=self.decode.node if self.decode else "",
+            prompt_tokens=self._request.prompt.length,
+            cached_tokens=self.cached_tokens,
+            decoding=self._decoding,
+            lease_ms=self._request.lease_ms,
+            session=self._request.session,
+        )
+        self._report(rebook=rebook)
+        if self._finished:  # by another thread, whose report may have overtaken this one
+            self._report(finish={})
+
+    def _report(self, **event: object) -> None:
+        request = self._request
+        self._send(BookingReport(model=request.model, booking_id=request.booking_id, **event))  # type: ignore[arg-type]
+
+
+def _checked(cached_tokens: int | None) -> int | None:
+    try:
+        if cached_tokens is None or 0 <= (cached_tokens := index(cached_tokens)) < 2**32:
+            return cached_tokens
+    except TypeError:
+        pass
+    raise InvalidRequestError(f"cached_tokens is {cached_tokens!r}, not a count of tokens")

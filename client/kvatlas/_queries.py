@@ -1,0 +1,115 @@
+"""Turns a caller's arguments into queries. Tokens and salts stop here; only keys go on."""
+
+import math
+import os
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, Protocol, TypedDict
+
+from kvatlas._errors import InvalidRequestError, LimitError
+from kvatlas_core.keys import TOKEN_BYTES, chain_keys, pack_tokens, root_seed
+from kvatlas_core.request import MAX_LEASE_S, MAX_PROMPT_TOKENS
+from kvatlas_proto.v1.router_pb2 import Prompt, Query
+
+
+class _Array(Protocol):
+    def __array__(self) -> Any: ...
+
+
+Tokens = Sequence[int] | _Array
+
+
+class OverlapOptions(TypedDict, total=False):
+    salt: str | None  # the request's cache salt
+    lora: str | None  # the LoRA adapter's name
+    media: Iterable[tuple[int, str]]  # (first token's position, engine's id) of each media item
+    version: str | None  # only nodes with these weights
+
+
+class PlaceOptions(OverlapOptions, total=False):
+    session: str | None  # a conversation, which stays on one node until moving is cheaper
+    nodes: Iterable[str] | None  # only these nodes
+    pair: bool  # a node for prefill and another for decode
+    fallbacks: int  # how many next-best nodes to name
+    costs: bool  # include the cost terms
+    lease_s: float | None  # how long the booking lasts without a report
+
+
+class Queries:
+    def __init__(self, secret: bytes, zone: str | None) -> None:
+        self._secret = secret
+        self._zone = zone
+
+    def overlap(self, model: str, tokens: Tokens, options: OverlapOptions) -> Query:
+        _refuse_unknown(options, OverlapOptions)
+        try:
+            query = Query(overlap={"model": model, "version": options.get("version")})
+            self._fill_prompt(query.overlap.prompt, tokens, options)
+        except (TypeError, ValueError) as error:
+            raise _invalid(error, model, options) from None
+        return query
+
+    def place(self, model: str, tokens: Tokens, options: PlaceOptions) -> Query:
+        _refuse_unknown(options, PlaceOptions)
+        try:
+            request = {
+                "model": model,
+                "booking_id": os.urandom(12).hex(),
+                "zone": self._zone,
+                "version": options.get("version"),
+                "session": options.get("session"),
+                "pair": options.get("pair"),
+                "fallbacks": options.get("fallbacks"),
+                "costs": options.get("costs"),
+                "nodes": _subset(options.get("nodes")),
+                "lease_ms": _lease_ms(options.get("lease_s")),
+            }
+            query = Query(place=request)
+            self._fill_prompt(query.place.prompt, tokens, options)
+        except (TypeError, ValueError) as error:
+            raise _invalid(error, model, options) from None
+        return query
+
+    def _fill_prompt(self, prompt: Prompt, tokens: Tokens, options: OverlapOptions) -> None:
+        lora, salt = options.get("lora"), options.get("salt")
+        if not (isinstance(lora, str | None) and isinstance(salt, str | None)):
+            raise TypeError
+        packed = pack_tokens(tokens)
+        length = len(packed) // TOKEN_BYTES
+        if length > MAX_PROMPT_TOKENS:
+            raise LimitError(f"the prompt has {length:,} tokens; at most {MAX_PROMPT_TOKENS:,} fit")
+        seed = root_seed(lora, salt, self._secret)
+        prompt.keys = chain_keys(packed, seed, options.get("media", ()))
+        prompt.length = length
+        prompt.lora = lora or ""
+
+
+def _subset(nodes: Iterable[str] | None) -> list[str] | None:
+    if nodes is None:
+        return None
+    if isinstance(nodes, str) or not (subset := list(nodes)):
+        raise ValueError("nodes must list at least one node id; None allows every node")
+    return subset
+
+
+def _lease_ms(lease_s: float | None) -> int | None:
+    if lease_s is None:
+        return None
+    if not 0 < lease_s <= MAX_LEASE_S:
+        raise ValueError(f"lease_s is {lease_s}; it must be above 0 and at most {MAX_LEASE_S:.0f}")
+    return math.ceil(lease_s * 1000)
+
+
+def _refuse_unknown(options: Mapping[str, object], kind: Any) -> None:
+    if not options.keys() <= kind.__optional_keys__:
+        raise TypeError(
+            f"unexpected keyword argument {min(options.keys() - kind.__optional_keys__)!r}"
+        )
+
+
+def _invalid(error: Exception, model: str, options: Mapping[str, object]) -> InvalidRequestError:
+    """Protobuf does not say which field had the wrong type, so look for it."""
+    texts = {name: options.get(name) for name in ("salt", "lora", "version", "session")}
+    for name, text in {"model": model, **texts}.items():
+        if not isinstance(text, str | None):
+            return InvalidRequestError(f"{name} must be a string, not {type(text).__name__}")
+    return InvalidRequestError(str(error))

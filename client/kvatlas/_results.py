@@ -1,0 +1,153 @@
+"""What the client returns, apart from the placement itself."""
+
+from dataclasses import dataclass
+from enum import StrEnum
+
+from kvatlas_proto.v1 import router_pb2, types_pb2
+
+
+class NodeState(StrEnum):
+    READY = "ready"  # takes traffic, and its whole cache is known
+    INCOMPLETE = "incomplete"  # takes traffic, but may hold more than it claims
+    SYNCING = "syncing"  # takes traffic, but gets no credit until its keys have arrived
+    DRAINING = "draining"  # takes no traffic, at an operator's request
+    STALE = "stale"  # takes no traffic: its cache may come from the wrong weights
+    DOWN = "down"  # takes no traffic: its engine does not answer
+    SILENT = "silent"  # its agent is not heard: no credit, and traffic only as a last resort
+    UNKNOWN = "unknown"  # a state that is newer than this client
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Overlap:
+    """How many of a prompt's tokens a node has cached, in all and on each tier."""
+
+    cached_tokens: int
+    gpu_tokens: int
+    cpu_tokens: int
+    disk_tokens: int
+    external_tokens: int
+    dp_rank: int | None
+
+
+class Overlaps(dict[str, Overlap]):
+    """By node. If `partial`, a shard did not answer in time and its nodes read 0."""
+
+    partial: bool = False
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Cost:
+    queue_ms: float
+    prefill_ms: float
+    reload_ms: float
+    network_ms: float
+    decode_ms: float
+    recompute_ms: float
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Target:
+    """A node to send a request to."""
+
+    node: str
+    endpoint: str
+    dp_rank: int | None
+    version: str
+    cached_tokens: int = 0
+    cost: Cost | None = None
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Prestage:
+    """Advice to send the prompt's first `tokens` to `target` too, so that it caches them."""
+
+    target: Target
+    tokens: int
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class NodeStatus:
+    node: str
+    model: str
+    state: NodeState
+    reason: str  # why it is not ready
+    endpoint: str
+    dp_rank: int | None
+    role: str  # "both", "prefill" or "decode"
+    zone: str
+    version: str
+    serving: bool  # its version takes requests that pin none
+    adapters: tuple[str, ...]
+    blocks: int  # keys claimed, summed over tiers and attention groups
+    cached_tokens: int  # on the GPU
+    capacity_tokens: int  # 0 if unknown
+    engine_sequence: int | None  # the last engine batch that answers reflect
+    orphan_blocks: int  # stored under a parent that was never seen
+    running: int  # by the engine's own count
+    waiting: int
+    kv_usage: float
+    bookings: int
+    queued_tokens: int  # booked, and still to be prefilled
+
+
+_STATES = {
+    number: NodeState[name.removeprefix("NODE_STATE_")]
+    for name, number in types_pb2.NodeState.items()
+    if number
+}
+_ROLES = {number: name.removeprefix("ROLE_").lower() for name, number in types_pb2.Role.items()}
+
+
+def read_overlaps(response: router_pb2.OverlapResponse) -> Overlaps:
+    overlaps = Overlaps()
+    overlaps.partial = response.partial
+    for row in response.nodes:
+        overlaps[row.node] = Overlap(
+            cached_tokens=row.cached_tokens,
+            gpu_tokens=row.gpu_tokens,
+            cpu_tokens=row.cpu_tokens,
+            disk_tokens=row.disk_tokens,
+            external_tokens=row.external_tokens,
+            dp_rank=row.dp_rank if row.HasField("dp_rank") else None,
+        )
+    return overlaps
+
+
+def read_target(target: router_pb2.Target) -> Target:
+    cost = None
+    if target.HasField("cost"):
+        cost = Cost(**{term: getattr(target.cost, term) for term in Cost.__dataclass_fields__})
+    return Target(
+        node=target.node,
+        endpoint=target.endpoint,
+        dp_rank=target.dp_rank if target.HasField("dp_rank") else None,
+        version=target.version,
+        cached_tokens=target.cached_tokens,
+        cost=cost,
+    )
+
+
+def read_status(status: types_pb2.NodeStatus) -> NodeStatus:
+    return NodeStatus(
+        node=status.node,
+        model=status.model,
+        state=_STATES.get(status.state, NodeState.UNKNOWN),
+        reason=status.reason,
+        endpoint=status.endpoint,
+        dp_rank=status.dp_rank if status.HasField("dp_rank") else None,
+        role=_ROLES.get(status.role, "unknown"),
+        zone=status.zone,
+        version=status.version,
+        serving=status.serving,
+        adapters=tuple(status.adapters),
+        blocks=status.blocks,
+        cached_tokens=status.cached_tokens,
+        capacity_tokens=status.load.capacity_tokens,
+        engine_sequence=status.engine_sequence if status.HasField("engine_sequence") else None,
+        orphan_blocks=status.orphan_blocks,
+        running=status.load.running,
+        waiting=status.load.waiting,
+        kv_usage=status.load.kv_usage,
+        bookings=status.bookings,
+        queued_tokens=status.queued_tokens,
+    )

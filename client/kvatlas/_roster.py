@@ -1,0 +1,71 @@
+"""The last known nodes of each pool in use, kept for the day that no server answers."""
+
+import contextlib
+import threading
+from collections.abc import Callable
+
+from kvatlas._errors import KvatlasError
+from kvatlas_proto.v1.router_pb2 import PlaceRequest, Target
+from kvatlas_proto.v1.types_pb2 import ROLE_BOTH, ROLE_PREFILL, NodeStatus
+
+_REFRESH_S = 5.0
+_LEAST_GAP_S = 0.2
+
+
+class Roster:
+    def __init__(self, fetch: Callable[[str], object]) -> None:
+        """`fetch(model)` asks a server, and hands what it hears to `remember`."""
+        self._fetch = fetch
+        self._pools: dict[str, dict[str, NodeStatus]] = {}
+        self._outdated = threading.Event()
+        self._closed = threading.Event()
+        self._starting = threading.Lock()
+        self._thread: threading.Thread | None = None
+
+    def nodes(self, model: str) -> dict[str, NodeStatus]:
+        return self._pools.get(model, {})
+
+    def remember(self, model: str, nodes: list[NodeStatus]) -> None:
+        # A server that has just restarted knows nothing, which is no reason to forget.
+        if nodes:
+            self._pools[model] = {node.node: node for node in nodes}
+            self._start()
+
+    def meet(self, request: PlaceRequest, target: Target) -> None:
+        """If a placement names a node that is not listed, keep it and ask for the rest."""
+        known = self.nodes(request.model)
+        if target.node in known:
+            return
+        stranger = NodeStatus(
+            node=target.node,
+            endpoint=target.endpoint,
+            dp_rank=target.dp_rank if target.HasField("dp_rank") else None,
+            role=ROLE_PREFILL if request.pair else ROLE_BOTH,
+            version=target.version,
+            serving=not request.version,
+        )
+        self.remember(request.model, [*known.values(), stranger])
+        self.refresh_soon()
+
+    def refresh_soon(self) -> None:
+        self._outdated.set()
+
+    def close(self) -> None:
+        self._closed.set()
+        self._outdated.set()
+
+    def _start(self) -> None:
+        with self._starting:
+            if not self._thread:
+                self._thread = threading.Thread(target=self._run, name="kvatlas nodes", daemon=True)
+                self._thread.start()
+
+    def _run(self) -> None:
+        while True:
+            self._outdated.wait(_REFRESH_S)
+            self._outdated.clear()
+            for model in list(self._pools):
+                with contextlib.suppress(KvatlasError):
+                    self._fetch(model)
+            if self._closed.wait(_LEAST_GAP_S):
+                return

@@ -1,0 +1,136 @@
+"""All that `Client` and `AsyncClient` do, except waiting for an answer."""
+
+import logging
+import os
+import threading
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from weakref import WeakValueDictionary
+
+from kvatlas._attempts import Attempts
+from kvatlas._channels import parse_addresses
+from kvatlas._credentials import Credentials, call_metadata, channel_credentials, key_secret
+from kvatlas._directory import Directory
+from kvatlas._errors import SetupError
+from kvatlas._fallback import place_blind
+from kvatlas._link import Link
+from kvatlas._placement import Placement
+from kvatlas._queries import Queries
+from kvatlas._results import NodeStatus, read_status
+from kvatlas._roster import Roster
+from kvatlas_proto.v1.router_pb2 import Answer, BookingReport, ListNodesRequest, Query
+
+_HEARING_S = 2.5  # links ping every second
+_LIST_TIMEOUT_S = 5.0
+
+log = logging.getLogger("kvatlas")
+
+
+class Routing:
+    def __init__(
+        self,
+        servers: str | Sequence[str] = "127.0.0.1:7400",
+        *,
+        timeout_s: float = 1.0,
+        zone: str | None = None,
+        credentials: Credentials | None = None,
+        secret: bytes | str | None = None,
+    ) -> None:
+        """
+        servers: one server, or some members of one cluster.
+        timeout_s: how long to wait for an answer before `place` does without.
+        zone: where this router is, to price the network.
+        credentials: by default from the environment; see `Credentials.from_env`.
+        secret: the fleet secret; by default KVATLAS_KEY_SECRET_FILE or KVATLAS_KEY_SECRET.
+        """
+        if not 0 < timeout_s < threading.TIMEOUT_MAX:
+            raise SetupError(f"timeout_s must be a positive number of seconds, not {timeout_s}")
+        credentials = credentials or Credentials.from_env()
+        call_metadata(credentials)  # a missing file should fail here, not on some later request
+        channel_credentials(credentials)
+        self._timeout_s = timeout_s
+        secret = key_secret() if secret is None else os.fsencode(secret).strip()
+        self._queries = Queries(secret, zone)
+        self._roster = Roster(self._nodes)
+        self._directory = Directory(
+            parse_addresses(servers), credentials, self._roster.refresh_soon
+        )
+        self._lock = threading.Lock()
+        self._open: WeakValueDictionary[str, Placement] = WeakValueDictionary()
+        self._terms: dict[str, int] = {}
+
+    def invalidation_mark(self, model: str) -> str | None:
+        """A value that changes whenever a version or adapter of `model` is invalidated or moved.
+
+        It is None while no server is heard. Key a response cache by it. It never blocks.
+        """
+        if not any(link.heard_within(_HEARING_S) for link in self._directory.links_for(model)):
+            return None
+        registry = self._directory.view.registry
+        record = registry.pools.get(model)
+        return f"{registry.id:x}.{record.invalidated_at if record else 0}"
+
+    def _attempts(self, model: str, can_do_without: bool = False) -> Attempts:
+        hurry = can_do_without and bool(self._roster.nodes(model))
+        return Attempts(self._directory, model, self._timeout_s, hurry)
+
+    def _placement(self, query: Query, answer: Answer | None, attempts: Attempts) -> Placement:
+        request = query.place
+        if answer:
+            response = answer.place
+            self._roster.meet(request, response.target)
+        else:
+            load = Counter(placement.node for placement in self._open_placements())
+            blind = place_blind(self._roster.nodes(request.model).values(), request, load)
+            if not blind:
+                self._give_up(query, attempts)
+                raise attempts.failure()
+            response = blind
+            if self._terms.get(request.model):
+                log.warning("placing %s by hashing: %s", request.model, attempts.failure())
+        placement = Placement(request, response, lambda r: self._send(r, attempts.asked))
+        with self._lock:
+            self._open[request.booking_id] = placement
+        if self._terms.get(request.model) != response.term:
+            self._terms[request.model] = response.term
+            for earlier in self._open_placements() if response.term else ():
+                earlier._enter_term(request.model, response.term)
+        return placement
+
+    def _give_up(self, query: Query, attempts: Attempts) -> None:
+        """A server that did not answer in time may still have booked the request."""
+        request = query.place
+        report = BookingReport(model=request.model, booking_id=request.booking_id, finish={})
+        self._send(report, attempts.asked)
+
+    def _send(self, report: BookingReport, asked: Iterable[Link]) -> None:
+        try:
+            best = self._directory.best_link(report.model)
+        except SetupError:
+            return  # the client is closed, and the lease will end the booking
+        best.report(report)
+        if report.HasField("finish"):
+            for link in asked:
+                if link is not best:
+                    link.report(report)
+            with self._lock:
+                self._open.pop(report.booking_id, None)
+
+    def _open_placements(self) -> list[Placement]:
+        with self._lock:
+            return list(self._open.values())
+
+    def _nodes(self, model: str | None) -> list[NodeStatus]:
+        request = ListNodesRequest(model=model)
+        response = self._directory.call(
+            request.model,
+            lambda stub, **options: stub.ListNodes(request, **options),
+            max(self._timeout_s, _LIST_TIMEOUT_S),
+        )
+        if model:
+            self._roster.remember(model, list(response.nodes))
+        return [read_status(status) for status in response.nodes]
+
+    def _close(self) -> None:
+        self._roster.close()
+        self._directory.close()
