@@ -54,6 +54,19 @@ cdef class Match:
                 longest = max(longest, self.reaches[slot].grains[TIERS - 1])
         return longest
 
+    def longest_expected(self, const uint8_t[::1] among):
+        cdef Py_ssize_t slot, longest = 0
+        for slot in range(min(among.shape[0], self.slots)):
+            if among[slot]:
+                longest = max(longest, self.with_bookings(slot))
+        return longest
+
+    def holders(self, uint32_t grains):
+        cdef Py_ssize_t slot
+        return [
+            slot for slot in range(self.slots) if self.reaches[slot].grains[TIERS - 1] >= grains
+        ]
+
     def shortlist(
         self, const uint8_t[::1] among, const double[::1] base, const double[::1] slope, int count
     ):

@@ -48,6 +48,12 @@ class Match:
     def longest(self, among: bytes) -> int:
         """The best reach over all tiers."""
 
+    def longest_expected(self, among: bytes) -> int:
+        """The best `expected`."""
+
+    def holders(self, grains: int) -> list[int]:
+        """The slots that reach at least this far over all tiers."""
+
     def shortlist(
         self, among: bytes, base: array[float], slope: array[float], count: int
     ) -> list[int]:

@@ -1,5 +1,7 @@
 """One model's nodes, bookings and policy. The server and the simulator both drive this."""
 
+from collections.abc import Sequence
+
 from kvatlas_core.audit import Dispute, audit
 from kvatlas_core.bookings import Booking, Bookings
 from kvatlas_core.fleet import Fleet
@@ -8,6 +10,7 @@ from kvatlas_core.keys import GRAIN
 from kvatlas_core.load import EngineLoad
 from kvatlas_core.node import Node
 from kvatlas_core.placement import Placement, Policy
+from kvatlas_core.prefixes import Prefix, Prefixes, Ranking, rank
 from kvatlas_core.request import Request
 
 
@@ -17,6 +20,7 @@ class Pool:
     def __init__(self, grain: int = GRAIN) -> None:
         self.fleet = Fleet(grain)
         self.bookings = Bookings(self.fleet)
+        self.prefixes = Prefixes(grain)
         self.policy = Policy(self.fleet)
 
     def place(self, request: Request, match: Match, now: float) -> Placement:
@@ -24,6 +28,7 @@ class Pool:
         self.finish(request.booking_id, now)
         placement = self.policy.choose(request, match, now)
         node = placement.chosen.node
+        self.prefixes.record(request, match.expected(node.slot), now)
         gpu_tokens = match.reach(node.slot)[0] * self.fleet.grain
         booking = Booking(request, node, now, placement.chosen.cached_tokens, gpu_tokens)
         if placement.decode:
@@ -69,3 +74,10 @@ class Pool:
         """Forget every booking, because another server has been keeping them."""
         for booking in self.bookings:
             self.bookings.close(booking)
+
+    def ranked_prefixes(self, now: float) -> list[Prefix]:
+        """The prefixes worth ranking. Match each one's `request`, and give both to `rank`."""
+        return self.prefixes.most_valuable(now)
+
+    def rank(self, prefixes: Sequence[Prefix], matches: Sequence[Match], now: float) -> Ranking:
+        return rank(self.fleet, prefixes, matches, now)
