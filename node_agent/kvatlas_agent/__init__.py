@@ -1,1 +1,8 @@
-"""The agent: mirrors the caches of the engines on its host and streams them to the servers."""
+"""The agent: mirrors the caches of one host's engines, and streams their keys to the servers.
+
+    subscriber -> stream -> follower -> node (weights, mirror) -> deltas -> sender -> link
+    probe, watch ----------------------^        `-> checkpoints -> store
+
+`subscriber`, `probe`, `watch`, `link` and `store` do the I/O, and `engine`, `host` and `agent`
+run them. The rest are plain objects without I/O or a clock.
+"""

@@ -1,0 +1,117 @@
+"""`kvatlas agent`"""
+
+import os
+from enum import StrEnum
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from kvatlas import SetupError
+from kvatlas._credentials import key_secret
+from kvatlas_agent.config import AgentConfig, EngineConfig
+from kvatlas_cli.daemon import Format, Level, LogFormat, LogLevel, run_daemon
+from kvatlas_cli.options import Connection, KeySecretFile, new_app, with_connection
+
+app = new_app()
+
+
+class Role(StrEnum):
+    BOTH = "both"
+    PREFILL = "prefill"
+    DECODE = "decode"
+
+
+@app.command()
+@with_connection
+def agent(
+    connection: Connection,
+    *,
+    engine_url: Annotated[
+        list[str] | None,
+        typer.Option(metavar="URL", help="The engine's base URL. Repeat it for each engine."),
+    ] = None,
+    advertise_url: Annotated[
+        list[str] | None,
+        typer.Option(metavar="URL", help="The engine's URL for routers, if it differs."),
+    ] = None,
+    node: Annotated[
+        list[str] | None,
+        typer.Option(metavar="ID", help="The node's id. [default: the engine's HOST:PORT]"),
+    ] = None,
+    model: Annotated[
+        str | None, typer.Option(metavar="NAME", help="The model, which names the pool.")
+    ] = None,
+    events: Annotated[
+        list[str] | None, typer.Option(metavar="ZMQ", help="Where the engine publishes KV events.")
+    ] = None,
+    bind: Annotated[
+        bool, typer.Option("--bind", help="Bind the event socket, for an engine that connects.")
+    ] = False,
+    replay: Annotated[
+        list[str] | None, typer.Option(metavar="ZMQ", help="The engine's replay socket.")
+    ] = None,
+    data_dir: Annotated[
+        Path | None,
+        typer.Option(help="Where to keep the mirror. [default: $XDG_STATE_HOME/kvatlas/agent/ID]"),
+    ] = None,
+    model_version: Annotated[
+        str | None, typer.Option(metavar="V", help="The version of the engine's weights.")
+    ] = None,
+    role: Annotated[Role | None, typer.Option(help="The phases that the engine runs.")] = None,
+    zone: Annotated[str, typer.Option(help="The zone or cluster that the engine is in.")] = "",
+    engine_api_key_file: Annotated[
+        Path | None, typer.Option(help="The engine's API key; or set KVATLAS_ENGINE_API_KEY.")
+    ] = None,
+    flush_on_change: Annotated[
+        bool,
+        typer.Option("--flush-on-change", help="Flush the engine's cache when its weights change."),
+    ] = False,
+    http: Annotated[
+        str | None, typer.Option(metavar="ADDR", help="Serve /healthz, /readyz and /metrics here.")
+    ] = None,
+    key_secret_file: KeySecretFile = None,
+    log_level: LogLevel = Level.INFO,
+    log_format: LogFormat = Format.TEXT,
+) -> None:
+    """Mirror the caches of this host's engines to the servers.
+
+    --engine-url is enough: the rest is discovered, and a flag that is given comes first. With
+    several engines, give --advertise-url, --node, --events or --replay once for each, in order.
+    """
+    count = len(engine_url or events or ())
+    engines = [
+        EngineConfig(
+            url=_nth("--engine-url", engine_url, i, count),
+            advertise_url=_nth("--advertise-url", advertise_url, i, count),
+            node=_nth("--node", node, i, count),
+            events=_nth("--events", events, i, count),
+            replay=_nth("--replay", replay, i, count),
+            bind=bind,
+        )
+        for i in range(count)
+    ]
+    config = AgentConfig(
+        servers=connection.addresses,
+        credentials=connection.credentials,
+        engines=engines,
+        model=model,
+        model_version=model_version,
+        role=role and role.value,
+        zone=zone,
+        data_dir=data_dir,
+        secret=key_secret(key_secret_file),
+        engine_api_key=os.environ.get("KVATLAS_ENGINE_API_KEY"),
+        engine_api_key_file=engine_api_key_file,
+        flush_on_change=flush_on_change,
+        http=http,
+    )
+    from kvatlas_agent.agent import run
+
+    run_daemon(lambda stop: run(config, stop), log_level, log_format)
+
+
+def _nth(flag: str, values: list[str] | None, position: int, count: int) -> str | None:
+    if values and len(values) != count:
+        raise SetupError(f"give {flag} once for each engine: {count} in all, not {len(values)}")
+    return values[position] if values else None

@@ -1,0 +1,108 @@
+"""The two bulky fields of an engine's events, packed without an object per token."""
+
+from cpython.bytes cimport PyBytes_AS_STRING, PyBytes_FromStringAndSize
+from cpython.long cimport PyLong_AsUnsignedLongLongMask
+from libc.stdint cimport uint8_t, uint32_t, uint64_t
+from libc.string cimport memcpy
+
+cdef struct Reader:
+    const uint8_t* at
+    const uint8_t* end
+
+
+cdef inline uint64_t scramble(uint64_t value) noexcept:
+    """One to one, so distinct hashes stay distinct. Tables take 0 for an empty slot."""
+    value = (value + 0x9E3779B97F4A7C15ULL) * 0xBF58476D1CE4E5B9ULL
+    return (value ^ (value >> 31)) or 1
+
+
+cpdef uint64_t hash_id(engine_hash) except 0:
+    cdef uint64_t word, folded = 0
+    cdef Py_ssize_t start, size
+    if type(engine_hash) is not bytes:
+        return scramble(PyLong_AsUnsignedLongLongMask(engine_hash))
+    size = len(<bytes>engine_hash)
+    for start in range(0, size, 8):
+        word = 0
+        memcpy(&word, PyBytes_AS_STRING(engine_hash) + start, min(8, size - start))
+        folded = scramble(folded ^ word)
+    return scramble(folded + size)
+
+
+def pack_hashes(list hashes not None):
+    cdef bytes packed = PyBytes_FromStringAndSize(NULL, len(hashes) * 8)
+    cdef uint64_t* out = <uint64_t*>PyBytes_AS_STRING(packed)
+    cdef Py_ssize_t i
+    for i in range(len(hashes)):
+        out[i] = hash_id(hashes[i])
+    return packed
+
+
+def split_hashes(bytes hashes not None, Py_ssize_t pieces):
+    if pieces == 1:
+        return hashes
+    cdef Py_ssize_t i, piece, count = len(hashes) // 8
+    cdef bytes packed = PyBytes_FromStringAndSize(NULL, count * pieces * 8)
+    cdef const uint64_t* whole = <const uint64_t*>PyBytes_AS_STRING(hashes)
+    cdef uint64_t* out = <uint64_t*>PyBytes_AS_STRING(packed)
+    for i in range(count):
+        for piece in range(pieces):
+            out[i * pieces + piece] = scramble(whole[i] + piece) if piece < pieces - 1 else whole[i]
+    return packed
+
+
+def read_tokens(const uint8_t[::1] raw):
+    if not raw.shape[0] or raw[0] == 0xC0:
+        return b"", False
+    cdef Reader reader = Reader(&raw[0], &raw[0] + raw.shape[0])
+    cdef Py_ssize_t i, count = read_length(&reader)
+    cdef bytes packed = PyBytes_FromStringAndSize(NULL, count * 4)
+    cdef uint32_t* out = <uint32_t*>PyBytes_AS_STRING(packed)
+    cdef bint pairs = count and reader.at[0] == 0x92
+    for i in range(count):
+        if pairs and read_length(&reader) != 2:
+            raise ValueError("token_ids mixes pairs with other arrays")
+        out[i] = read_token(&reader)
+        if pairs:
+            read_token(&reader)
+    return packed, pairs
+
+
+cdef inline long long read_big_endian(Reader* reader, int size) except -1:
+    cdef uint64_t value = 0
+    cdef int i
+    if reader.end - reader.at < size:
+        raise ValueError("token_ids is cut short")
+    for i in range(size):
+        value = value << 8 | reader.at[i]
+    reader.at += size
+    if value >> 32:
+        raise ValueError("a token id is outside 0..4294967295")
+    return value
+
+
+cdef inline Py_ssize_t read_length(Reader* reader) except -1:
+    cdef Py_ssize_t length, marker = read_big_endian(reader, 1)
+    if marker >> 4 == 0x9:
+        length = marker & 0xF
+    elif marker == 0xDC or marker == 0xDD:
+        length = read_big_endian(reader, 2 if marker == 0xDC else 4)
+    else:
+        raise ValueError("token_ids is not an array")
+    if length > reader.end - reader.at:
+        raise ValueError("token_ids is cut short")
+    return length
+
+
+cdef inline long long read_token(Reader* reader) except -1:
+    cdef int marker = read_big_endian(reader, 1)
+    if marker == 0xCD:
+        return read_big_endian(reader, 2)
+    if marker == 0xCE:
+        return read_big_endian(reader, 4)
+    if marker < 0x80:
+        return marker
+    # The other unsigned widths, and the signed ones if the sign bit is clear.
+    if 0xCC <= marker <= 0xD3 and (marker < 0xD0 or (reader.at < reader.end and reader.at[0] < 0x80)):
+        return read_big_endian(reader, 1 << (marker & 3))
+    raise ValueError("a token id is not an integer in 0..4294967295")

@@ -1,0 +1,78 @@
+"""Starts the parts of an agent, and stops them."""
+
+import asyncio
+import contextlib
+import gc
+
+import aiohttp
+import zmq
+
+from kvatlas import KvatlasError
+from kvatlas._credentials import call_metadata, channel_credentials
+from kvatlas_agent.config import AgentConfig
+from kvatlas_agent.engine import Engine
+from kvatlas_agent.host import Host
+from kvatlas_agent.store import Store
+
+
+async def run(config: AgentConfig, stop: asyncio.Event) -> None:
+    """Serve until `stop` is set. Raises a KvatlasError if the agent cannot go on."""
+    # Links bear with unreadable files, as during a rotation. At the start that is a mistake.
+    call_metadata(config.credentials)
+    channel_credentials(config.credentials)
+    try:
+        with contextlib.closing(Store(config.store_dir)) as store:
+            async with asyncio.TaskGroup() as group:
+                await _serve(config, Host(config, store, group), group, stop)
+    except ExceptionGroup as failures:
+        first: Exception = failures
+        while isinstance(first, ExceptionGroup):
+            first = first.exceptions[0]
+        if isinstance(first, KvatlasError):
+            raise first from None
+        raise
+
+
+async def _serve(
+    config: AgentConfig, host: Host, group: asyncio.TaskGroup, stop: asyncio.Event
+) -> None:
+    async with contextlib.AsyncExitStack() as stack:
+        context = zmq.Context()
+        stack.callback(context.destroy, linger=0)
+        session = await stack.enter_async_context(
+            aiohttp.ClientSession(
+                connector=aiohttp.TCPConnector(limit=0), cookie_jar=aiohttp.DummyCookieJar()
+            )
+        )
+        engines = [Engine(config, engine, host, context, session) for engine in config.engines]
+        if config.http:
+            from kvatlas_agent.monitoring import monitoring
+
+            await stack.enter_async_context(
+                monitoring(config.http, host, lambda: _unready(host, engines))
+            )
+        # What the imports made is there to stay; collections need not walk it again and again.
+        gc.freeze()
+        parts = (host.run(), _prune(host.store, engines), *(engine.run() for engine in engines))
+        tasks = [group.create_task(part) for part in parts]
+        try:
+            await stop.wait()
+        finally:
+            for task in tasks:
+                task.cancel()
+            await asyncio.wait(tasks)
+            await host.stop()
+
+
+async def _prune(store: Store, engines: list[Engine]) -> None:
+    for engine in engines:
+        await engine.attached.wait()
+    store.drop_unclaimed()
+
+
+def _unready(host: Host, engines: list[Engine]) -> str:
+    if not all(engine.attached.is_set() for engine in engines):
+        return "waiting for an engine"
+    if not any(link.is_answering for link in host.links.values()):
+        return "waiting for a server"
+    return ""

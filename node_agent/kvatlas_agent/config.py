@@ -1,0 +1,121 @@
+"""What an agent is told, and the defaults for what it is not."""
+
+import os
+import re
+import socket
+from dataclasses import dataclass, field
+from pathlib import Path
+from urllib.parse import urlsplit
+
+from kvatlas import Credentials, SetupError
+from kvatlas._channels import is_loopback, split_address
+from kvatlas._credentials import parse_tokens, read_tokens
+
+
+@dataclass(frozen=True, kw_only=True)
+class EngineConfig:
+    """One engine. Whatever is left out is discovered at `url`."""
+
+    url: str | None = None
+    advertise_url: str | None = None
+    node: str | None = None
+    events: str | None = None
+    bind: bool = False
+    replay: str | None = None
+
+    def __post_init__(self) -> None:
+        if not (self.url or self.events):
+            raise SetupError("give --engine-url, or --events and --model")
+        for url in filter(None, (self.url, self.advertise_url)):
+            _check_url(url)
+        for endpoint in filter(None, (self.events, self.replay)):
+            if not re.fullmatch(r"tcp://.+:\d{1,5}|ipc://.+", endpoint):
+                raise SetupError(f"{endpoint!r} is not of the form tcp://HOST:PORT or ipc://PATH")
+
+    @property
+    def node_id(self) -> str:
+        """The id of rank 0: by default the engine's host and port, so that restarts keep it."""
+        if self.node:
+            return self.node
+        place = self.url or self.events or ""
+        if place.startswith("ipc://"):
+            return f"{socket.gethostname()}:{place.removeprefix('ipc://')}"
+        if self.url:
+            parts = urlsplit(place)
+            host, port = (
+                parts.hostname or "",
+                parts.port or (443 if parts.scheme == "https" else 80),
+            )
+            return f"{_unique_host(host)}:{port}{parts.path.rstrip('/')}"
+        host, port = split_address(place.removeprefix("tcp://"))
+        return f"{_unique_host(host)}:{port}"
+
+
+@dataclass(frozen=True, kw_only=True)
+class AgentConfig:
+    servers: list[str]
+    engines: list[EngineConfig]
+    credentials: Credentials = field(default_factory=Credentials)
+    model: str | None = None
+    model_version: str | None = None
+    role: str | None = None  # "both", "prefill" or "decode"
+    zone: str = ""
+    data_dir: Path | None = None
+    secret: bytes = field(default=b"", repr=False)
+    engine_api_key: str | None = field(default=None, repr=False)
+    engine_api_key_file: Path | None = None
+    flush_on_change: bool = False
+    http: str | None = None
+
+    def __post_init__(self) -> None:
+        if not self.engines:
+            raise SetupError("give --engine-url, or --events and --model")
+        if not self.model and not all(engine.url for engine in self.engines):
+            raise SetupError("give --model: without --engine-url it cannot be discovered")
+        if self.flush_on_change and not all(engine.url for engine in self.engines):
+            raise SetupError("--flush-on-change needs --engine-url")
+        ids = [engine.node_id for engine in self.engines]
+        if repeated := next((name for name in ids if ids.count(name) > 1), None):
+            raise SetupError(f"two engines would have the node id {repeated}")
+        for name in filter(None, (*ids, self.model, self.model_version, self.zone)):
+            if not name.isprintable():
+                raise SetupError(f"{name!r} is not printable text")
+        self.engine_headers()
+
+    @property
+    def store_dir(self) -> Path:
+        if self.data_dir:
+            return self.data_dir
+        state = Path(os.environ.get("XDG_STATE_HOME") or Path.home() / ".local/state")
+        return state / "kvatlas/agent" / re.sub(r"[^\w.-]", "_", self.engines[0].node_id)
+
+    def engine_headers(self) -> dict[str, str]:
+        """With the API key as it is now."""
+        if self.engine_api_key_file:
+            keys = read_tokens(self.engine_api_key_file)
+        elif self.engine_api_key:
+            keys = parse_tokens(self.engine_api_key, "the engine's API key")
+        else:
+            return {}
+        return {"Authorization": f"Bearer {keys[0]}"}
+
+
+def is_local(host: str) -> bool:
+    """Whether `host` would mean another machine to anyone else."""
+    return is_loopback(host) or host in ("*", "0.0.0.0", "::")
+
+
+def _unique_host(host: str) -> str:
+    return socket.gethostname() if is_local(host) else host
+
+
+def _check_url(url: str) -> None:
+    try:
+        parts = urlsplit(url)
+        usable = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
+    except ValueError:
+        usable = False
+    if usable and parts.username is not None:
+        raise SetupError("an engine's URL is shown to routers, so it cannot hold a password")
+    if not usable or not url.isprintable():
+        raise SetupError(f"{url!r} is not a URL of the form http://HOST:PORT")

@@ -1,0 +1,73 @@
+"""A node's recent deltas, kept once for all the servers that it is sent to."""
+
+from collections import deque
+from collections.abc import Iterator
+from itertools import islice
+
+from kvatlas_agent.mirror import Change
+from kvatlas_core.keys import KEY_BYTES
+from kvatlas_proto.v1.uplink_pb2 import Delta, SnapshotChunk, SyncRequest
+
+PIECE_BYTES = 16_384 * KEY_BYTES  # of keys in one delta or snapshot chunk
+LOG_BYTES = 2 << 20
+_ENTRY_OVERHEAD = 48
+
+
+def in_pieces(changes: list[Change]) -> list[list[Change]]:
+    """At least one piece, none past PIECE_BYTES. Removals come first, so no piece over-claims."""
+    if sum(len(change.removed) + len(change.added) for change in changes) <= PIECE_BYTES:
+        return [changes]
+    pieces: list[list[Change]] = [[]]
+    room = PIECE_BYTES
+    for removing in (True, False):
+        for tier, group, removed, added in changes:
+            keys, done = removed if removing else added, 0
+            while done < len(keys):
+                if not room:
+                    pieces.append([])
+                    room = PIECE_BYTES
+                part = keys[done : done + room]
+                pieces[-1].append(Change(tier, group, *((part, b"") if removing else (b"", part))))
+                done += len(part)
+                room -= len(part)
+    return pieces
+
+
+def add_changes(message: Delta | SnapshotChunk, changes: list[Change]) -> None:
+    for tier, group, removed, added in changes:
+        message.changes.add(tier=tier, group=group, removed=removed, added=added)
+
+
+class DeltaLog:
+    """Each entry is a serialized SyncRequest of one delta; joined, entries are a request too."""
+
+    def __init__(self, limit: int = LOG_BYTES) -> None:
+        self.sequence = 0
+        self._limit = limit
+        self._entries: deque[bytes] = deque()
+        self._bytes = 0
+
+    def append(self, request: SyncRequest) -> None:
+        self.sequence += 1
+        self._entries.append(entry := request.SerializeToString())
+        self._bytes += len(entry) + _ENTRY_OVERHEAD
+        while self._bytes > self._limit:
+            self._bytes -= len(self._entries.popleft()) + _ENTRY_OVERHEAD
+
+    def reaches(self, sequence: int) -> bool:
+        """Whether every delta after `sequence` is still here."""
+        return 0 <= self.sequence - sequence <= len(self._entries)
+
+    def after(self, sequence: int) -> Iterator[bytes]:
+        return reversed(list(islice(reversed(self._entries), self.sequence - sequence)))
+
+    def may_have_removed(self, keys: bytes, since: int) -> bool:
+        """Whether any of `keys` left any plane after the delta `since`, or might have."""
+        if not self.reaches(since):
+            return True
+        wanted = set(memoryview(keys).cast("Q"))
+        for update in SyncRequest.FromString(b"".join(self.after(since))).updates:
+            removals = (memoryview(change.removed).cast("Q") for change in update.delta.changes)
+            if update.delta.clear or not all(map(wanted.isdisjoint, removals)):
+                return True
+        return False

@@ -1,0 +1,128 @@
+"""All the nodes of one agent, and the pace at which their changes are saved and sent."""
+
+import asyncio
+import time
+from collections.abc import Iterable
+
+from kvatlas_agent.config import AgentConfig
+from kvatlas_agent.link import Link
+from kvatlas_agent.node import Node
+from kvatlas_agent.store import Store
+from kvatlas_agent.targets import Targets
+from kvatlas_proto.v1.registry_pb2 import View
+
+_TICK_S = 0.1
+# A stream message costs both ends about 200 µs. So a burst of changes goes out at once, and a
+# steady flow in one message per interval.
+_FLUSH_INTERVAL_S = 0.025
+_FLUSH_BURST = 20
+_FAREWELL_S = 0.5
+
+
+class Host:
+    def __init__(self, config: AgentConfig, store: Store, tasks: asyncio.TaskGroup) -> None:
+        self._credentials = config.credentials
+        self.store = store
+        self._tasks = tasks
+        self._loop = asyncio.get_running_loop()
+        self.nodes: list[Node] = []  # those that the servers are told of
+        self.links: dict[str, Link] = {}
+        self._link_tasks: set[asyncio.Task[None]] = set()
+        self._targets = Targets(config.servers)
+        self._answering: list[str] = []
+        self._changed: set[Node] = set()
+        self._flush_timer: asyncio.Handle | None = None
+        self._flush_debt_until = 0.0
+        self._stopping = False
+
+    def serve(self, nodes: Iterable[Node]) -> None:
+        self.nodes += nodes
+        self._obey()
+        self._plan()
+
+    def dismiss(self, nodes: Iterable[Node]) -> None:
+        """Have the servers forget these nodes."""
+        self.flush()
+        gone = set(nodes)
+        self.nodes = [node for node in self.nodes if node not in gone]
+        self._plan()
+
+    def changed(self, nodes: Iterable[Node]) -> None:
+        self._changed.update(nodes)
+        if self._flush_timer is None:
+            now = self._loop.time()
+            self._flush_debt_until = max(self._flush_debt_until, now) + _FLUSH_INTERVAL_S
+            wait = self._flush_debt_until - now - _FLUSH_BURST * _FLUSH_INTERVAL_S
+            self._flush_timer = self._loop.call_later(max(wait, 0), self.flush)
+
+    def flush(self) -> None:
+        if self._flush_timer is not None:
+            self._flush_timer.cancel()
+        nodes, self._changed, self._flush_timer = self._changed, set(), None
+        saves = {}
+        for node in nodes:
+            node.publish()
+            if saved := node.save():
+                saves[node.name] = saved
+        # Saved before it is sent, so that a kill cannot lose what a server has shown.
+        self.store.write(saves)
+        for link in self.links.values():
+            link.wake()
+
+    async def run(self) -> None:
+        self._plan()
+        while True:
+            await asyncio.sleep(_TICK_S)
+            now = time.monotonic()
+            if judged := [node for node in self.nodes if node.judge_disputes(now)]:
+                self.changed(judged)
+            if self.store.recover(now):
+                for node in self.nodes:
+                    node.mirror.needs_checkpoint = True
+                self.changed(self.nodes)
+            if self._targets.is_handing_over or self._answering != self._who_answers():
+                self._plan()
+            for link in self.links.values():
+                link.wake()
+
+    async def stop(self) -> None:
+        """Save and send what is left. No Goodbye, so that the servers keep the nodes."""
+        self._stopping = True
+        self.flush()
+        for link in self.links.values():
+            link.end()
+        if self._who_answers():
+            await asyncio.wait(self._link_tasks, timeout=_FAREWELL_S)
+        for task in self._link_tasks:
+            task.cancel()
+
+    def _heard(self, address: str, view: View) -> None:
+        self._targets.heard(address, view, self._who_answers())
+        self._obey()
+        self._plan()
+
+    def _obey(self) -> None:
+        if self._targets.view.registry.id:
+            for node in self.nodes:
+                node.obey(self._targets.view.registry)
+        self._changed.update(self.nodes)
+        self.flush()
+
+    def _who_answers(self) -> list[str]:
+        return [address for address, link in self.links.items() if link.is_answering]
+
+    def _plan(self) -> None:
+        if self._stopping:
+            return
+        self._answering = self._who_answers()
+        plan = self._targets.plan(self.nodes, self._answering, time.monotonic())
+        for address in plan.keys() - self.links.keys():
+            self.links[address] = Link(address, self._credentials, self._heard)
+            task = self._tasks.create_task(self.links[address].run())
+            self._link_tasks.add(task)
+            task.add_done_callback(self._link_tasks.discard)
+        for address, link in list(self.links.items()):
+            link.sender.serve(plan.get(address, {}))
+            link.wake()
+            if address not in plan:
+                self.links.pop(address).end()

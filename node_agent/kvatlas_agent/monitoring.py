@@ -1,0 +1,98 @@
+"""The agent's own HTTP routes: /healthz, /readyz and Prometheus's /metrics."""
+
+import contextlib
+from collections.abc import AsyncIterator, Callable, Iterator
+
+from aiohttp import web
+from prometheus_client import (
+    CONTENT_TYPE_LATEST,
+    CollectorRegistry,
+    ProcessCollector,
+    generate_latest,
+)
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.registry import Collector
+
+from kvatlas import SetupError
+from kvatlas._channels import split_address
+from kvatlas_agent.host import Host
+from kvatlas_agent.node import Node
+from kvatlas_core.planes import Tier
+
+_COUNTERS = {
+    "batches": "Event batches applied.",
+    "stored_blocks": "Blocks that the engine stored.",
+    "removed_blocks": "Blocks that the engine removed.",
+    "unreadable": "Events, batches and messages that could not be read.",
+    "losses": "Times that all claims were withdrawn because events were missed.",
+    "restarts": "Restarts of the engine.",
+    "withdrawn_blocks": "Claims withdrawn because the engine missed them.",
+}
+_FLAGS: dict[str, tuple[str, Callable[[Node], object]]] = {
+    "engine_up": ("Whether the engine is alive.", lambda node: not node.down_reason),
+    "incomplete": (
+        "Whether it may hold more than is claimed.",
+        lambda node: node.incomplete_reason,
+    ),
+    "stale": ("Whether its cache may be of other weights.", lambda node: node.info.stale_reason),
+}
+
+
+class _Metrics(Collector):
+    def __init__(self, host: Host) -> None:
+        self._host = host
+
+    def collect(self) -> Iterator[Metric]:
+        host = self._host
+        for name, summary in _COUNTERS.items():
+            counter = CounterMetricFamily(f"kvatlas_agent_{name}", summary, labels=["node"])
+            for node in host.nodes:
+                counter.add_metric([node.name], node.counts[name])
+            yield counter
+        for name, (summary, read) in _FLAGS.items():
+            flag = GaugeMetricFamily(f"kvatlas_agent_{name}", summary, labels=["node"])
+            for node in host.nodes:
+                flag.add_metric([node.name], bool(read(node)))
+            yield flag
+        keys = GaugeMetricFamily("kvatlas_agent_keys", "Keys claimed.", labels=["node", "tier"])
+        for node in host.nodes:
+            for tier in Tier:
+                keys.add_metric([node.name, tier.name.lower()], node.mirror.claimed(tier))
+        yield keys
+        servers = sum(link.is_answering for link in host.links.values())
+        yield GaugeMetricFamily("kvatlas_agent_servers", "Servers that answer.", servers)
+        working = host.store.is_working
+        yield GaugeMetricFamily(
+            "kvatlas_agent_store_up", "Whether the store takes writes.", working
+        )
+
+
+@contextlib.asynccontextmanager
+async def monitoring(address: str, host: Host, unready: Callable[[], str]) -> AsyncIterator[None]:
+    registry = CollectorRegistry()
+    registry.register(_Metrics(host))
+    ProcessCollector(registry=registry)
+
+    async def healthz(_: web.Request) -> web.Response:
+        return web.Response(text="ok\n")
+
+    async def readyz(_: web.Request) -> web.Response:
+        reason = unready()
+        return web.Response(text=f"{reason or 'ok'}\n", status=503 if reason else 200)
+
+    async def metrics(_: web.Request) -> web.Response:
+        headers = {"Content-Type": CONTENT_TYPE_LATEST}
+        return web.Response(body=generate_latest(registry), headers=headers)
+
+    app = web.Application()
+    app.add_routes(web.get(f"/{route.__name__}", route) for route in (healthz, readyz, metrics))
+    runner = web.AppRunner(app, access_log=None, shutdown_timeout=1)
+    await runner.setup()
+    try:
+        try:
+            await web.TCPSite(runner, *split_address(address)).start()
+        except OSError as error:
+            raise SetupError(f"cannot listen on {address}: {error.strerror}") from None
+        yield
+    finally:
+        await runner.cleanup()

@@ -1,0 +1,122 @@
+"""An engine's HTTP interface, as far as the agent uses it."""
+
+from collections.abc import Callable
+from http import HTTPStatus
+from typing import Any, NamedTuple, TypeVar
+
+import aiohttp
+import msgspec
+from msgspec import Struct
+
+from kvatlas import SetupError
+
+T = TypeVar("T")
+
+_TIMEOUT = aiohttp.ClientTimeout(total=5)
+_VERSION_ROUTES = ("/weight_info", "/model_info", "/get_model_info")
+
+
+class EngineError(Exception):
+    """The engine refused the connection, or says that it is not well."""
+
+
+class EngineSlowError(EngineError):
+    """No answer came in time, which a busy engine may be forgiven."""
+
+
+class _Model(Struct):
+    id: str
+    parent: str | None = None
+    owned_by: str | None = None
+
+
+class _ModelList(Struct):
+    data: list[_Model]
+
+
+class _Version(Struct):
+    weight_version: str | int | None = None
+
+
+class Models(NamedTuple):
+    base: str | None = None
+    adapters: tuple[str, ...] | None = None  # None if the engine may serve some that it omits
+
+
+class Probe:
+    """Methods raise EngineError, or SetupError if the engine refuses our API key."""
+
+    def __init__(
+        self, session: aiohttp.ClientSession, url: str, headers: Callable[[], dict[str, str]]
+    ) -> None:
+        self._session = session
+        self.url = url.rstrip("/").removesuffix("/v1")
+        self._headers = headers
+        self._version_routes: tuple[str, ...] = _VERSION_ROUTES
+
+    async def check_health(self) -> None:
+        await self._request("GET", "/health")
+
+    async def metrics(self) -> bytes | None:
+        return await self._request("GET", "/metrics")
+
+    async def models(self) -> Models:
+        listed = await self.read("/v1/models", _ModelList)
+        if listed is None:
+            return Models()
+        base = next((model.id for model in listed.data if not model.parent), None)
+        adapters = tuple(sorted(model.id for model in listed.data if model.parent))
+        lists_all = adapters or any(model.owned_by == "vllm" for model in listed.data)
+        return Models(base, adapters if lists_all else None)
+
+    async def version(self, *, search: bool = False) -> str | None:
+        """Asks only the route that the last `search` found."""
+        for route in _VERSION_ROUTES if search else self._version_routes:
+            answer = await self.read(route, _Version)
+            if answer and answer.weight_version is not None:
+                self._version_routes = (route,)
+                return str(answer.weight_version)
+        if search:
+            self._version_routes = ()
+        return None
+
+    async def flush(self) -> None:
+        """Empty the cache, offloaded tiers included. Returns only if the engine says it did."""
+        reply = await self._request("POST", "/reset_prefix_cache?reset_external=true")
+        if reply is None and await self._request("POST", "/flush_cache") is None:
+            raise EngineError("it has no route for that; vLLM needs VLLM_SERVER_DEV_MODE=1")
+        if reply is not None and (_parse(reply, dict[str, Any]) or {}).get("success") is not True:
+            raise EngineError("it did not report success; blocks may still be in use")
+
+    async def read(self, route: str, form: type[T]) -> T | None:
+        """None if the engine lacks the route, or answers in a form that we do not know."""
+        body = await self._request("GET", route)
+        return None if body is None else _parse(body, form)
+
+    async def _request(self, method: str, route: str) -> bytes | None:
+        try:
+            async with self._session.request(
+                method, self.url + route, headers=self._headers(), timeout=_TIMEOUT
+            ) as response:
+                body = await response.read()
+        except TimeoutError:
+            raise EngineSlowError(f"{route} does not answer") from None
+        except (aiohttp.ClientError, UnicodeError) as error:
+            raise EngineError(str(error) or type(error).__name__) from None
+        if response.status in (HTTPStatus.UNAUTHORIZED, HTTPStatus.FORBIDDEN):
+            raise SetupError(
+                f"the engine at {self.url} wants its API key: "
+                "give --engine-api-key-file or KVATLAS_ENGINE_API_KEY"
+            )
+        if response.status in (HTTPStatus.NOT_FOUND, HTTPStatus.METHOD_NOT_ALLOWED):
+            return None
+        if not response.ok:
+            raise EngineError(f"{route} answers {response.status}")
+        return body
+
+
+def _parse(body: bytes, form: type[T]) -> T | None:
+    try:
+        return msgspec.json.decode(body, type=form)
+    except (msgspec.DecodeError, UnicodeError):
+        return None

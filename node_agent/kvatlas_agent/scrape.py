@@ -1,0 +1,67 @@
+"""Load and capacity out of an engine's /metrics. A full parse would cost 23 ms a scrape."""
+
+import math
+import re
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from kvatlas_proto.v1.types_pb2 import Load
+
+_GAUGES = {
+    b"vllm:num_requests_running": "running",
+    b"vllm:num_requests_waiting": "waiting",
+    b"vllm:kv_cache_usage_perc": "usage",
+    b"vllm:gpu_cache_usage_perc": "usage",
+    b"vllm:cache_config_info": "config",
+    b"sglang:num_running_reqs": "running",
+    b"sglang:num_queue_reqs": "waiting",
+    b"sglang:token_usage": "usage",
+    b"sglang:max_total_num_tokens": "capacity",
+    b"process_start_time_seconds": "started",
+}
+_SAMPLE = re.compile(rb"\n(" + b"|".join(_GAUGES) + rb")(\{.*\})? (\S+)")
+_LABEL = re.compile(
+    rb'[{,](engine|dp_rank|block_size|num_gpu_blocks|kv_cache_size_tokens)="(\d{1,12})"'
+)
+
+
+class Scrape(NamedTuple):
+    loads: dict[int, Load]  # by data-parallel rank
+    process: str | None  # differs for each start of the engine
+
+
+def read_metrics(text: bytes) -> Scrape:
+    ranks: dict[int, dict[str, float]] = {}
+    process = None
+    for gauge, rank, value in _samples(text):
+        if gauge == "started":
+            process = repr(value)
+        else:
+            # SGLang repeats a gauge per tensor-parallel rank, and per priority beside its total.
+            gauges = ranks.setdefault(rank, {})
+            gauges[gauge] = max(value, gauges.get(gauge, 0.0))
+    loads = {
+        rank: Load(
+            running=int(min(gauges["running"], 2**31)),
+            waiting=int(min(gauges.get("waiting", 0), 2**31)),
+            kv_usage=min(gauges.get("usage", 0), 1),
+            capacity_tokens=int(min(gauges.get("capacity", 0), 2**62)),
+        )
+        for rank, gauges in ranks.items()
+        if "running" in gauges
+    }
+    return Scrape(loads, process)
+
+
+def _samples(text: bytes) -> Iterator[tuple[str, int, float]]:
+    for name, label_text, number in _SAMPLE.findall(b"\n" + text):
+        try:
+            gauge, value = _GAUGES[name], float(number)
+        except ValueError:
+            continue
+        labels = {label: int(digits) for label, digits in _LABEL.findall(label_text)}
+        if gauge == "config":
+            blocks = labels.get(b"block_size", 0) * labels.get(b"num_gpu_blocks", 0)
+            gauge, value = "capacity", labels.get(b"kv_cache_size_tokens", blocks)
+        if math.isfinite(value):
+            yield gauge, labels.get(b"engine", labels.get(b"dp_rank", 0)), value
