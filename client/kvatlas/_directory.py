@@ -61,7 +61,7 @@ class Directory:
         return next((link for link in links if link.responsive(PATIENCE_S)), links[0])
 
     def call(self, model: str, call: Callable[..., T], timeout_s: float) -> T:
-        """Make a unary call, `call(stub, timeout=, metadata=)`, on the first server that answers."""
+        """Make a unary `call(stub, timeout=, metadata=)` on the first server that answers."""
         links = sorted(self.links_for(model), key=lambda link: not link.responsive(PATIENCE_S))
         error: KvatlasError = UnavailableError("no server answered")
         for link in links:

@@ -5,11 +5,11 @@ from collections import Counter
 from collections.abc import Iterable
 
 from kvatlas_core.keys import KEY_BYTES, key_at, stable_hash
-from kvatlas_core.node import Role, State
+from kvatlas_proto.v1 import types_pb2 as wire
 from kvatlas_proto.v1.router_pb2 import PlaceRequest, PlaceResponse, Target
 from kvatlas_proto.v1.types_pb2 import NodeStatus
 
-_BARRED = (State.DRAINING, State.STALE, State.DOWN)
+_BARRED = (wire.NODE_STATE_DRAINING, wire.NODE_STATE_STALE, wire.NODE_STATE_DOWN)
 _FAMILY_GRAINS = 64  # deep enough to see past most system prompts
 _LOAD_BOUND = 1.25
 
@@ -19,8 +19,8 @@ def place_blind(
 ) -> PlaceResponse | None:
     """None if no known node is eligible. `load` counts this router's open placements."""
     eligible = [node for node in nodes if _may_take(node, request)]
-    eligible = [node for node in eligible if node.state != State.SILENT] or eligible
-    roles = (Role.BOTH, Role.PREFILL) if request.pair else (Role.BOTH,)
+    eligible = [node for node in eligible if node.state != wire.NODE_STATE_SILENT] or eligible
+    roles = (wire.ROLE_BOTH, wire.ROLE_PREFILL) if request.pair else (wire.ROLE_BOTH,)
     ranked = _rank([node for node in eligible if node.role in roles], request, load)
     if not ranked:
         return None
@@ -29,7 +29,7 @@ def place_blind(
     )
     if request.pair:
         version = ranked[0].version
-        decoders = [n for n in eligible if n.role != Role.PREFILL and n.version == version]
+        decoders = [n for n in eligible if n.role != wire.ROLE_PREFILL and n.version == version]
         if not decoders:
             return None
         response.decode.CopyFrom(_rank(decoders, request, load)[0])
