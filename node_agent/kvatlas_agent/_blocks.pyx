@@ -20,21 +20,26 @@ cdef enum:
 include "_table.pxi"
 include "_claims.pxi"
 
-# Also the stored form of a block: changing it changes the store's format.
 cdef struct Block:
     uint64_t hash
+    uint8_t copies[TIERS]
+    uint8_t doubted  # its GPU claim was withdrawn, though it may be resident
+    uint8_t form  # whether the next record must be long
+    uint8_t phase  # tokens past the last whole grain
+    uint8_t whole  # a bit per tier that holds it and the earlier pages of its grain
     uint64_t parent  # 0 at the start of a prompt
     uint64_t key  # of the last whole grain; 0 if no router may match the block
-    uint64_t proven_at  # the clock when the engine last showed it to be on the GPU
     uint32_t adapter
-    uint8_t copies[TIERS]
-    uint8_t whole  # a bit per tier that holds it and the earlier pages of its grain
-    uint8_t doubted  # its GPU claim was withdrawn, though it may be resident
-    uint8_t phase  # tokens past the last whole grain
+    uint64_t proven_at  # the clock when the engine last showed it to be on the GPU
     # Only pages smaller than a grain have the rest. The links stay inside one grain.
     uint64_t child
     uint64_t sibling
     uint32_t tokens[8]  # the largest page is half a grain
+
+# A saved record is the start of its Block, so the order above is part of the store's format.
+cdef enum:
+    SHORT = 14  # through `form`: only the copies changed
+    LONG = 36  # through `adapter`, followed by a page's tokens
 
 
 cdef inline bint is_held(Block* block) noexcept:
@@ -214,7 +219,8 @@ cdef class Blocks:
                     if block.whole >> tier & 1 and not block.phase:
                         self.claims.count_holder(block.key, tier, -1)
                 block.key = block.whole = 0
-                self.journal.append(block, self.table.width)
+                block.form = LONG
+                self.record(block)
 
     def changed_records(self):
         self.table.shrink()
@@ -226,24 +232,22 @@ cdef class Blocks:
         self.journal.take()
         for slot in range(self.table.slots):
             if self.at(slot).hash:
-                self.journal.append(self.at(slot), self.table.width)
+                self.at(slot).form = LONG
+                self.record(self.at(slot))
             if self.journal.size >= chunk_bytes:
                 chunks.append(self.journal.take())
         return [*chunks, self.journal.take()]
 
     def restore(self, list chunks not None):
-        cdef size_t start, slot, width = self.table.width
+        cdef size_t slot
+        cdef Py_ssize_t start
         cdef bytes chunk
-        cdef Block saved
         cdef Block* block
         cdef int tier
         for chunk in chunks:
-            for start in range(len(chunk) // width):
-                memcpy(&saved, PyBytes_AS_STRING(chunk) + start * width, width)
-                if not saved.hash or saved.phase >= GRAIN or saved.phase % self.size:
-                    raise ValueError("a block record is malformed")
-                saved.proven_at = saved.whole = saved.child = saved.sibling = 0
-                memcpy(self.table.insert(saved.hash), &saved, width)
+            start = 0
+            while start < len(chunk):
+                start += self.load(PyBytes_AS_STRING(chunk) + start, len(chunk) - start)
         for slot in range(self.table.slots):
             if self.at(slot).hash:
                 self.link(self.at(slot))
@@ -279,6 +283,7 @@ cdef class Blocks:
         else:
             block = <Block*>self.table.insert(new.hash)
         memcpy(block, new, self.table.width)
+        block.form = LONG
         self.link(block)
         return block
 
@@ -315,7 +320,30 @@ cdef class Blocks:
 
     cdef inline int changed(self, Block* block, int tier) except -1:
         self.refresh(block, tier)
-        return self.journal.append(block, self.table.width)
+        return self.record(block)
+
+    cdef inline int record(self, Block* block) except -1:
+        if block.form == SHORT:
+            return self.journal.append(block, SHORT)
+        self.journal.append(block, LONG)
+        block.form = SHORT
+        return self.journal.append(block.tokens, 4 * self.size) if self.paged else 0
+
+    cdef Py_ssize_t load(self, const char* record, Py_ssize_t room) except -1:
+        """Apply one saved record, and return its length."""
+        cdef Block saved
+        cdef Py_ssize_t tokens = 4 * self.size if self.paged else 0
+        memset(&saved, 0, sizeof(Block))
+        memcpy(&saved, record, min(room, LONG))
+        if saved.form == SHORT and self.find(saved.hash):
+            memcpy(self.find(saved.hash), &saved, SHORT)
+            return SHORT
+        if saved.form != LONG or room < LONG + tokens or not saved.hash or saved.phase % self.size:
+            raise ValueError("a block's record is malformed")
+        memcpy(saved.tokens, record + LONG, tokens)
+        saved.whole = 0
+        memcpy(self.table.insert(saved.hash), &saved, self.table.width)
+        return LONG + tokens
 
     cdef int refresh(self, Block* block, int tier) except -1:
         """Claim or give up the block's key, or those of the pages that finish its grain."""
@@ -378,5 +406,5 @@ cdef class Blocks:
         for slot in range(self.table.slots):
             if self.at(slot).doubted:
                 self.doubt(self.at(slot), False)
-                self.journal.append(self.at(slot), self.table.width)
+                self.record(self.at(slot))
         return self.forget_unused()

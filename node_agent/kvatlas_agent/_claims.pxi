@@ -24,10 +24,12 @@ cdef class Claims:
     def publish(self):
         cdef bytes touched = self.touched.take()
         cdef list changes = [None] * (2 * TIERS)  # per tier, the removed keys and the added
-        cdef Py_ssize_t i
+        cdef Py_ssize_t i, count = len(touched) // 8
         cdef Claim* claim
         cdef int tier, held
-        for i in range(len(touched) // 8):
+        for i in range(count):
+            if i + AHEAD < count:
+                self.table.prefetch(words(touched)[i + AHEAD])
             claim = <Claim*>self.table.find(words(touched)[i])
             if not claim:
                 continue

@@ -7,6 +7,7 @@ cdef extern from *:
 
 cdef enum:
     FEWEST_BITS = 6
+    KEPT_ROOM = 262144  # of an emptied buffer
 
 
 @cython.final
@@ -36,6 +37,7 @@ cdef class Table:
 
     cdef inline void prefetch(self, uint64_t id) noexcept:
         __builtin_prefetch(self.at(self.home(id)))
+        __builtin_prefetch(<char*>self.at(self.home(id)) + 64)  # probes run on
 
     cdef inline uint64_t* probe(self, uint64_t id) noexcept:
         cdef size_t slot = self.home(id)
@@ -115,8 +117,10 @@ cdef class Buffer:
 
     cdef bytes take(self):
         cdef bytes taken = PyBytes_FromStringAndSize(self.content, self.size)
-        free(self.content)
-        self.content, self.size, self.room = NULL, 0, 0
+        self.size = 0
+        if self.room > KEPT_ROOM:
+            free(self.content)
+            self.content, self.room = NULL, 0
         return taken
 
 

@@ -5,6 +5,9 @@ from cpython.long cimport PyLong_AsUnsignedLongLongMask
 from libc.stdint cimport uint8_t, uint32_t, uint64_t
 from libc.string cimport memcpy
 
+cdef extern from *:
+    uint32_t __builtin_bswap32(uint32_t)
+
 cdef struct Reader:
     const uint8_t* at
     const uint8_t* end
@@ -95,14 +98,18 @@ cdef inline Py_ssize_t read_length(Reader* reader) except -1:
 
 
 cdef inline long long read_token(Reader* reader) except -1:
+    cdef uint32_t word, narrow
+    if reader.end - reader.at >= 5 and <uint8_t>(reader.at[0] - 0xCD) < 2:
+        # Most tokens take 16 or 32 bits, in no order that a branch could predict.
+        memcpy(&word, reader.at + 1, 4)
+        narrow = reader.at[0] & 1
+        reader.at += 5 - 2 * narrow
+        return __builtin_bswap32(word) >> 16 * narrow
     cdef int marker = read_big_endian(reader, 1)
-    if marker == 0xCD:
-        return read_big_endian(reader, 2)
-    if marker == 0xCE:
-        return read_big_endian(reader, 4)
     if marker < 0x80:
         return marker
     # The other unsigned widths, and the signed ones if the sign bit is clear.
-    if 0xCC <= marker <= 0xD3 and (marker < 0xD0 or (reader.at < reader.end and reader.at[0] < 0x80)):
+    cdef bint positive = marker < 0xD0 or (reader.at < reader.end and reader.at[0] < 0x80)
+    if 0xCC <= marker <= 0xD3 and positive:
         return read_big_endian(reader, 1 << (marker & 3))
     raise ValueError("a token id is not an integer in 0..4294967295")

@@ -16,6 +16,7 @@ from kvatlas_agent.config import AgentConfig, EngineConfig, is_local
 from kvatlas_agent.discovery import EVENTS_FLAG, Layout, Source, discover, given_layout
 from kvatlas_agent.host import Host
 from kvatlas_agent.node import Node, NodeSpec
+from kvatlas_agent.pace import next_beat
 from kvatlas_agent.probe import EngineError, Probe
 from kvatlas_agent.stream import Stream
 from kvatlas_agent.subscriber import REPLAY_TIMEOUT_S, Socket, Subscriber
@@ -91,8 +92,7 @@ class Engine:
         if self._probe:
             self._watch = watch = Watch(self._probe, self._subscribers, self._host.changed)
             await watch.scrape()
-            versions = watch.follow_versions(flush=self._config.flush_on_change)
-            tasks += map(group.create_task, (watch.follow_health(), watch.follow_load(), versions))
+            tasks.append(group.create_task(watch.run(flush=self._config.flush_on_change)))
         # A saved mirror is announced once proven, so that the servers see no empty spell.
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(REPLAY_TIMEOUT_S):
@@ -124,7 +124,7 @@ class Engine:
                 ", and give --replay" if self._engine.events else "",
             )
         silence_s = _LONG_PING_TIMEOUT_S if self._probe else _PING_TIMEOUT_S
-        return Subscriber(self._context, source, stream, self._host.changed, silence_s)
+        return Subscriber(self._context, source, stream, self._host, silence_s)
 
     def _open(self, layout: Layout, source: Source, rank: int | None) -> Node:
         config, store = self._config, self._host.store
@@ -156,7 +156,7 @@ class Engine:
         seen_breaks = 0
         try:
             while True:
-                await asyncio.sleep(_TICK_S)
+                await next_beat(_TICK_S)
                 now = time.monotonic()
                 if self._watch and now - ticked_at > 1:
                     self._watch.excuse_silence()

@@ -101,8 +101,8 @@ class Follower:
         self._round = None
         self._held.clear()
 
-    def identify(self, process: str | None) -> None:
-        """Take note of the engine's identity as just scraped, if it shows one."""
+    def identify(self, process: str | None) -> bool:
+        """Take the engine's identity as just scraped, if it shows one. True if that was news."""
         known = self.position.process
         self._same_process = process is not None and process == known
         if process is not None and process != known:
@@ -112,6 +112,7 @@ class Follower:
                 self.repairing = self._has_replay
             if not self.unproven:
                 self.position.process = process
+        return self.position.process != known
 
     def ask(self) -> int:
         """Begin a replay, and say where. It starts at our last batch, to check the engine."""

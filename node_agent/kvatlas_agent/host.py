@@ -2,20 +2,17 @@
 
 import asyncio
 import time
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 from kvatlas_agent.config import AgentConfig
 from kvatlas_agent.link import Link
 from kvatlas_agent.node import Node
+from kvatlas_agent.pace import Pace, next_beat
 from kvatlas_agent.store import Store
 from kvatlas_agent.targets import Targets
 from kvatlas_proto.v1.registry_pb2 import View
 
-_TICK_S = 0.1
-# A stream message costs both ends about 200 µs. So a burst of changes goes out at once, and a
-# steady flow in one message per interval.
-_FLUSH_INTERVAL_S = 0.025
-_FLUSH_BURST = 20
+_TICK_S = 0.2
 _FAREWELL_S = 0.5
 
 
@@ -31,8 +28,9 @@ class Host:
         self._targets = Targets(config.servers)
         self._answering: list[str] = []
         self._changed: set[Node] = set()
-        self._flush_timer: asyncio.Handle | None = None
-        self._flush_debt_until = 0.0
+        self._readers: dict[Callable[[], int], bool] = {}  # and whether each has a backlog
+        self._round: asyncio.Handle | None = None
+        self._pace = Pace()
         self._stopping = False
 
     def serve(self, nodes: Iterable[Node]) -> None:
@@ -48,17 +46,17 @@ class Host:
         self._plan()
 
     def changed(self, nodes: Iterable[Node]) -> None:
+        """Have the next round save and send these nodes."""
         self._changed.update(nodes)
-        if self._flush_timer is None:
-            now = self._loop.time()
-            self._flush_debt_until = max(self._flush_debt_until, now) + _FLUSH_INTERVAL_S
-            wait = self._flush_debt_until - now - _FLUSH_BURST * _FLUSH_INTERVAL_S
-            self._flush_timer = self._loop.call_later(max(wait, 0), self.flush)
+        self._schedule_round()
+
+    def read_soon(self, read: Callable[[], int], *, backlog: bool = False) -> None:
+        """Have the next round call `read`, which returns how many batches it handled."""
+        self._readers[read] = backlog
+        self._schedule_round()
 
     def flush(self) -> None:
-        if self._flush_timer is not None:
-            self._flush_timer.cancel()
-        nodes, self._changed, self._flush_timer = self._changed, set(), None
+        nodes, self._changed = self._changed, set()
         saves = {}
         for node in nodes:
             node.publish()
@@ -72,7 +70,7 @@ class Host:
     async def run(self) -> None:
         self._plan()
         while True:
-            await asyncio.sleep(_TICK_S)
+            await next_beat(_TICK_S)
             now = time.monotonic()
             if judged := [node for node in self.nodes if node.judge_disputes(now)]:
                 self.changed(judged)
@@ -88,6 +86,8 @@ class Host:
     async def stop(self) -> None:
         """Save and send what is left. No Goodbye, so that the servers keep the nodes."""
         self._stopping = True
+        if self._round:
+            self._round.cancel()
         self.flush()
         for link in self.links.values():
             link.end()
@@ -95,6 +95,23 @@ class Host:
             await asyncio.wait(self._link_tasks, timeout=_FAREWELL_S)
         for task in self._link_tasks:
             task.cancel()
+
+    def _schedule_round(self) -> None:
+        if self._round is None and not self._stopping:
+            wait = 0 if any(self._readers.values()) else self._pace.wait(time.monotonic())
+            self._round = self._loop.call_later(wait, self._run_round)
+
+    def _run_round(self) -> None:
+        readers, self._readers = self._readers, {}
+        try:
+            batches = sum(read() for read in readers)
+            self.flush()
+            if not any(self._readers.values()):
+                self._pace.handled(batches, time.monotonic())
+        finally:
+            self._round = None
+        if self._readers:
+            self._schedule_round()
 
     def _heard(self, address: str, view: View) -> None:
         self._targets.heard(address, view, self._who_answers())

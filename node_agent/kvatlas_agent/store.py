@@ -4,8 +4,10 @@ Nothing is synced. A crash of the host takes the engine's cache with it, and ent
 their tail are an older state, which replay either brings up to date or leaves unproven.
 """
 
+import errno
 import fcntl
 import logging
+import os
 import secrets
 import shutil
 import time
@@ -14,13 +16,22 @@ from pathlib import Path
 from typing import Annotated
 
 import msgspec
-from rocksdict import DBCompressionType, DBRecoveryMode, Options, Rdict, WriteBatch
+from rocksdict import (
+    DBCompactionStyle,
+    DBCompressionType,
+    DBRecoveryMode,
+    Options,
+    Rdict,
+    RdictIter,
+    WriteBatch,
+)
 
 from kvatlas import SetupError
 from kvatlas_agent.checkpoints import Saved
 
 FORMAT = 1
 _RETRY_S = 10.0
+_NOT_DAMAGE = errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EACCES, errno.EROFS, errno.EMFILE
 
 _log = logging.getLogger(__name__)
 
@@ -132,14 +143,16 @@ class Store:
             raise self._unusable(error) from None
         try:
             self._db = Rdict(str(self._mirror), _options())
-            self._read_entries(self._db)
+            self._read_entries(self._db.iter())
+            return
         except Exception as error:
-            if any(
-                cause in str(error) for cause in ("No space", "Permission", "too large", "lock")
-            ):
+            if any(os.strerror(number) in str(error) for number in _NOT_DAMAGE):
                 raise self._unusable(error) from None
-            _log.warning("the mirror in %s is damaged, and starts empty: %s", self._folder, error)
-            self._start_empty()
+            _log.warning(
+                "the mirror in %s is damaged, and starts empty: %s", self._folder, str(error)
+            )
+        # Only here has the error let go of its cursor, which keeps the database open.
+        self._start_empty()
 
     def _read_identity(self) -> _Identity | None:
         try:
@@ -157,8 +170,7 @@ class Store:
             _log.warning("agent.json in %s is damaged, so all starts anew: %s", self._folder, error)
             return None
 
-    def _read_entries(self, db: Rdict) -> None:
-        cursor = db.iter()
+    def _read_entries(self, cursor: RdictIter) -> None:
         cursor.seek_to_first()
         while cursor.valid():
             key = cursor.key()
@@ -203,7 +215,9 @@ def _options() -> Options:
     options.create_if_missing(True)
     options.set_compression_type(DBCompressionType.none())  # hashes do not compress
     options.set_write_buffer_size(8 << 20)
-    options.set_max_bytes_for_level_base(32 << 20)
+    # Entries are short-lived, and levels would copy each several times on its way down.
+    options.set_compaction_style(DBCompactionStyle.universal())
+    options.set_level_zero_file_num_compaction_trigger(6)
     options.set_max_manifest_file_size(1 << 20)
     options.set_max_log_file_size(1 << 20)
     options.set_keep_log_file_num(2)

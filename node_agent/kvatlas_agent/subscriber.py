@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import time
-from collections.abc import Callable, Iterable
 
 import zmq
 import zmq.asyncio
@@ -11,12 +10,14 @@ from zmq.utils.monitor import parse_monitor_message
 
 from kvatlas import SetupError
 from kvatlas_agent.discovery import Side, Source
+from kvatlas_agent.host import Host
 from kvatlas_agent.node import Node
 from kvatlas_agent.stream import Stream
 
 REPLAY_TIMEOUT_S = 1.5  # between two replies; an idle engine looks for requests every 0.1 s
 _POLL_S = 1.0  # how often an idle engine is asked whether we lost its last batch
 _PAUSE_S = 0.01  # between the replays of one repair
+_READ_S = 0.01  # the longest that one socket is read at a stretch
 _BATCHES_AT_ONCE = 32
 _END_OF_REPLAY = b"\xff" * 8
 _OPENED = zmq.EVENT_CONNECTED | zmq.EVENT_ACCEPTED
@@ -33,13 +34,14 @@ class Subscriber:
         context: zmq.Context[Socket],
         source: Source,
         stream: Stream,
-        changed: Callable[[Iterable[Node]], None],
+        host: Host,
         silence_s: float,
     ) -> None:
         self._context = zmq.asyncio.Context.shadow(context)
         self._loop = asyncio.get_running_loop()
         self.source, self.stream = source, stream
-        self._changed = changed
+        self._host = host
+        self._listening = False
         self.heard_at = 0.0
         self.disconnections = 0
         self.has_connected = False
@@ -68,8 +70,7 @@ class Subscriber:
         sockets = self._socket, self._monitor
         try:
             self._attach()
-            for socket in sockets:
-                self._loop.add_reader(socket.fileno(), self._read)
+            self._loop.add_reader(self._monitor.fileno(), self._read)
             self._read()
             await (
                 self._replay_forever(self.source.replay) if self.source.replay else asyncio.Future()
@@ -93,33 +94,50 @@ class Subscriber:
                 raise SetupError(f"cannot bind {endpoint}: {error.strerror}") from None
         _connect(self._socket, endpoint)
 
-    def _read(self) -> None:
+    def _listen(self, listening: bool) -> None:
+        """Wake at the next message, or else leave it to the host's next round."""
+        if listening and not self._listening:
+            self._loop.add_reader(self._socket.fileno(), self._on_message)
+        elif self._listening and not listening:
+            self._loop.remove_reader(self._socket.fileno())
+        self._listening = listening
+
+    def _on_message(self) -> None:
+        self._listen(False)
+        self._host.read_soon(self._read)
+
+    def _read(self) -> int:
         if self._socket.closed:
-            return
+            return 0
         if self._monitor.get(_EVENTS) & _POLLIN:  # type: ignore[operator]
             self._read_monitor()
-        if self._read_events():
-            # The descriptor signals only once for all that is queued.
-            self._loop.call_soon(self._read)
+        batches, backlog = self._read_events()
+        # The descriptor signals again only after a read that found the socket empty.
+        self._listen(batches < 2 and not backlog)
+        if not self._listening:
+            self._host.read_soon(self._read, backlog=backlog)
         nodes = self.stream.nodes.values()
         if any(node.follower.repairing for node in nodes):
             self._replay_due.set()
-        self._changed(nodes)
+        self._host.changed(nodes)
+        return batches
 
-    def _read_events(self) -> bool:
-        """True if there may be more."""
-        socket = self._socket
-        for _ in range(_BATCHES_AT_ONCE):
-            if not socket.get(_EVENTS) & _POLLIN:  # type: ignore[operator]
-                return False
-            frame = socket.recv(_NOW, copy=False)
+    def _read_events(self) -> tuple[int, bool]:
+        """How many messages were read, and whether there may be more."""
+        receive, batches = self._socket.recv, 0
+        deadline = time.monotonic() + _READ_S
+        while self.heard_at < deadline:
+            try:
+                frame = receive(_NOW, copy=False)
+            except zmq.Again:
+                return batches, False
             frames = [frame.bytes]
             while frame.more:
-                frame = socket.recv(_NOW, copy=False)
+                frame = receive(_NOW, copy=False)
                 frames.append(frame.bytes)
-            self.heard_at = time.monotonic()
             self.stream.receive(frames)
-        return True
+            self.heard_at, batches = time.monotonic(), batches + 1
+        return batches, True
 
     def _read_monitor(self) -> None:
         broke = returned = False
@@ -136,7 +154,7 @@ class Subscriber:
                 broke, returned = True, False
         if broke:
             # With nobody back yet, all that is queued came before the break.
-            while not returned and self._read_events():
+            while not returned and self._read_events()[1]:
                 pass
             self.disconnections += 1
             self.stream.disconnected()
@@ -148,7 +166,7 @@ class Subscriber:
             for node in list(self.stream.nodes.values()):
                 if idle or node.follower.repairing:
                     await self._replay(endpoint, node)
-                    self._changed(self.stream.nodes.values())
+                    self._host.changed(self.stream.nodes.values())
             self.caught_up.set()
             if any(node.follower.repairing for node in self.stream.nodes.values()):
                 await asyncio.sleep(_PAUSE_S)
@@ -173,7 +191,7 @@ class Subscriber:
                 break
             replies += 1
             if replies % _BATCHES_AT_ONCE == 0:
-                self._changed([node])
+                self._host.changed([node])
                 await asyncio.sleep(0)
         node.follower.replay_ended(whole=False)
         # Replies carry no request id, so late ones must not reach the next request.
