@@ -1,0 +1,123 @@
+"""`kvatlas server`."""
+
+import os
+from pathlib import Path
+from typing import Annotated
+
+from typer import Option
+
+from kvatlas import SetupError
+from kvatlas._channels import split_address
+from kvatlas._credentials import key_secret
+from kvatlas_cli.daemon import Format, Level, LogFormat, LogLevel, run_daemon
+from kvatlas_cli.options import KeySecretFile, new_app
+from kvatlas_server.config import Etcd, Limits, ServerConfig, Tls
+
+app = new_app()
+
+
+@app.command()
+def server(
+    *,
+    listen: Annotated[str, Option(metavar="ADDR", help="The gRPC port.")] = "127.0.0.1:7400",
+    http: Annotated[
+        str, Option(metavar="ADDR", help="Status page, metrics and health; 'off' for none.")
+    ] = "127.0.0.1:7401",
+    data_dir: Annotated[
+        Path | None,
+        Option(help="Where a lone server keeps its registry; by default under ~/.local/state."),
+    ] = None,
+    etcd: Annotated[
+        str | None, Option(metavar="URL,...", help="Be a member of the cluster kept in this etcd.")
+    ] = None,
+    advertise: Annotated[
+        str | None, Option(metavar="ADDR", help="How others reach this member, if not --listen.")
+    ] = None,
+    etcd_prefix: Annotated[str, Option(help="Tells clusters in one etcd apart.")] = Etcd.prefix,
+    etcd_ca: Annotated[Path | None, Option(help="The authority of etcd's certificate.")] = None,
+    etcd_cert: Annotated[Path | None, Option(help="Our certificate for etcd.")] = None,
+    etcd_key: Annotated[Path | None, Option(help="The key of --etcd-cert.")] = None,
+    agent_token_file: Annotated[
+        Path | None, Option(help="Agents' tokens, one a line; or set KVATLAS_AGENT_TOKEN.")
+    ] = None,
+    router_token_file: Annotated[
+        Path | None, Option(help="Routers' tokens, one a line; or set KVATLAS_ROUTER_TOKEN.")
+    ] = None,
+    admin_token_file: Annotated[
+        Path | None, Option(help="Operators' tokens, one a line; or set KVATLAS_ADMIN_TOKEN.")
+    ] = None,
+    tls_cert: Annotated[Path | None, Option(help="Serve TLS with this certificate.")] = None,
+    tls_key: Annotated[Path | None, Option(help="The key of --tls-cert.")] = None,
+    tls_client_ca: Annotated[
+        Path | None, Option(help="Demand a certificate from this authority of every caller.")
+    ] = None,
+    tls_ca: Annotated[
+        Path | None, Option(help="The authority of other members; by default --tls-client-ca.")
+    ] = None,
+    tls_server_name: Annotated[
+        str | None, Option(help="The name to expect in other members' certificates.")
+    ] = None,
+    insecure: Annotated[
+        bool, Option("--insecure", help="Allow listening beyond loopback without credentials.")
+    ] = False,
+    key_secret_file: KeySecretFile = None,
+    max_nodes: Annotated[int, Option(min=1, help="On this server.")] = Limits.nodes,
+    max_bookings: Annotated[
+        int, Option(min=4, help="In a pool; one router may hold a quarter.")
+    ] = Limits.bookings,
+    max_index_mib: Annotated[
+        int, Option(min=1, help="Past it, the largest node is refused.")
+    ] = Limits.index_bytes >> 20,
+    forget_after_s: Annotated[
+        float, Option(min=4, help="Forget a node whose agent is silent for this long.")
+    ] = Limits.forget_after_s,
+    log_level: LogLevel = Level.INFO,
+    log_format: LogFormat = Format.TEXT,
+) -> None:
+    """Run a metadata server. It needs no other service; with --etcd it joins a cluster."""
+    tls = None
+    if tls_cert and tls_key:
+        tls = Tls(
+            cert=tls_cert,
+            key=tls_key,
+            client_ca=tls_client_ca,
+            ca=tls_ca,
+            server_name=tls_server_name,
+        )
+    elif tls_cert or tls_key or tls_client_ca:
+        raise SetupError("TLS needs both --tls-cert and --tls-key")
+    cluster = None
+    if etcd:
+        urls = [url.strip() for url in etcd.split(",") if url.strip()]
+        cluster = Etcd(urls=urls, prefix=etcd_prefix, ca=etcd_ca, cert=etcd_cert, key=etcd_key)
+    files = {"agent": agent_token_file, "router": router_token_file, "admin": admin_token_file}
+    config = ServerConfig(
+        listen=listen,
+        http=None if http in ("", "off") else http,
+        data_dir=data_dir or _default_data_dir(listen),
+        advertise=advertise,
+        etcd=cluster,
+        tls=tls,
+        tokens={
+            role: source
+            for role, file in files.items()
+            if (source := file or os.environ.get(f"KVATLAS_{role.upper()}_TOKEN"))
+        },
+        secret=key_secret(key_secret_file),
+        insecure=insecure,
+        limits=Limits(
+            nodes=max_nodes,
+            bookings=max_bookings,
+            index_bytes=max_index_mib << 20,
+            forget_after_s=forget_after_s,
+        ),
+    )
+
+    from kvatlas_server.serve import serve
+
+    run_daemon(lambda stop: serve(config, stop), log_level, log_format)
+
+
+def _default_data_dir(listen: str) -> Path:
+    state = os.environ.get("XDG_STATE_HOME") or Path.home() / ".local" / "state"
+    return Path(state) / "kvatlas" / f"server-{split_address(listen)[1]}"

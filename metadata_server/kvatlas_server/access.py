@@ -1,0 +1,129 @@
+"""Who may call what: bearer tokens by role, and TLS."""
+
+import hashlib
+import logging
+import ssl
+from collections.abc import Mapping
+from enum import StrEnum
+from pathlib import Path
+
+import grpc
+
+from kvatlas import Credentials, PermissionDeniedError, SetupError, UnauthenticatedError
+from kvatlas._channels import is_loopback, split_address
+from kvatlas._credentials import parse_tokens, read_pem, read_tokens
+from kvatlas_server.config import ServerConfig, Tls
+
+log = logging.getLogger(__name__)
+
+
+class Caller(StrEnum):
+    AGENT = "agent"
+    ROUTER = "router"
+    ADMIN = "admin"
+
+
+class Access:
+    """With no token set for any role, everyone may do everything."""
+
+    def __init__(self, sources: Mapping[str, Path | str]) -> None:
+        """Each role's source is a file of tokens, or the tokens themselves."""
+        self._sources = sources
+        self._roles = self._read()
+        self._complaint = ""
+
+    def check(self, authorization: str, *roles: Caller) -> None:
+        """Raises unless the value of an `authorization` header has one of these roles."""
+        if not self._sources:
+            return
+        scheme, _, token = authorization.partition(" ")
+        wanted = " or ".join(roles)
+        if scheme.lower() != "bearer":
+            raise UnauthenticatedError(f"this call needs a bearer token of the {wanted} role")
+        held = self._roles.get(_fingerprint(token.strip()))
+        if not held:
+            raise UnauthenticatedError("the server does not know this token")
+        if held.isdisjoint(roles):
+            raise PermissionDeniedError(f"this call needs the {wanted} role, not {min(held)}")
+
+    def reload(self) -> None:
+        """A file caught in the middle of being replaced leaves the old tokens in force."""
+        try:
+            self._roles, self._complaint = self._read(), ""
+        except SetupError as error:
+            if self._complaint != str(error):
+                log.warning("keeping the old tokens: %s", error)
+            self._complaint = str(error)
+
+    def _read(self) -> dict[bytes, set[str]]:
+        roles: dict[bytes, set[str]] = {}
+        for role, source in self._sources.items():
+            if isinstance(source, Path):
+                tokens = read_tokens(source)
+            else:
+                tokens = parse_tokens(source, f"the {role} token")
+            for token in tokens:
+                roles.setdefault(_fingerprint(token), set()).add(role)
+        return roles
+
+
+def _fingerprint(token: str) -> bytes:
+    """Looking tokens up by their hash keeps the time taken from revealing them."""
+    return hashlib.sha256(token.encode(errors="replace")).digest()
+
+
+def refuse_open_doors(config: ServerConfig) -> None:
+    mutual_tls = bool(config.tls and config.tls.client_ca)
+    doors = [("--listen", config.listen, mutual_tls), ("--http", config.http, False)]
+    for flag, address, guarded in doors:
+        if not address or is_loopback(split_address(address)[0]):
+            continue
+        if not (config.tokens or guarded or config.insecure):
+            raise SetupError(
+                f"{flag} {address} is not a loopback address and would be open to anyone: "
+                "set tokens (--agent-token-file, --router-token-file, --admin-token-file), "
+                "or pass --insecure"
+            )
+        if config.tokens and not config.tls:
+            log.warning("tokens sent to %s travel unencrypted; set --tls-cert", address)
+    if config.etcd and config.tokens and Caller.ADMIN not in config.tokens:
+        raise SetupError("members call one another with the admin token: set --admin-token-file")
+
+
+def server_credentials(tls: Tls) -> grpc.ServerCredentials:
+    """The files are read again for each connection, so certificates rotate without a restart."""
+
+    def read() -> grpc.ServerCertificateConfiguration:
+        authorities = read_pem(tls.client_ca) if tls.client_ca else None
+        pair = read_pem(tls.key), read_pem(tls.cert)
+        try:
+            ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER).load_cert_chain(tls.cert, tls.key, password="")
+        except OSError as error:
+            raise SetupError(f"{tls.key} is not a usable key for {tls.cert}: {error}") from None
+        return grpc.ssl_server_certificate_configuration([pair], authorities)
+
+    def reread() -> grpc.ServerCertificateConfiguration | None:
+        try:
+            return read()
+        except SetupError as error:
+            log.warning("keeping the old certificate: %s", error)
+            return None
+
+    return grpc.dynamic_ssl_server_credentials(
+        read(),
+        reread,  # type: ignore[arg-type]  # gRPC takes None for "unchanged"
+        require_client_authentication=bool(tls.client_ca),
+    )
+
+
+def peer_credentials(config: ServerConfig) -> Credentials:
+    """What a member presents to the others: the admin token and its own certificate."""
+    token, tls = config.tokens.get(Caller.ADMIN), config.tls
+    return Credentials(
+        token=token if isinstance(token, str) else None,
+        token_file=token if isinstance(token, Path) else None,
+        tls_ca=(tls.ca or tls.client_ca) if tls else None,
+        tls_cert=tls.cert if tls else None,
+        tls_key=tls.key if tls else None,
+        tls_server_name=tls.server_name if tls else None,
+    )

@@ -1,0 +1,120 @@
+"""Gets each query answered: here at once, here after asking other shards, or by the pool's home."""
+
+import time
+from collections.abc import Coroutine
+from typing import Any, NamedTuple
+
+from kvatlas import InvalidRequestError, KvatlasError, NotFoundError, UnavailableError
+from kvatlas_core.index import Match
+from kvatlas_core.request import Request
+from kvatlas_proto.v1.router_pb2 import Answer, BookingReport, Query
+from kvatlas_server.desk import Desk
+from kvatlas_server.gather import gather_match, needs_peers
+from kvatlas_server.homes import Homes
+from kvatlas_server.peers import PATIENCE_S, Peers
+from kvatlas_server.pools import HeldPool
+from kvatlas_server.wire import checked_name, read_place, read_prompt
+
+# For this long after a start, a model may be unknown only because its agents have yet to return.
+_WARM_UP_S = 60.0
+_RELAY_WAIT_S = 1.5 * PATIENCE_S  # the home may itself be waiting for a silent shard
+
+Later = Coroutine[Any, Any, Answer]
+
+
+class Asker(NamedTuple):
+    name: str
+    member: bool = False  # what a member sends is never relayed again
+
+
+class Dispatch:
+    def __init__(self, desk: Desk, peers: Peers, homes: Homes, secret: bytes) -> None:
+        self._desk = desk
+        self._peers = peers
+        self._homes = homes
+        self._secret = secret
+        self._started_at = time.monotonic()
+        self._answered_by: dict[str, str] = {}
+
+    def answer(self, query: Query, asker: Asker) -> Answer | Later:
+        """Never raises: a failure is an answer too. A lone server always answers at once."""
+        try:
+            kind = query.WhichOneof("request")
+            if kind == "match" and asker.member:
+                return Answer(id=query.id, match={"rows": self._desk.match_shards(query.match)})
+            if kind not in ("place", "overlap"):
+                raise InvalidRequestError("a query must be a place or an overlap request")
+            model = query.place.model if kind == "place" else query.overlap.model
+            if asker.member:
+                if not self._homes.ready(model):
+                    raise UnavailableError(f"{self._peers.address} is not ready for this pool")
+            elif not self._homes.is_here(checked_name(model, "model")):
+                return self._relay(query, model, asker)
+            return self._answer_here(query, model, asker)
+        except KvatlasError as error:
+            return self._failure(query, error)
+
+    def report(self, report: BookingReport, asker: Asker) -> None:
+        model = report.model
+        if not (asker.member or self._homes.is_here(model)):
+            ahead = list(self._homes.ahead(model))
+            home = self._answered_by.get(model)
+            if ahead:
+                self._peers.links[home if home in ahead else ahead[0]].report(report)
+                return
+        self._desk.report(report, asker.name, time.monotonic())
+
+    def _answer_here(self, query: Query, model: str, asker: Asker) -> Answer | Later:
+        if query.HasField("place"):
+            request = read_place(query.place, self._secret, asker.name)
+        else:
+            request = read_prompt(query.overlap.prompt, self._secret)
+            request.version = query.overlap.version
+        pool = self._desk.pool(model)
+        if needs_peers(pool, self._peers):
+            return self._answer_with_peers(query, pool, request)
+        return self._decide(query, pool, request, pool.fleet.match(request), partial=False)
+
+    async def _answer_with_peers(self, query: Query, pool: HeldPool, request: Request) -> Answer:
+        match, partial, _ = await gather_match(pool, request, self._peers, query.traceparent)
+        try:
+            return self._decide(query, pool, request, match, partial)
+        except KvatlasError as error:
+            return self._failure(query, error)
+
+    def _decide(
+        self, query: Query, pool: HeldPool, request: Request, match: Match, partial: bool
+    ) -> Answer:
+        answer = Answer(id=query.id)
+        if query.HasField("place"):
+            self._desk.place(
+                answer.place, pool, request, match, query.place.costs, time.monotonic()
+            )
+            answer.place.partial = partial
+        else:
+            self._desk.overlap(answer.overlap, pool, request, match)
+            answer.overlap.partial = partial
+        return answer
+
+    async def _relay(self, query: Query, model: str, asker: Asker) -> Answer:
+        for address in self._homes.ahead(model):
+            answer = await self._peers.ask(address, query, _RELAY_WAIT_S)
+            if answer and not answer.error.transient:
+                if not answer.HasField("error"):
+                    self._answered_by[model] = address
+                answer.id = query.id
+                return answer
+        try:
+            here = self._answer_here(query, model, asker)
+        except KvatlasError as error:
+            return self._failure(query, error)
+        self._answered_by.pop(model, None)
+        return here if isinstance(here, Answer) else await here
+
+    def _failure(self, query: Query, error: KvatlasError) -> Answer:
+        warming_up = time.monotonic() - self._started_at < _WARM_UP_S
+        transient = isinstance(error, UnavailableError) or (
+            isinstance(error, NotFoundError) and (warming_up or bool(self._peers.links))
+        )
+        failure = {"code": error.code.value[0], "message": str(error), "transient": transient}
+        return Answer(id=query.id, error=failure)

@@ -1,0 +1,85 @@
+"""Opens the gRPC and HTTP ports."""
+
+import socket
+
+import grpc
+from aiohttp import web
+from grpc_health.v1 import health, health_pb2, health_pb2_grpc
+from grpc_reflection.v1alpha import reflection
+
+from kvatlas import SetupError
+from kvatlas._channels import MAX_MESSAGE_BYTES, split_address
+from kvatlas_proto.v1 import router_pb2_grpc, uplink_pb2_grpc
+from kvatlas_server.access import server_credentials
+from kvatlas_server.http import http_app
+from kvatlas_server.router_service import RouterService
+from kvatlas_server.state import State
+from kvatlas_server.uplink_service import UplinkService
+
+_SERVICES = {
+    "kvatlas.v1.Router": (RouterService, router_pb2_grpc.add_RouterServicer_to_server),
+    "kvatlas.v1.Uplink": (UplinkService, uplink_pb2_grpc.add_UplinkServicer_to_server),
+}
+_OPTIONS = (
+    ("grpc.so_reuseport", 0),  # or a second server would share the port without a word
+    ("grpc.max_receive_message_length", MAX_MESSAGE_BYTES),
+    ("grpc.max_send_message_length", MAX_MESSAGE_BYTES),
+    ("grpc.max_concurrent_streams", 1024),
+    ("grpc.keepalive_time_ms", 20_000),
+    ("grpc.keepalive_timeout_ms", 10_000),
+    ("grpc.http2.min_ping_interval_without_data_ms", 5_000),
+)
+
+
+class Ports:
+    def __init__(self, state: State) -> None:
+        self._state = state
+        self._grpc = grpc.aio.server(options=_OPTIONS)
+        self._health = health.aio.HealthServicer()
+        self._http = web.AppRunner(http_app(state), access_log=None, shutdown_timeout=1.0)
+        for service, register in _SERVICES.values():
+            register(service(state), self._grpc)
+        health_pb2_grpc.add_HealthServicer_to_server(self._health, self._grpc)
+        names = [*_SERVICES, health.SERVICE_NAME, reflection.SERVICE_NAME]
+        reflection.enable_server_reflection(names, self._grpc)
+
+    async def open_http(self) -> None:
+        await self._http.setup()
+        if address := self._state.config.http:
+            check_free("--http", address)
+            await web.TCPSite(self._http, *split_address(address)).start()
+
+    async def open_grpc(self) -> None:
+        address, tls = self._state.config.listen, self._state.config.tls
+        try:
+            if tls:
+                self._grpc.add_secure_port(address, server_credentials(tls))
+            else:
+                self._grpc.add_insecure_port(address)
+        except RuntimeError:
+            check_free("--listen", address)
+            raise SetupError(f"cannot listen on {address} (--listen)") from None
+        await self._grpc.start()
+
+    async def set_serving(self, serving: bool) -> None:
+        self._state.serving = serving
+        states = health_pb2.HealthCheckResponse
+        for name in ("", *_SERVICES):
+            await self._health.set(name, states.SERVING if serving else states.NOT_SERVING)
+
+    async def close(self) -> None:
+        self._state.stopping.set()
+        await self._grpc.stop(grace=1.0)
+        await self._http.cleanup()
+
+
+def check_free(flag: str, address: str) -> None:
+    """gRPC does not say why it could not bind, so ask the system."""
+    host, port = split_address(address)
+    try:
+        family = socket.AF_INET6 if ":" in host else socket.AF_INET
+        with socket.socket(family) as probe:
+            probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+            probe.bind((host, port))
+    except OSError as error:
+        raise SetupError(f"cannot listen on {address} ({flag}): {error.strerror}") from None

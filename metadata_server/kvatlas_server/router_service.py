@@ -1,0 +1,72 @@
+"""The Router service."""
+
+from typing import Any
+
+from kvatlas._errors import error_for
+from kvatlas_proto.v1 import router_pb2 as pb
+from kvatlas_server.access import Caller
+from kvatlas_server.calls import Context, Service, Stream, open_to
+from kvatlas_server.dispatch import Asker, Later
+from kvatlas_server.state import State
+
+
+class RouterService(Service):
+    @open_to(Caller.ROUTER)
+    async def Place(self, request: pb.PlaceRequest, context: Context) -> pb.PlaceResponse:
+        return (await self._answer(pb.Query(place=request), context)).place
+
+    @open_to(Caller.ROUTER)
+    async def Overlap(self, request: pb.OverlapRequest, context: Context) -> pb.OverlapResponse:
+        return (await self._answer(pb.Query(overlap=request), context)).overlap
+
+    @open_to(Caller.ROUTER)
+    async def Report(self, request: pb.ReportRequest, context: Context) -> pb.ReportResponse:
+        for report in request.reports:
+            self._state.dispatch.report(report, Asker(context.peer()))
+        return pb.ReportResponse()
+
+    @open_to(Caller.ROUTER, Caller.ADMIN)
+    async def ListNodes(self, request: pb.ListNodesRequest, _: Context) -> pb.ListNodesResponse:
+        holdings = await self._state.census.nodes(request.model)
+        statuses = [holding.status for holding in holdings]
+        return pb.ListNodesResponse(nodes=statuses, stamp=self._state.views.stamp)
+
+    @open_to(Caller.ROUTER)
+    async def Route(self, _: Any, context: Context) -> None:
+        await serve_route(self._state, context, Asker(context.peer()))
+
+    async def _answer(self, query: pb.Query, context: Context) -> pb.Answer:
+        answer = self._state.dispatch.answer(query, Asker(context.peer()))
+        if not isinstance(answer, pb.Answer):
+            answer = await answer
+        if answer.HasField("error"):
+            raise error_for(answer.error.code, answer.error.message)
+        return answer
+
+
+async def serve_route(state: State, context: Context, asker: Asker) -> None:
+    role = Caller.ADMIN if asker.member else Caller.ROUTER
+    stream = Stream(state, context, pb.RouteResponse, role)
+    dispatch = state.dispatch
+
+    async def respond_later(later: Later) -> None:
+        answer = await later
+        stream.respond().answers.append(answer)
+
+    async def handle(request: pb.RouteRequest) -> None:
+        if request.ping:
+            stream.respond()
+        for report in request.reports:
+            dispatch.report(report, asker)
+            if stream.turn_is_over():
+                await stream.next_turn()
+        for query in request.queries:
+            answer = dispatch.answer(query, asker)
+            if isinstance(answer, pb.Answer):
+                stream.respond().answers.append(answer)
+            else:
+                stream.spawn(respond_later(answer))
+            if stream.turn_is_over():
+                await stream.next_turn()
+
+    await stream.run(handle)
