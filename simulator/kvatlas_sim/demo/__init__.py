@@ -1,0 +1,1 @@
+"""`kvatlas demo`: a real server, agents and client around simulated engines."""
