@@ -2,9 +2,6 @@
 
 from libc.string cimport memset
 
-cdef enum:
-    MAX_SHORTLIST = 32
-
 cdef struct Reach:
     uint32_t grains[TIERS]  # the longest reusable prefix, using tiers up to each one
 
@@ -66,26 +63,6 @@ cdef class Match:
         return [
             slot for slot in range(self.slots) if self.reaches[slot].grains[TIERS - 1] >= grains
         ]
-
-    def shortlist(
-        self, const uint8_t[::1] among, const double[::1] base, const double[::1] slope, int count
-    ):
-        cdef double estimates[MAX_SHORTLIST + 1]
-        cdef Py_ssize_t best[MAX_SHORTLIST + 1]
-        cdef Py_ssize_t slot, rank, kept = 0
-        cdef double estimate
-        count = min(count, MAX_SHORTLIST)
-        for slot in range(min(among.shape[0], base.shape[0], slope.shape[0], self.slots)):
-            if not among[slot]:
-                continue
-            estimate = base[slot] + slope[slot] * (self.grains - self.with_bookings(slot))
-            rank = kept
-            while rank and estimates[rank - 1] > estimate:
-                estimates[rank], best[rank] = estimates[rank - 1], best[rank - 1]
-                rank -= 1
-            estimates[rank], best[rank] = estimate, slot
-            kept += kept < count
-        return [best[rank] for rank in range(kept)]
 
     def hide(self, Py_ssize_t slot):
         self.at(slot).grains[:] = [0, 0, 0, 0]

@@ -24,13 +24,16 @@ class Booking:
     decode_node: Node | None = None
     decoding: bool = False
     audited: bool = False
+    timed: bool = True  # its first token will tell the node's speed
+    found_tokens: int | None = None  # cached, by the engine's own count
+    first_token_at: float | None = None
     slot: int = 0  # the node's slot and sequence when it was placed
     sequence: int = 0
     lease_end: int = 0
 
     @property
     def prefill_tokens(self) -> int:
-        return self.request.tokens - self.expected_tokens
+        return max(self.request.tokens - self.expected_tokens, 0)
 
     @property
     def weight(self) -> int:
@@ -43,6 +46,7 @@ class Bookings:
         self._fleet = fleet
         self._open: dict[str, Booking] = {}
         self._ending: SortedDict[int, dict[str, Booking]] = SortedDict()
+        self.queues = 0  # nodes with prefill booked
         self.weight = 0
         self.weight_by_router: Counter[str] = Counter()
 
@@ -62,22 +66,26 @@ class Bookings:
         self._weigh(request.router, booking.weight)
         self._lease(booking, booking.placed_at)
         booking.slot, booking.sequence = node.slot, node.sequence
-        node.load.book(request.tokens, booking.prefill_tokens)
         if booking.decode_node:
-            booking.decode_node.load.book(request.tokens, 0)
+            booking.decode_node.load.book(request.tokens)
+        if not (booking.decoding and booking.decode_node):
+            node.load.book(request.tokens)
+        if not booking.decoding:
+            self.queues += not node.load.queued_tokens and booking.prefill_tokens > 0
+            node.load.enqueue(request.tokens, booking.prefill_tokens, booking.placed_at)
         self._mark_keys(booking, True)
 
     def start_decoding(self, booking: Booking, now: float) -> None:
         self._unlease(booking)
         self._lease(booking, now)
-        self._end_prefill(booking)
+        self._end_prefill(booking, now)
 
-    def close(self, booking: Booking) -> None:
+    def close(self, booking: Booking, now: float) -> None:
         request = booking.request
         del self._open[request.booking_id]
         self._weigh(request.router, -booking.weight)
         self._unlease(booking)
-        self._end_prefill(booking)
+        self._end_prefill(booking, now)
         (booking.decode_node or booking.node).load.release(request.tokens)
         self._mark_keys(booking, False)
 
@@ -88,12 +96,14 @@ class Bookings:
                 return ending[next(reversed(ending))]
         return None
 
-    def _end_prefill(self, booking: Booking) -> None:
+    def _end_prefill(self, booking: Booking, now: float) -> None:
         if not booking.decoding:
             booking.decoding = True
-            booking.node.load.prefilled(booking.prefill_tokens)
+            load, prefill_tokens = booking.node.load, booking.prefill_tokens
+            load.dequeue(booking.request.tokens, prefill_tokens, now)
+            self.queues -= not load.queued_tokens and prefill_tokens > 0
             if booking.decode_node:
-                booking.node.load.release(booking.request.tokens)
+                load.release(booking.request.tokens)
 
     def _mark_keys(self, booking: Booking, booked: bool) -> None:
         """A booking marks only the keys that nothing before it covers, so marks need no counts."""

@@ -1,14 +1,37 @@
-"""What running a request on a node costs, in milliseconds."""
+"""What running a request on a node costs, in milliseconds. docs/placement.md gives the reasons.
 
+A cost is a node's `quote` multiplied out with a request's `terms`. The compiled Survey does that
+for every node at once, and index.pyi states how.
+"""
+
+from dataclasses import dataclass
+from math import inf
 from typing import NamedTuple
 
-from kvatlas_core.index import Match
+from kvatlas_core.load import NodeLoad
 from kvatlas_core.node import Node
-from kvatlas_core.request import Request
+from kvatlas_core.rates import DEFAULT_TOKENS_PER_MS
 from kvatlas_core.settings import Settings
 
-_DECODE_MS_PER_REQUEST = 5.0
+ASSUMED_CAPACITY_TOKENS = 250_000
+
+# Weights are in tokens of prefill, so that they scale with the hardware.
+_PER_RUNNING_REQUEST = 20.0
+_PER_HELD_TOKEN = 0.02
+_CROWDING = 2.0  # for each new token, on a node whose KV is all in use
+_SHARED_STEP = 1.0  # for each token that lengthens the last step of the request ahead
+_STEP_TOKENS = 8_192
 _FOREIGN_PROMPT_TOKENS = 1_000
+# This share of a queue counts until first tokens are reported, however long it should have taken.
+_UNTIL_REPORTED = 0.25
+
+_IDLE_PRICE = 0.25  # as a share of the full price
+_FULL_PRICE_BUSY = 0.3  # the share of nodes with a queue at which the price is full
+_HOT_DISCOUNT = 3.0  # for each node's worth of arrivals that reuse the prefix
+
+_PRESSURE_BOUND = 1.25  # times the fair share of recently stored tokens
+_PRESSURE_SLACK = 2.0  # prompts like this one
+_PRESSURE_BASE, _PRESSURE_COLD = 0.05, 0.3
 
 
 class Cost(NamedTuple):
@@ -27,23 +50,83 @@ class Offer(NamedTuple):
     cost: Cost
 
 
-def make_offer(node: Node, request: Request, match: Match, grain: int, settings: Settings) -> Offer:
-    load = node.load
-    gpu, cpu, disk, external = match.reach(node.slot)
-    cached_tokens = match.expected(node.slot) * grain
-    prefill_ms = (request.tokens - cached_tokens) / load.prefill_tokens_per_ms
-    queued_tokens = load.queued_tokens + load.foreign_waiting * _FOREIGN_PROMPT_TOKENS
-    reload_s = grain * (
-        (cpu - gpu) / settings.cpu_tokens_per_s
-        + (disk - cpu) / settings.disk_tokens_per_s
-        + (external - disk) / settings.external_tokens_per_s
+@dataclass(slots=True)
+class Demand:
+    """What a request asks of the pool, whichever node takes it."""
+
+    grain: int
+    tokens: int
+    new_tokens: int  # that no eligible node has
+    opens_conversation: bool  # nothing is cached of it but what many prompts share
+    nodes_of_traffic: float  # its prefix's share of the arrivals, times the number of nodes
+
+
+@dataclass(slots=True)
+class Pace:
+    """What a pool has learned about its nodes as a whole."""
+
+    tokens_per_ms: float = DEFAULT_TOKENS_PER_MS  # the prefill of a typical node
+    turnover_ms: float = 5_000.0  # how long a request holds its KV after its first token
+    busy: float = 0.0  # the share of nodes that recent arrivals found with a queue
+
+
+def quote(load: NodeLoad) -> tuple[float, ...]:
+    ms_per_token = 1 / load.prefill_tokens_per_ms
+    foreign_tokens = load.foreign_waiting * _FOREIGN_PROMPT_TOKENS
+    held_tokens = load.held_tokens + load.foreign_running * _FOREIGN_PROMPT_TOKENS
+    running = load.bookings + load.foreign_running
+    engine = load.engine
+    if engine and engine.capacity_tokens:
+        capacity = engine.capacity_tokens
+        free = capacity - load.held_tokens - load.unbooked_tokens
+        full = 1.0 if free < 0 else 1 - free / capacity if free < capacity else 0.0
+    else:
+        capacity, free = ASSUMED_CAPACITY_TOKENS, inf
+        full = min(engine.kv_usage, 1.0) if engine and engine.kv_usage > 0 else 0.0
+    return (
+        load.tag,
+        (_UNTIL_REPORTED * load.queued_tokens + foreign_tokens) * ms_per_token,
+        load.ready_at * 1000 - _UNTIL_REPORTED * load.queued_tokens * ms_per_token,
+        ms_per_token,
+        _SHARED_STEP * ms_per_token if load.queued_tokens else 0.0,
+        (running * _PER_RUNNING_REQUEST + held_tokens * _PER_HELD_TOKEN) * ms_per_token,
+        _CROWDING * full * ms_per_token,
+        free,
+        capacity,
+        load.stored_tokens,
     )
-    cost = Cost(
-        queued_tokens / load.prefill_tokens_per_ms,
-        prefill_ms,
-        reload_s * 1000,
-        settings.network_ms(request.zone, node.info.zone),
-        (load.bookings + load.foreign_running) * _DECODE_MS_PER_REQUEST,
-        settings.recompute_price * prefill_ms,
+
+
+def price(settings: Settings, busy: float, nodes_of_traffic: float) -> float:
+    """What a recomputed millisecond costs everyone else.
+
+    It follows load. A hot prefix is cheap to copy, since many later requests share the bill.
+    """
+    level = min(1.0, _IDLE_PRICE + (1 - _IDLE_PRICE) * busy / _FULL_PRICE_BUSY)
+    return settings.recompute_price * level / (1 + _HOT_DISCOUNT * nodes_of_traffic)
+
+
+def terms(
+    demand: Demand, pace: Pace, settings: Settings, now: float, *, decode_only: bool = False
+) -> tuple[float, ...]:
+    """Costs to others go by a typical node's rate, or slow nodes would pay for them twice."""
+    ms_per_token = 1 / pace.tokens_per_ms
+    pressure = 0.0
+    if demand.opens_conversation:
+        # The less of a prompt is cached, the less there is to lose by spreading it.
+        pressure = _PRESSURE_BASE + _PRESSURE_COLD * (demand.new_tokens / (demand.tokens or 1)) ** 2
+    return (
+        now * 1000,
+        demand.tokens,
+        demand.grain,
+        _STEP_TOKENS,
+        pace.turnover_ms,
+        1000 / settings.cpu_tokens_per_s,
+        1000 / settings.disk_tokens_per_s,
+        1000 / settings.external_tokens_per_s,
+        price(settings, pace.busy, demand.nodes_of_traffic) * ms_per_token,
+        pressure * ms_per_token,
+        _PRESSURE_BOUND,
+        _PRESSURE_SLACK * demand.new_tokens,
+        decode_only,
     )
-    return Offer(sum(cost), node, cached_tokens, cost)

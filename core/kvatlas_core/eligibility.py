@@ -41,7 +41,17 @@ def exclusion(fleet: Fleet, node: Node, request: Request, role: Role) -> str:
     if info.role not in (role, Role.BOTH):
         advice = " (ask for a pair)" if role is Role.BOTH else ""
         return f"for {info.role.name.lower()} only{advice}"
+    if role is Role.PREFILL and info.version not in _decodable_versions(fleet, request):
+        return "without a decode node of the same version"
     return ""
+
+
+def _decodable_versions(fleet: Fleet, request: Request) -> set[str]:
+    def find() -> set[str]:
+        nodes = fleet.nodes.values()
+        return {n.info.version for n in nodes if not exclusion(fleet, n, request, Role.DECODE)}
+
+    return fleet.derived(("decodable", request.version, request.lora, request.nodes), find)
 
 
 def _filter(fleet: Fleet, request: Request, role: Role) -> Eligible:

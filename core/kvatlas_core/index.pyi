@@ -54,11 +54,6 @@ class Match:
     def holders(self, grains: int) -> list[int]:
         """The slots that reach at least this far over all tiers."""
 
-    def shortlist(
-        self, among: bytes, base: array[float], slope: array[float], count: int
-    ) -> list[int]:
-        """Up to 32 slots with the lowest `base + slope * grains not expected`, lowest first."""
-
     def hide(self, slot: int) -> None:
         """Set a slot's reach to 0."""
 
@@ -67,3 +62,55 @@ class Match:
 
     def merge(self, rows: bytes, slots_by_tag: dict[int, int]) -> None:
         """Take over exported reaches, and remove each tag that was found from `slots_by_tag`."""
+
+class Quotes:
+    def set(self, slot: int, quote: tuple[float, ...]) -> None:
+        """A node's side of every cost, in this order:
+
+        tag                    64 bits that place it in the consistent hash
+        waiting_ms             the queue that stays until it is reported done
+        ready_at_ms            when the rest of the queue should be done
+        prefill_ms_per_token
+        step_ms_per_token      what sharing a step adds to the request ahead
+        decode_ms
+        crowding_ms_per_token
+        free_tokens, capacity_tokens, stored_tokens
+        """
+
+class Survey:
+    """One request's cost on every slot, where `new` is the tokens that a slot would prefill:
+
+    queue      waiting + time to ready + min(new, step_tokens) x step
+               + turnover x the share of capacity that must come free; an hour if it never can
+    prefill    new x prefill
+    reload     the tokens from each slower tier x its rate
+    network    as given for the slot
+    decode     decode + new x crowding
+    recompute  new x price + pressure x what it stored beyond (bound x its fair share + slack)
+
+    A slot that only decodes waits for room alone, and receives `new` at the CPU tier's rate.
+    """
+
+    def __init__(
+        self,
+        quotes: Quotes,
+        match: Match,
+        among: bytes,
+        network_ms: array[float],
+        terms: tuple[float, ...],
+    ) -> None:
+        """`terms` are now_ms, tokens, grain, step_tokens, turnover_ms, then the ms per token of
+        CPU, disk, external, price and pressure, then bound, slack and whether it only decodes.
+        """
+
+    def cost(self, slot: int) -> tuple[float, float, float, float, float, float]:
+        """The six terms above, for a slot in `among` or outside it."""
+
+    def cheapest(self, count: int) -> list[int]:
+        """Up to 32 slots, cheapest first; on a tie, the one that stored less."""
+
+    def by_hash(self, family: int, tolerance_ms: float) -> int:
+        """The rendezvous choice among the slots that are nearly as cheap as the cheapest.
+
+        Left out are those under pressure, and those with less of the prompt or further from it.
+        """

@@ -209,3 +209,4 @@ cdef int plane_of(tier, group) except -1:
 
 
 include "_match.pxi"
+include "_survey.pxi"

@@ -1,21 +1,28 @@
 """Choosing a node: filter, cost, choose. The pool then books the choice."""
 
+from array import array
 from dataclasses import dataclass, replace
 from operator import itemgetter
-from typing import NamedTuple
 
-from kvatlas_core.cost import Offer, make_offer
-from kvatlas_core.eligibility import eligible_nodes
+from kvatlas_core.cost import Cost, Demand, Offer, terms
+from kvatlas_core.eligibility import Eligible, NoEligibleNodeError, eligible_nodes
 from kvatlas_core.fleet import Fleet
-from kvatlas_core.index import Match
+from kvatlas_core.index import Match, Survey
+from kvatlas_core.keys import KEY_BYTES, key_at
+from kvatlas_core.ledger import Ledger
 from kvatlas_core.node import Node, Role
+from kvatlas_core.prefixes import Prefix, Prefixes
+from kvatlas_core.prestage import Prestage, for_drain, for_newcomer, worth_staging
 from kvatlas_core.request import Request
+from kvatlas_core.sessions import Sessions
 from kvatlas_core.settings import Settings
 
+__all__ = ["Placement", "Policy", "Prestage"]
 
-class Prestage(NamedTuple):
-    node: Node
-    tokens: int
+# How much dearer than the cheapest node a preferred one may be, in tokens of prefill.
+_SESSION_MARGIN = 128
+_HASH_MARGIN = 64
+_SHARED_HITS = 2  # a prefix reused this often is a family's, not one conversation's
 
 
 @dataclass(slots=True)
@@ -26,30 +33,135 @@ class Placement:
     degraded: bool
     decode: Offer | None = None
     prestage: Prestage | None = None
+    reused_grains: int = 0  # the longest overlap of any eligible node
 
 
 class Policy:
-    def __init__(self, fleet: Fleet) -> None:
-        self._fleet = fleet
+    def __init__(
+        self, fleet: Fleet, ledger: Ledger, prefixes: Prefixes, sessions: Sessions
+    ) -> None:
+        self._fleet, self._ledger = fleet, ledger
+        self._prefixes, self._sessions = prefixes, sessions
         self.settings = Settings()
 
     def choose(self, request: Request, match: Match, now: float) -> Placement:
         """Changes nothing, so it also serves to explain a placement."""
-        role = Role.PREFILL if request.pair else Role.BOTH
-        eligible = eligible_nodes(self._fleet, request, role)
-        chosen, *others = self.offers(eligible.nodes, request, match, now)
-        decode = self._decoder(chosen.node, request, match, now) if request.pair else None
-        fallbacks = others[: request.fallbacks]
-        return Placement(chosen, "it costs least", fallbacks, eligible.degraded, decode)
+        eligible = eligible_nodes(self._fleet, request, Role.PREFILL if request.pair else Role.BOTH)
+
+        grains = match.longest_expected(eligible.mask)
+        prefix = self._prefixes.find(request.keys, grains)
+        share = prefix.share(self._prefixes.arrivals) if prefix else 0.0
+        demand = self._demand(request, grains, prefix, share * len(eligible.nodes))
+        survey = self._survey(request, match, eligible.mask, demand, now)
+
+        slot, reason = self._preferred(request, eligible, demand, survey)
+        if self._ledger.over_share(self._fleet.by_slot[slot], self.settings.max_share):
+            slot, reason = self._within_share(slot, survey) or (slot, reason)
+
+        chosen = self._offer(slot, match, survey)
+        placement = Placement(chosen, reason, [], eligible.degraded, None, None, grains)
+        if request.fallbacks:
+            others = [other for other in survey.cheapest(request.fallbacks + 1) if other != slot]
+            placement.fallbacks = [
+                self._offer(s, match, survey) for s in others[: request.fallbacks]
+            ]
+        if request.pair:
+            placement.decode = self._decoder(chosen.node, request, match, demand, now)
+        if prefix and worth_staging(prefix, share, now):
+            node = for_newcomer(self._fleet, self._ledger, prefix, match, eligible.mask, now)
+            node = node or for_drain(self._fleet, prefix, match, survey)
+            if node and node is not chosen.node:
+                placement.prestage = Prestage(node, prefix.tokens)
+        return placement
 
     def offers(self, nodes: list[Node], request: Request, match: Match, now: float) -> list[Offer]:
-        """Cheapest first."""
-        grain = self._fleet.grain
-        offers = [make_offer(node, request, match, grain, self.settings) for node in nodes]
-        return sorted(offers, key=itemgetter(0))
+        """What `choose` would reckon for these nodes, eligible or not. Cheapest first."""
+        try:
+            role = Role.PREFILL if request.pair else Role.BOTH
+            peers, mask, _ = eligible_nodes(self._fleet, request, role)
+        except NoEligibleNodeError:
+            peers, mask = nodes, bytes([1]) * self._fleet.index.slots
+        grains = match.longest_expected(mask)
+        prefix = self._prefixes.find(request.keys, grains)
+        share = prefix.share(self._prefixes.arrivals) if prefix else 0.0
+        demand = self._demand(request, grains, prefix, share * len(peers))
+        survey = self._survey(request, match, mask, demand, now)
+        return sorted((self._offer(node.slot, match, survey) for node in nodes), key=itemgetter(0))
 
-    def _decoder(self, prefiller: Node, request: Request, match: Match, now: float) -> Offer:
+    def _demand(
+        self, request: Request, grains: int, prefix: Prefix | None, nodes_of_traffic: float
+    ) -> Demand:
+        grain = self._fleet.grain
+        opens = not grains or (prefix is not None and prefix.hits >= _SHARED_HITS)
+        if request.session and self._sessions.last(request.session):
+            opens = False
+        new_tokens = request.tokens - grains * grain
+        return Demand(grain, request.tokens, new_tokens, opens, nodes_of_traffic)
+
+    def _survey(
+        self,
+        request: Request,
+        match: Match,
+        mask: bytes,
+        demand: Demand,
+        now: float,
+        decode_only: bool = False,
+    ) -> Survey:
+        ledger = self._ledger
+        rates = terms(demand, ledger.pace, self.settings, now, decode_only=decode_only)
+        return Survey(ledger.quotes(now), match, mask, self._network_ms(request.zone), rates)
+
+    def _preferred(
+        self, request: Request, eligible: Eligible, demand: Demand, survey: Survey
+    ) -> tuple[int, str]:
+        (cheapest,) = survey.cheapest(1)
+        tokens_per_ms = self._ledger.pace.tokens_per_ms
+        cached_tokens = demand.tokens - demand.new_tokens
+        if request.session and (last := self._sessions.last(request.session)):
+            node = self._fleet.nodes.get(last[0])
+            if node and node.slot != cheapest and eligible.mask[node.slot]:
+                # Its last prompt may be cached there before any event says so.
+                unseen_tokens = max(min(last[1], request.tokens) - cached_tokens, 0)
+                extra_ms = sum(survey.cost(node.slot)) - sum(survey.cost(cheapest))
+                if extra_ms * tokens_per_ms <= _SESSION_MARGIN + unseen_tokens:
+                    return node.slot, "its session is there, and moving would save too little"
+        elif demand.opens_conversation and request.keys:
+            # What everyone shares says nothing of a prompt's family; the next key does.
+            position = min(cached_tokens // demand.grain, len(request.keys) // KEY_BYTES - 1)
+            slot = survey.by_hash(key_at(request.keys, position), _HASH_MARGIN / tokens_per_ms)
+            if slot != cheapest:
+                return slot, "several nodes cost about the same, and the prompt hashes to this one"
+        return cheapest, "it costs least"
+
+    def _within_share(self, crowded: int, survey: Survey) -> tuple[int, str] | None:
+        by_slot, max_share = self._fleet.by_slot, self.settings.max_share
+        for slot in survey.cheapest(32):
+            if not self._ledger.over_share(by_slot[slot], max_share):
+                return slot, f"{by_slot[crowded].id} already takes {max_share:.0%} of arrivals"
+        return None
+
+    def _decoder(
+        self, prefiller: Node, request: Request, match: Match, demand: Demand, now: float
+    ) -> Offer:
         same_weights = replace(request, version=prefiller.info.version, zone=prefiller.info.zone)
-        nodes = eligible_nodes(self._fleet, same_weights, Role.DECODE).nodes
-        offers = self.offers(nodes, same_weights, match, now)
-        return min(offers, key=lambda offer: offer.cost.decode_ms + offer.cost.network_ms)
+        mask = eligible_nodes(self._fleet, same_weights, Role.DECODE).mask
+        survey = self._survey(same_weights, match, mask, demand, now, decode_only=True)
+        return self._offer(survey.cheapest(1)[0], match, survey)
+
+    def _offer(self, slot: int, match: Match, survey: Survey) -> Offer:
+        cost, fleet = survey.cost(slot), self._fleet
+        return Offer(
+            sum(cost), fleet.by_slot[slot], match.expected(slot) * fleet.grain, Cost(*cost)
+        )
+
+    def _network_ms(self, zone: str) -> "array[float]":
+        fleet, settings = self._fleet, self.settings
+
+        def by_slot() -> "tuple[Settings, array[float]]":
+            latencies = array("d", [0.0]) * fleet.index.slots
+            for slot, node in fleet.by_slot.items():
+                latencies[slot] = settings.network_ms(zone, node.info.zone)
+            return settings, latencies
+
+        # The entry keeps its settings alive, so no others can come to have their id.
+        return fleet.derived((zone, id(settings)), by_slot)[1]

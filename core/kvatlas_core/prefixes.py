@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 from heapq import nlargest
-from math import exp
+from math import exp, inf
 from typing import NamedTuple
 
 from kvatlas_core.arc import Arc
@@ -33,7 +33,7 @@ class Prefix:
     hits: int = 1
     recent_hits: float = 1.0  # fading with time
     recent_arrivals: float = 1.0  # the same, fading with the pool's traffic
-    next_hint: float = 0.0
+    hinted_at: float = -inf
 
     @property
     def request(self) -> Request:
@@ -67,11 +67,11 @@ class Prefixes:
     def find(self, keys: bytes, grains: int) -> Prefix | None:
         return self._table.peek(keys[(grains - 1) * KEY_BYTES : grains * KEY_BYTES])
 
-    def record(self, request: Request, grains: int, now: float) -> None:
+    def record(self, request: Request, grains: int, now: float) -> Prefix | None:
         """Count a request that found its first `grains` somewhere in the pool."""
         self.arrivals += 1
         if not grains:
-            return
+            return None
         end = grains * KEY_BYTES
         last_key = request.keys[end - KEY_BYTES : end]
         if prefix := self._table.get(last_key):
@@ -83,6 +83,7 @@ class Prefixes:
             tokens = grains * self._grain
             prefix = Prefix(request.keys[:end], tokens, request.lora, now, now, self.arrivals)
             self._table.put(last_key, prefix, end + _ENTRY_BYTES)
+        return prefix
 
     def most_valuable(self, now: float) -> list[Prefix]:
         prefixes = (prefix for _, prefix in self._table.items())

@@ -152,18 +152,6 @@ def test_booked_keys_continue_the_confirmed_ones():
     assert index.match(keys, 20).expected(slot) == 4
 
 
-def test_shortlist_weighs_load_against_overlap():
-    index = Index()
-    slots = [open_slot(index) for _ in range(100)]
-    index.add(70, Tier.GPU, 0, pack(range(10)))
-    index.add(80, Tier.GPU, 0, pack(range(10)))
-    base = array("d", [5.0] * 100)
-    base[3], base[80] = 0.0, 12.0
-    among = bytes(slot != 0 for slot in slots)
-    match = index.match(pack(range(10)), 10)
-    assert match.shortlist(among, base, array("d", [1.0] * 100), 4) == [70, 3, 80, 1]
-
-
 def test_reaches_travel_between_indexes_by_tag():
     shard, home = Index(), Index()
     far, near = open_slot(shard), [open_slot(home) for _ in range(3)][-1]

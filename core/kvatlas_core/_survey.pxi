@@ -1,0 +1,207 @@
+# Every slot's cost for one request. cost.py sets the rates; this only multiplies them out.
+
+from libc.stdlib cimport malloc, realloc
+
+cdef enum:
+    MAX_CHEAPEST = 32
+
+cdef double NEVER_MS = 3_600_000
+
+cdef struct Quote:
+    uint64_t tag
+    double waiting_ms
+    double ready_at_ms
+    double prefill_ms_per_token
+    double step_ms_per_token
+    double decode_ms
+    double crowding_ms_per_token
+    double free_tokens
+    double capacity_tokens
+    double stored_tokens
+
+cdef struct Terms:
+    double now_ms
+    double tokens
+    double grain
+    double step_tokens
+    double turnover_ms
+    double cpu_ms_per_token
+    double disk_ms_per_token
+    double external_ms_per_token
+    double price_ms_per_token
+    double pressure_ms_per_token
+    double pressure_bound
+    double pressure_slack
+    bint decode_only
+
+cdef struct Cost:
+    double queue, prefill, reload, network, decode, recompute
+
+
+@cython.final
+cdef class Quotes:
+    cdef Quote* rows
+    cdef Py_ssize_t slots
+
+    def __dealloc__(self):
+        free(self.rows)
+
+    def set(self, size_t slot, tuple quote not None):
+        cdef Quote* row
+        cdef Py_ssize_t slots = (slot // BANK_SLOTS + 1) * BANK_SLOTS
+        if slots > self.slots:
+            row = <Quote*>realloc(self.rows, slots * sizeof(Quote))
+            if not row:
+                raise MemoryError()
+            memset(row + self.slots, 0, (slots - self.slots) * sizeof(Quote))
+            self.rows, self.slots = row, slots
+        row = self.rows + slot
+        (
+            row.tag, row.waiting_ms, row.ready_at_ms, row.prefill_ms_per_token,
+            row.step_ms_per_token, row.decode_ms, row.crowding_ms_per_token,
+            row.free_tokens, row.capacity_tokens, row.stored_tokens,
+        ) = quote
+
+
+@cython.final
+cdef class Survey:
+    cdef Quotes quotes
+    cdef Match match
+    cdef bytes among
+    cdef const double[::1] network
+    cdef Terms terms
+    cdef Py_ssize_t slots
+    cdef double fair_fill  # the stored share of its capacity above which a node is under pressure
+    cdef double* totals
+    cdef Py_ssize_t best
+
+    def __cinit__(
+        self,
+        Quotes quotes not None,
+        Match match not None,
+        bytes among not None,
+        const double[::1] network,
+        tuple terms not None,
+    ):
+        cdef Terms* t = &self.terms
+        (
+            t.now_ms, t.tokens, t.grain, t.step_tokens, t.turnover_ms,
+            t.cpu_ms_per_token, t.disk_ms_per_token, t.external_ms_per_token,
+            t.price_ms_per_token, t.pressure_ms_per_token, t.pressure_bound, t.pressure_slack,
+            t.decode_only,
+        ) = terms
+        self.quotes, self.match, self.among, self.network = quotes, match, among, network
+        self.slots = min(len(among), quotes.slots, match.slots, network.shape[0])
+        self.totals = <double*>malloc((self.slots + 1) * sizeof(double))
+        if not self.totals:
+            raise MemoryError()
+        self.find_fair_fill()
+        self.find_totals()
+
+    def __dealloc__(self):
+        free(self.totals)
+
+    def cost(self, Py_ssize_t slot):
+        if not 0 <= slot < self.slots:
+            raise IndexError(f"slot {slot} is not in this survey")
+        cdef Cost c = self.cost_of(slot)
+        return c.queue, c.prefill, c.reload, c.network, c.decode, c.recompute
+
+    def cheapest(self, int count):
+        cdef const uint8_t* among = self.among
+        cdef Py_ssize_t best[MAX_CHEAPEST + 1]
+        cdef Py_ssize_t slot, rank, kept = 0
+        count = min(count, MAX_CHEAPEST)
+        if count == 1 and self.best >= 0:
+            return [self.best]
+        for slot in range(self.slots):
+            if among[slot]:
+                rank = kept
+                while rank and self.before(slot, best[rank - 1]):
+                    best[rank] = best[rank - 1]
+                    rank -= 1
+                best[rank] = slot
+                kept += kept < count
+        return [best[rank] for rank in range(kept)]
+
+    def by_hash(self, uint64_t family, double tolerance_ms):
+        if self.best < 0:
+            raise IndexError("the survey has no slots")
+        cdef const uint8_t* among = self.among
+        cdef Cost cost, best = self.cost_of(self.best)
+        cdef double limit = self.totals[self.best] + tolerance_ms
+        cdef Py_ssize_t slot, chosen = self.best, grains = self.match.with_bookings(self.best)
+        cdef uint64_t score, highest = 0
+        family = scatter(family)
+        for slot in range(self.slots):
+            if not among[slot] or self.totals[slot] > limit:
+                continue
+            score = scatter(self.quotes.rows[slot].tag ^ family)
+            if score < highest or self.excess(slot) or self.match.with_bookings(slot) < grains:
+                continue
+            cost = self.cost_of(slot)
+            if cost.reload <= best.reload and cost.network <= best.network:
+                chosen, highest = slot, score
+        return chosen
+
+    cdef void find_fair_fill(self) noexcept:
+        cdef const uint8_t* among = self.among
+        cdef double stored = 0, capacity = 1
+        cdef Py_ssize_t slot
+        if self.terms.pressure_ms_per_token:
+            for slot in range(self.slots):
+                if among[slot]:
+                    stored += self.quotes.rows[slot].stored_tokens
+                    capacity += self.quotes.rows[slot].capacity_tokens
+        self.fair_fill = self.terms.pressure_bound * stored / capacity
+
+    cdef void find_totals(self) noexcept:
+        cdef const uint8_t* among = self.among
+        cdef Py_ssize_t slot
+        cdef Cost c
+        self.best = -1
+        for slot in range(self.slots):
+            if among[slot]:
+                c = self.cost_of(slot)
+                self.totals[slot] = (
+                    c.queue + c.prefill + c.reload + c.network + c.decode + c.recompute
+                )
+                if self.best < 0 or self.before(slot, self.best):
+                    self.best = slot
+
+    cdef inline bint before(self, Py_ssize_t slot, Py_ssize_t other) noexcept:
+        if self.totals[slot] != self.totals[other]:
+            return self.totals[slot] < self.totals[other]
+        return self.quotes.rows[slot].stored_tokens < self.quotes.rows[other].stored_tokens
+
+    cdef inline double excess(self, Py_ssize_t slot) noexcept:
+        cdef Quote* quote = self.quotes.rows + slot
+        cdef double bound = self.fair_fill * quote.capacity_tokens + self.terms.pressure_slack
+        return max(quote.stored_tokens - bound, 0.0)
+
+    cdef inline Cost cost_of(self, Py_ssize_t slot) noexcept:
+        cdef Quote* q = self.quotes.rows + slot
+        cdef Terms* t = &self.terms
+        cdef uint32_t* reach = self.match.reaches[slot].grains
+        cdef double new = t.tokens - self.match.with_bookings(slot) * t.grain
+        cdef Cost c
+        c.queue = 0
+        if t.tokens > q.free_tokens:
+            c.queue = (t.tokens - q.free_tokens) / q.capacity_tokens * t.turnover_ms
+            c.queue += NEVER_MS * (t.tokens > q.capacity_tokens)
+        c.reload = t.grain * (
+            (reach[1] - reach[0]) * t.cpu_ms_per_token
+            + (reach[2] - reach[1]) * t.disk_ms_per_token
+            + (reach[3] - reach[2]) * t.external_ms_per_token
+        )
+        c.network = self.network[slot]
+        c.decode = q.decode_ms + new * q.crowding_ms_per_token
+        if t.decode_only:
+            c.reload += new * t.cpu_ms_per_token
+            c.prefill = c.recompute = 0
+        else:
+            c.queue += q.waiting_ms + max(q.ready_at_ms - t.now_ms, 0.0)
+            c.queue += min(new, t.step_tokens) * q.step_ms_per_token
+            c.prefill = new * q.prefill_ms_per_token
+            c.recompute = new * t.price_ms_per_token + self.excess(slot) * t.pressure_ms_per_token
+        return c
