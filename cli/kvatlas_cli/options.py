@@ -13,6 +13,7 @@ from kvatlas import Credentials
 from kvatlas._channels import parse_addresses
 
 Json = Annotated[bool, typer.Option("--json", help="Print JSON instead of a table.")]
+Model = Annotated[str, typer.Option(help="The pool: the model's name as agents report it.")]
 KeySecretFile = Annotated[
     Path | None,
     typer.Option(help="The fleet secret that keys are made under; or set KVATLAS_KEY_SECRET."),

@@ -9,14 +9,18 @@ from grpc_reflection.v1alpha import reflection
 
 from kvatlas import SetupError
 from kvatlas._channels import MAX_MESSAGE_BYTES, split_address
-from kvatlas_proto.v1 import router_pb2_grpc, uplink_pb2_grpc
+from kvatlas_proto.v1 import admin_pb2_grpc, peer_pb2_grpc, router_pb2_grpc, uplink_pb2_grpc
 from kvatlas_server.access import server_credentials
+from kvatlas_server.admin_service import AdminService
 from kvatlas_server.http import http_app
+from kvatlas_server.peer_service import PeerService
 from kvatlas_server.router_service import RouterService
 from kvatlas_server.state import State
 from kvatlas_server.uplink_service import UplinkService
 
 _SERVICES = {
+    "kvatlas.v1.Admin": (AdminService, admin_pb2_grpc.add_AdminServicer_to_server),
+    "kvatlas.v1.Peer": (PeerService, peer_pb2_grpc.add_PeerServicer_to_server),
     "kvatlas.v1.Router": (RouterService, router_pb2_grpc.add_RouterServicer_to_server),
     "kvatlas.v1.Uplink": (UplinkService, uplink_pb2_grpc.add_UplinkServicer_to_server),
 }

@@ -1,16 +1,21 @@
 """A server's life from start to stop."""
 
 import asyncio
+import contextlib
 import gc
 import logging
-from contextlib import AsyncExitStack
+from collections.abc import AsyncIterator
 
+from kvatlas import SetupError, UnavailableError
+from kvatlas._channels import split_address
 from kvatlas_proto.v1.registry_pb2 import View
 from kvatlas_server.access import refuse_open_doors
-from kvatlas_server.config import ServerConfig
+from kvatlas_server.config import Etcd, ServerConfig
 from kvatlas_server.listen import Ports, check_free
 from kvatlas_server.local_registry import LocalRegistry
 from kvatlas_server.state import State
+
+_LINGER_S = 0.3  # for clients and members to hear that this member has left
 
 log = logging.getLogger(__name__)
 
@@ -20,22 +25,68 @@ async def serve(config: ServerConfig, stop: asyncio.Event) -> None:
     check_free("--listen", config.listen)
     state = State(config)
     ports = Ports(state)
-    async with AsyncExitStack() as stack:
-        stack.push_async_callback(state.peers.close)
-        stack.push_async_callback(ports.close)
+    registry = _as_member(state, config.etcd, stop) if config.etcd else _alone(state)
+    chores = [asyncio.create_task(chore) for chore in (state.keep_up(), state.homes.keep_watch())]
+    stopped = asyncio.create_task(stop.wait())
+    try:
         await ports.open_http()
-        local = state.store = LocalRegistry(config.data_dir)
-        stack.callback(local.close)
-        state.views.adopt(View(registry=local.registry))
-        await ports.open_grpc()
-        # What start-up allocated lives for good, and full collections should not walk it.
-        gc.freeze()
-        async with asyncio.TaskGroup() as tasks:
-            chores = [tasks.create_task(c) for c in (state.keep_up(), state.homes.keep_watch())]
-            await ports.set_serving(True)
-            log.info("serving on %s", config.listen)
-            await stop.wait()
+        async with registry:
+            if not stop.is_set():
+                await ports.open_grpc()
+                gc.freeze()  # what start-up allocated lives for good; collections need not walk it
+                await ports.set_serving(True)
+                log.info("serving on %s", config.listen)
+            done, _ = await asyncio.wait([stopped, *chores], return_when=asyncio.FIRST_COMPLETED)
+            for task in done:
+                task.result()  # a chore ends only by a bug, and must not end quietly
             await ports.set_serving(False)
-            for chore in chores:
-                chore.cancel()
+    finally:
+        for task in (stopped, *chores):
+            task.cancel()
+        await ports.close()
+        await state.peers.close()
     log.info("stopped")
+
+
+@contextlib.asynccontextmanager
+async def _alone(state: State) -> AsyncIterator[None]:
+    with contextlib.closing(LocalRegistry(state.config.data_dir)) as local:
+        state.store = local
+        state.views.adopt(View(registry=local.registry))
+        yield
+
+
+@contextlib.asynccontextmanager
+async def _as_member(state: State, etcd: Etcd, stop: asyncio.Event) -> AsyncIterator[None]:
+    # Imported here, so that a lone server does not carry an HTTP client.
+    from kvatlas_server.etcd_registry import EtcdRegistry
+    from kvatlas_server.membership import Membership
+
+    address = state.peers.address
+    if split_address(address)[0] in ("0.0.0.0", "::"):
+        raise SetupError(f"others cannot reach this member at {address}: set --advertise HOST:PORT")
+    registry = state.store = EtcdRegistry(etcd, state.views)
+    membership = Membership(etcd, address)
+    complaint = ""
+    while not stop.is_set():
+        try:
+            await registry.refresh()  # so that a registry we cannot read stops us before we join
+            await membership.join()
+            await registry.refresh()
+            break
+        except UnavailableError as error:
+            if complaint != str(error):
+                log.warning("waiting to join the cluster: %s", error)
+            complaint = str(error)
+            await asyncio.sleep(0.25)
+    registry.follow()
+    renewing = asyncio.create_task(membership.keep_alive())
+    try:
+        yield
+        if state.peers.links and await membership.announce_leaving():
+            await state.homes.hand_over()
+    finally:
+        renewing.cancel()
+        await membership.leave()
+        await asyncio.sleep(_LINGER_S)
+        registry.close()

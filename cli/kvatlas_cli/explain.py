@@ -1,0 +1,88 @@
+"""`kvatlas explain`."""
+
+import json
+import re
+import sys
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+from kvatlas import InvalidRequestError
+from kvatlas._credentials import key_secret, read_file
+from kvatlas._queries import PlaceOptions, Queries
+from kvatlas_cli.admin import call, print_json, print_table, printable
+from kvatlas_cli.options import Connection, Json, KeySecretFile, Model, new_app, with_connection
+from kvatlas_proto.v1.admin_pb2 import Candidate
+from kvatlas_proto.v1.router_pb2 import Cost
+
+_TERMS = [field.name for field in Cost.DESCRIPTOR.fields]
+
+app = new_app()
+
+
+@app.command()
+@with_connection
+def explain(
+    connection: Connection,
+    *,
+    tokens_file: Annotated[
+        Path,
+        Argument(help="Token ids: a JSON list, a /tokenize reply or plain numbers; - is stdin."),
+    ],
+    model: Model,
+    session: Annotated[str | None, Option(help="The conversation's id.")] = None,
+    salt: Annotated[str | None, Option(help="The request's cache salt.")] = None,
+    lora: Annotated[str | None, Option(help="The LoRA adapter.")] = None,
+    model_version: Annotated[str | None, Option(help="Pin this version.")] = None,
+    zone: Annotated[str | None, Option(help="The router's zone.")] = None,
+    pair: Annotated[bool, Option("--pair", help="Explain the prefill half of a pair.")] = False,
+    key_secret_file: KeySecretFile = None,
+    as_json: Json = False,
+) -> None:
+    """Show each node's overlap and cost for one prompt, and why the winner wins. Books nothing."""
+    content = sys.stdin.buffer.read() if str(tokens_file) == "-" else read_file(tokens_file)
+    options = PlaceOptions(session=session, salt=salt, lora=lora, version=model_version, pair=pair)
+    query = Queries(key_secret(key_secret_file), zone).place(model, read_tokens(content), options)
+    answer = call(connection, "Explain", query.place)
+    if as_json:
+        return print_json(answer)
+    verdict = f"{answer.winner} wins: {answer.reason}" if answer.winner else answer.reason
+    print(printable(f"{answer.prompt_tokens:,} tokens; {verdict}."))
+    if answer.partial:
+        print("A shard did not answer, so some nodes show nothing cached.")
+    print("\nCosts are in milliseconds.")
+    terms = [term.removesuffix("_ms").upper() for term in _TERMS]
+    header = ("", "NODE", "CACHED", "ON GPU", *terms, "TOTAL", "")
+    return print_table(header, (_row(c, answer.winner) for c in answer.candidates))
+
+
+def _row(candidate: Candidate, winner: str) -> list[object]:
+    target, overlap = candidate.target, candidate.overlap
+    cached = max(target.cached_tokens, overlap.cached_tokens)
+    row: list[object] = ["*" * (target.node == winner), target.node, cached, overlap.gpu_tokens]
+    if candidate.excluded:
+        return [*row, *["-"] * (len(_TERMS) + 1), f"excluded: {candidate.excluded}"]
+    costs = [getattr(target.cost, term) for term in _TERMS]
+    return [*row, *costs, sum(costs), ""]
+
+
+def read_tokens(content: bytes) -> list[int]:
+    text = content.decode(json.detect_encoding(content), errors="replace").strip()
+    if not text.startswith(("[", "{")):
+        words = [word for word in re.split(r"[\s,;]+", text) if word]
+        if odd := next((word for word in words if not re.fullmatch(r"-?[0-9]{1,20}", word)), None):
+            raise InvalidRequestError(
+                f"{odd[:40]!r} is not a token id; to tokenize text, use the engine's /tokenize"
+            )
+        tokens = [int(word) for word in words]
+    else:
+        try:
+            tokens = json.loads(text)
+        except ValueError as error:
+            raise InvalidRequestError(f"the tokens are not valid JSON: {error}") from None
+    if isinstance(tokens, dict):
+        tokens = tokens.get("tokens") or tokens.get("prompt_token_ids") or tokens.get("prompt")
+    if not (tokens and isinstance(tokens, list)):
+        raise InvalidRequestError("there are no token ids; give a list, or one under 'tokens'")
+    return tokens

@@ -1,0 +1,61 @@
+"""This server's own entry in the member list, kept alive by an etcd lease."""
+
+import asyncio
+import contextlib
+import logging
+
+from kvatlas import UnavailableError
+from kvatlas_server.config import Etcd
+from kvatlas_server.etcd import EtcdClient
+from kvatlas_server.etcd_registry import LEAVING, MEMBERS, SERVING
+
+LEASE_S = 5
+_RENEW_S = 1.0
+
+log = logging.getLogger(__name__)
+
+
+class Membership:
+    """Renewals start on the event loop, so a server whose loop is stuck loses its lease."""
+
+    def __init__(self, config: Etcd, address: str) -> None:
+        self._etcd = EtcdClient(config)
+        self._key = MEMBERS + address
+        self._value = SERVING
+        self._lease = 0
+        self._lock = asyncio.Lock()
+
+    async def join(self) -> None:
+        async with self._lock:
+            await asyncio.to_thread(self._enter)
+
+    async def keep_alive(self) -> None:
+        while True:
+            await asyncio.sleep(_RENEW_S)
+            with contextlib.suppress(UnavailableError):  # the watch has logged it
+                async with self._lock:
+                    await asyncio.to_thread(self._renew)
+
+    async def announce_leaving(self) -> bool:
+        """False if etcd is away, so that nobody will hear of it."""
+        self._value = LEAVING
+        try:
+            await self.join()
+        except UnavailableError:
+            return False
+        return True
+
+    async def leave(self) -> None:
+        with contextlib.suppress(UnavailableError):  # the lease will run out
+            if self._lease:
+                await asyncio.to_thread(self._etcd.revoke, self._lease)
+
+    def _enter(self) -> None:
+        lease = self._etcd.grant(LEASE_S)
+        self._etcd.put(self._key, self._value, lease)
+        self._lease = lease
+
+    def _renew(self) -> None:
+        if not self._etcd.renew(self._lease):
+            log.warning("this member's lease ran out; joining again")
+            self._enter()
