@@ -1,0 +1,118 @@
+"""`kvatlas gateway`"""
+
+import os
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from kvatlas import SetupError
+from kvatlas._credentials import key_secret
+from kvatlas_cli.daemon import Format, Level, LogFormat, LogLevel, run_daemon
+from kvatlas_cli.options import Connection, KeySecretFile, new_app, with_connection
+from kvatlas_gateway.config import GatewayConfig, SemanticConfig
+
+app = new_app()
+
+
+@app.command()
+@with_connection
+def gateway(
+    connection: Connection,
+    *,
+    listen: Annotated[
+        str, typer.Option(metavar="ADDR", help="Where to serve the API, health and metrics.")
+    ] = GatewayConfig.listen,
+    api_keys_file: Annotated[
+        Path | None, typer.Option(help="Callers' API keys, as lines of TENANT KEY.")
+    ] = None,
+    insecure: Annotated[
+        bool, typer.Option("--insecure", help="Listen beyond loopback without API keys.")
+    ] = False,
+    max_body_mib: Annotated[
+        float, typer.Option(help="The largest request body.")
+    ] = GatewayConfig.max_body_mib,
+    zone: Annotated[
+        str | None, typer.Option(help="The zone or cluster that the gateway is in.")
+    ] = None,
+    engine_api_key_file: Annotated[
+        Path | None, typer.Option(help="The engines' API key; or set KVATLAS_ENGINE_API_KEY.")
+    ] = None,
+    engine_timeout_s: Annotated[
+        float, typer.Option(help="How long an engine may send nothing.")
+    ] = GatewayConfig.engine_timeout_s,
+    prestage_tokens_per_s: Annotated[
+        float, typer.Option(help="The budget for warming other nodes; 0 turns that off.")
+    ] = GatewayConfig.prestage_tokens_per_s,
+    exact_cache: Annotated[
+        bool, typer.Option("--exact-cache", help="Answer repeated requests from memory.")
+    ] = False,
+    semantic_cache: Annotated[
+        bool, typer.Option("--semantic-cache", help="Answer similar questions from memory.")
+    ] = False,
+    cache_mib: Annotated[
+        float, typer.Option(help="The size of each response cache.")
+    ] = GatewayConfig.cache_mib,
+    cache_ttl_s: Annotated[
+        float, typer.Option(help="How long a stored response is served.")
+    ] = GatewayConfig.cache_ttl_s,
+    cache_sampled: Annotated[
+        bool, typer.Option("--cache-sampled", help="Cache requests that are not deterministic too.")
+    ] = False,
+    semantic_threshold: Annotated[
+        float | None, typer.Option(help="The least cosine similarity of a semantic hit.")
+    ] = None,
+    semantic_check_share: Annotated[
+        float, typer.Option(help="The share of semantic hits to run again, to count false ones.")
+    ] = SemanticConfig.check_share,
+    embeddings_url: Annotated[
+        str | None, typer.Option(metavar="URL", help="An OpenAI-compatible API, ending in /v1.")
+    ] = None,
+    embeddings_model: Annotated[
+        str | None, typer.Option(metavar="NAME", help="The embedding model to ask it for.")
+    ] = None,
+    embeddings_api_key_file: Annotated[
+        Path | None, typer.Option(help="Its API key; or set KVATLAS_EMBEDDINGS_API_KEY.")
+    ] = None,
+    key_secret_file: KeySecretFile = None,
+    log_level: LogLevel = Level.INFO,
+    log_format: LogFormat = Format.TEXT,
+) -> None:
+    """Serve OpenAI's completion routes, and send each request to the node that suits it best."""
+    semantic = None
+    if semantic_cache:
+        if not embeddings_url or not embeddings_model or semantic_threshold is None:
+            raise SetupError(
+                "--semantic-cache needs --embeddings-url, --embeddings-model "
+                "and --semantic-threshold"
+            )
+        semantic = SemanticConfig(
+            url=embeddings_url,
+            model=embeddings_model,
+            threshold=semantic_threshold,
+            check_share=semantic_check_share,
+            api_key=os.environ.get("KVATLAS_EMBEDDINGS_API_KEY"),
+            api_key_file=embeddings_api_key_file,
+        )
+    config = GatewayConfig(
+        servers=connection.addresses,
+        credentials=connection.credentials,
+        secret=key_secret(key_secret_file),
+        zone=zone,
+        listen=listen,
+        api_keys_file=api_keys_file,
+        insecure=insecure,
+        max_body_mib=max_body_mib,
+        engine_api_key=os.environ.get("KVATLAS_ENGINE_API_KEY"),
+        engine_api_key_file=engine_api_key_file,
+        engine_timeout_s=engine_timeout_s,
+        prestage_tokens_per_s=prestage_tokens_per_s,
+        exact_cache=exact_cache,
+        semantic=semantic,
+        cache_mib=cache_mib,
+        cache_ttl_s=cache_ttl_s,
+        cache_sampled=cache_sampled,
+    )
+    from kvatlas_gateway.gateway import run
+
+    run_daemon(lambda stop: run(config, stop), log_level, log_format)

@@ -1,0 +1,118 @@
+"""A gateway in a thread of the test's own process, and a stand-in for an embedding service."""
+
+import asyncio
+import http.server
+import json
+import re
+import threading
+import uuid
+import zlib
+
+import openai
+import uvloop
+from prometheus_client.parser import text_string_to_metric_families
+
+from kvatlas_gateway.config import GatewayConfig
+from kvatlas_gateway.gateway import run
+from tests.support.engines import fetch
+from tests.support.processes import free_address, wait_until
+
+
+def new_text(words=100):
+    """One that no cache has seen."""
+    return " ".join([uuid.uuid4().hex, *(f"word{n}" for n in range(words))])
+
+
+def user(text):
+    return [{"role": "user", "content": text}]
+
+
+def seen_by(fleet, text):
+    """The completion requests that mention `text`, as the engines got them."""
+    return [seen for e in fleet.engines for seen in e.completions if text in json.dumps(seen.body)]
+
+
+class Caller:
+    """The official client, pointed at a gateway."""
+
+    def __init__(self, address, model="sim"):
+        self.address, self.url, self.model = address, f"http://{address}", model
+        http_client = openai.DefaultHttpxClient(trust_env=False)
+        self.openai = openai.OpenAI(
+            base_url=f"{self.url}/v1", api_key="unused", max_retries=0, http_client=http_client
+        )
+
+    def wait_until_ready(self):
+        wait_until(lambda: fetch(f"{self.url}/readyz")[0] == 200, 60, OSError)
+
+    def chat(self, messages, key="unused", headers=None, **fields):
+        """The response's headers, and the completion or the stream."""
+        messages = user(messages) if isinstance(messages, str) else messages
+        completions = self.openai.with_options(api_key=key).chat.completions
+        raw = completions.with_raw_response.create(
+            **{"model": self.model} | fields, messages=messages, extra_headers=headers
+        )
+        return raw.headers, raw.parse()
+
+    def layer(self, messages, **fields):
+        """Which cache answers a deterministic request."""
+        return self.chat(messages, **{"temperature": 0} | fields)[0]["x-kvatlas-cache"]
+
+    def metric(self, name, **labels):
+        families = text_string_to_metric_families(fetch(f"{self.url}/metrics")[1])
+        samples = [s for f in families for s in f.samples if s.name == f"kvatlas_gateway_{name}"]
+        return sum(s.value for s in samples if labels.items() <= s.labels.items())
+
+
+class Gateway(Caller):
+    """Takes the fields of GatewayConfig. Use it in `with`."""
+
+    def __init__(self, fleet, **settings):
+        super().__init__(free_address(), fleet.model)
+        config = GatewayConfig(servers=[fleet.server.address], listen=self.address, **settings)
+        self._loop, self._stop = uvloop.new_event_loop(), asyncio.Event()
+        running = run(config, self._stop)
+        self._thread = threading.Thread(
+            target=self._loop.run_until_complete, args=[running], daemon=True
+        )
+        self._thread.start()
+        self.wait_until_ready()
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self.openai.close()
+        self._loop.call_soon_threadsafe(self._stop.set)
+        self._thread.join()
+        self._loop.close()
+
+
+class WordEmbeddings(http.server.ThreadingHTTPServer):
+    """A text's vector counts its words, so their order and case make no difference."""
+
+    def __init__(self):
+        super().__init__(("127.0.0.1", 0), _Embed)
+        self.url = f"http://127.0.0.1:{self.server_port}/v1"
+        self.status = 200
+        self.authorization = None
+        threading.Thread(target=self.serve_forever, args=[0.01], daemon=True).start()
+
+    def __exit__(self, *_):
+        self.shutdown()
+        self.server_close()
+
+
+class _Embed(http.server.BaseHTTPRequestHandler):
+    def do_POST(self):
+        request = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+        vector = [0] * 512
+        for word in re.findall(r"\w+", request["input"].lower()):
+            vector[zlib.crc32(word.encode()) % len(vector)] += 1
+        self.server.authorization = self.headers["Authorization"]
+        self.send_response(self.server.status if self.path == "/v1/embeddings" else 404)
+        self.end_headers()
+        self.wfile.write(json.dumps({"data": [{"embedding": vector}]}).encode())
+
+    def log_message(self, *_):
+        pass
