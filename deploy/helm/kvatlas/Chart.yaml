@@ -1,0 +1,7 @@
+apiVersion: v2
+name: kvatlas
+description: KV-cache metadata service for LLM serving fleets
+type: application
+version: 0.1.0
+appVersion: 0.1.0
+kubeVersion: ">=1.29.0-0"

@@ -1,0 +1,24 @@
+{{- /* Rules that span several values. The schema has the others. */}}
+{{- with .Values }}
+{{- if not .image.repository }}
+{{- fail "set image.repository: build deploy/Dockerfile and push it to a registry of yours" }}
+{{- end }}
+{{- if not (or .tokens.secret .tokens.insecure) }}
+{{- fail "set tokens.secret, or tokens.insecure=true to let every caller do everything" }}
+{{- end }}
+{{- if and .tokens.secret .tokens.insecure }}
+{{- fail "set only one of tokens.secret and tokens.insecure" }}
+{{- end }}
+{{- if and .tls.mutual (not .tls.secret) }}
+{{- fail "tls.mutual needs tls.secret" }}
+{{- end }}
+{{- if and .tls.mutual .gateway.enabled (not .gateway.tlsSecret) }}
+{{- fail "with tls.mutual the gateway needs a certificate: set gateway.tlsSecret" }}
+{{- end }}
+{{- if and .etcd.clientCertificate (not .etcd.tlsSecret) }}
+{{- fail "etcd.clientCertificate needs etcd.tlsSecret" }}
+{{- end }}
+{{- if and .etcd.tlsSecret (not .etcd.urls) }}
+{{- fail "etcd.tlsSecret needs etcd.urls" }}
+{{- end }}
+{{- end }}

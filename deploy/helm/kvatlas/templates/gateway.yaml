@@ -1,0 +1,111 @@
+{{- if .Values.gateway.enabled }}
+{{- $name := include "kvatlas.name" . }}
+{{- $gateway := list . "gateway" }}
+{{- $tls := .Values.tls }}
+apiVersion: apps/v1
+kind: Deployment
+metadata:
+  name: {{ $name }}-gateway
+  labels: {{- include "kvatlas.labels" $gateway | nindent 4 }}
+spec:
+  replicas: {{ int .Values.gateway.replicas }}
+  selector:
+    matchLabels: {{- include "kvatlas.selector" $gateway | nindent 6 }}
+  template:
+    metadata:
+      labels:
+        {{- include "kvatlas.labels" $gateway | nindent 8 }}
+        {{ $name }}-client: "true"
+      {{- with .Values.gateway.podAnnotations }}
+      annotations: {{- toYaml . | nindent 8 }}
+      {{- end }}
+    spec:
+      {{- include "kvatlas.pod" $gateway | nindent 6 }}
+      # 5 s for the Service to stop sending, and up to 24 s for the requests in flight.
+      terminationGracePeriodSeconds: 35
+      containers:
+        - name: gateway
+          {{- include "kvatlas.container" $gateway | nindent 10 }}
+          args:
+            - gateway
+            - --listen=0.0.0.0:7402
+            - --server={{ $name }}:7400
+            - --log-format=json
+            {{- if .Values.tokens.secret }}
+            - --token-file=/etc/kvatlas/tokens/router-token
+            - --key-secret-file=/etc/kvatlas/tokens/key-secret
+            - --api-keys-file=/etc/kvatlas/tokens/api-keys
+            {{- if .Values.gateway.engineApiKey }}
+            - --engine-api-key-file=/etc/kvatlas/tokens/engine-api-key
+            {{- end }}
+            {{- else }}
+            - --insecure
+            {{- end }}
+            {{- if $tls.secret }}
+            - --tls-ca=/etc/kvatlas/tls/ca.crt
+            - --tls-server-name={{ $tls.serverName }}
+            {{- end }}
+            {{- if $tls.mutual }}
+            - --tls-cert=/etc/kvatlas/tls/tls.crt
+            - --tls-key=/etc/kvatlas/tls/tls.key
+            {{- end }}
+            {{- range .Values.gateway.args }}
+            - {{ quote . }}
+            {{- end }}
+          {{- with .Values.gateway.env }}
+          env: {{- toYaml . | nindent 12 }}
+          {{- end }}
+          ports:
+            - {name: http, containerPort: 7402}
+          readinessProbe:
+            httpGet: {path: /readyz, port: http}
+            periodSeconds: 2
+            timeoutSeconds: 2
+          lifecycle:
+            preStop:
+              exec: {command: [sleep, "5"]}
+      {{- if or .Values.tokens.secret $tls.secret }}
+          volumeMounts:
+            - {name: secrets, mountPath: /etc/kvatlas, readOnly: true}
+      volumes:
+        - name: secrets
+          projected:
+            defaultMode: 0440
+            sources:
+              {{- with .Values.tokens.secret }}
+              {{- $source := list . "tokens" "router-token" "key-secret" "api-keys" }}
+              {{- if $.Values.gateway.engineApiKey }}
+              {{- $source = append $source "engine-api-key" }}
+              {{- end }}
+              {{- include "kvatlas.secret" $source | nindent 14 }}
+              {{- end }}
+              {{- with $tls.secret }}
+              {{- include "kvatlas.secret" (list . "tls" "ca.crt") | nindent 14 }}
+              {{- end }}
+              {{- if $tls.mutual }}
+              {{- include "kvatlas.secret" (list .Values.gateway.tlsSecret "tls" "tls.crt" "tls.key") | nindent 14 }}
+              {{- end }}
+      {{- end }}
+---
+apiVersion: v1
+kind: Service
+metadata:
+  name: {{ $name }}-gateway
+  labels: {{- include "kvatlas.labels" $gateway | nindent 4 }}
+spec:
+  selector: {{- include "kvatlas.selector" $gateway | nindent 4 }}
+  ports:
+    - {name: http, port: 7402}
+---
+apiVersion: policy/v1
+kind: PodDisruptionBudget
+metadata:
+  name: {{ $name }}-gateway
+  labels: {{- include "kvatlas.labels" $gateway | nindent 4 }}
+spec:
+  maxUnavailable: 1
+  # With no engine up no gateway is ready, which must not block a drain.
+  unhealthyPodEvictionPolicy: AlwaysAllow
+  selector:
+    matchLabels: {{- include "kvatlas.selector" $gateway | nindent 6 }}
+{{- end }}

@@ -1,0 +1,26 @@
+{{- $name := include "kvatlas.name" . }}
+{{- $server := list . "server" }}
+# Where agents and routers first call. In a cluster they then dial each member by its own name.
+apiVersion: v1
+kind: Service
+metadata:
+  name: {{ $name }}
+  labels: {{- include "kvatlas.labels" $server | nindent 4 }}
+spec:
+  selector: {{- include "kvatlas.selector" $server | nindent 4 }}
+  ports:
+    - {name: grpc, port: 7400}
+    - {name: http, port: 7401}
+---
+apiVersion: v1
+kind: Service
+metadata:
+  name: {{ $name }}-members
+  labels: {{- include "kvatlas.labels" $server | nindent 4 }}
+spec:
+  clusterIP: None
+  # A member must be reachable while it loads its shards, and while it hands them over.
+  publishNotReadyAddresses: true
+  selector: {{- include "kvatlas.selector" $server | nindent 4 }}
+  ports:
+    - {name: grpc, port: 7400}

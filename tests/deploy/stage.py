@@ -1,0 +1,58 @@
+"""Runs a deployment's programs as processes on loopback, in place of a container engine."""
+
+import re
+import shutil
+from collections import defaultdict
+from urllib.error import URLError
+
+from tests.deploy.programs import compose_program, tool
+from tests.support.engines import fetch
+from tests.support.processes import free_address, wait_until
+
+_ADDRESS = re.compile(r"([\w.-]+):(\d+)")
+_PATH = re.compile(r"(?<![^=])/(?=(?:etc|run|var)/)")
+
+
+class Stage:
+    """Only addresses and the root of paths change. Every address becomes one on loopback."""
+
+    def __init__(self, processes, secrets):
+        self._processes = processes
+        self._secrets = secrets
+        self.addresses = defaultdict(free_address)  # by host and port
+
+    def url(self, host, port, path):
+        return f"http://{self.addresses[host, port]}{path}"
+
+    def file(self, program, path):
+        return self._processes.folder / program.host / path.lstrip("/")
+
+    def start(self, program):
+        arguments, env = self._install(program)
+        return self._processes.kvatlas(*arguments, env=env)
+
+    def start_etcd(self):
+        """The Compose file's, which demands a certificate."""
+        (executable, *arguments), _ = self._install(compose_program("etcd"))
+        return self._processes.program(tool(executable), *arguments)
+
+    def wait_for(self, host, port, path):
+        url = self.url(host, port, path)
+        wait_until(lambda: fetch(url)[0] == 200, timeout=60, retry_on=URLError)
+
+    def _install(self, program):
+        for path, source in program.files.items():
+            self.file(program, path).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copy(self._secrets / source, self.file(program, path))
+        for path in program.writable:
+            self.file(program, path).mkdir(parents=True)
+
+        def on_loopback(match):
+            host = program.host if match[1] in ("0.0.0.0", "127.0.0.1") else match[1]
+            return self.addresses[host, int(match[2])]
+
+        def move(text):
+            return _PATH.sub(f"{self.file(program, '')}/", _ADDRESS.sub(on_loopback, text))
+
+        env = {name: move(value) for name, value in program.env.items()}
+        return [move(word) for word in program.arguments], env
