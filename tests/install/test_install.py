@@ -7,6 +7,8 @@ from pathlib import Path
 
 import pytest
 
+from kvatlas_cli.main import SUBCOMMANDS
+
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(900)]
 
 CHECKOUT = Path(__file__).parents[2]
@@ -29,15 +31,19 @@ def sources(tmp_path_factory):
     return {"wheel": wheel, "sdist": sdist, "git": f"git+{clone.as_uri()}"}
 
 
-@pytest.mark.parametrize("source", ["wheel", "sdist", "git"])
-def test_the_demo_runs_in_a_fresh_environment(sources, source, tmp_path):
-    run(sys.executable, "-m", "venv", "venv", cwd=tmp_path)
-    programs = tmp_path / "venv" / "bin"
-    run(programs / "pip", "install", "--quiet", sources[source], cwd=tmp_path)
+@pytest.fixture(scope="module", params=["wheel", "sdist", "git"])
+def kvatlas(sources, request, tmp_path_factory):
+    """The command, in a fresh environment without extras."""
+    folder = tmp_path_factory.mktemp(request.param)
+    run(sys.executable, "-m", "venv", "venv", cwd=folder)
+    run("venv/bin/pip", "install", "--quiet", sources[request.param], cwd=folder)
+    return folder / "venv" / "bin" / "kvatlas"
 
-    assert "Hit rate" in run(programs / "kvatlas", "demo", cwd=tmp_path)
 
-    # A plain install has every subcommand, whatever extras some of their flags need.
-    listing = run(programs / "kvatlas", "--help", cwd=tmp_path).split("Commands:\n")[1]
-    for line in listing.split("\n\n")[0].splitlines():
-        assert "Usage:" in run(programs / "kvatlas", line.split()[0], "--help", cwd=tmp_path)
+def test_the_demo_runs(kvatlas, tmp_path):
+    assert "Hit rate" in run(kvatlas, "demo", cwd=tmp_path)
+
+
+def test_every_subcommand_loads_without_extras(kvatlas, tmp_path):
+    for name in SUBCOMMANDS:
+        assert "Usage:" in run(kvatlas, name, "--help", cwd=tmp_path)
