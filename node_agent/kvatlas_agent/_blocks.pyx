@@ -1,4 +1,7 @@
-"""The blocks of one attention group: engine hash to key, parent and copies. See _blocks.pyi."""
+"""The blocks of one attention group: engine hash to key, parent and copies.
+
+_blocks.pyi documents each method, and tests/node_agent/test_blocks.py has the same in plain Python.
+"""
 
 from kvatlas_core.planes import plane_digest
 
@@ -14,60 +17,24 @@ cdef enum:
     AHEAD = 8  # how many blocks ahead to prefetch
     REMEMBERED = 4096  # removed blocks whose keys are kept, for offloads that are announced late
     FEWEST_DOUBTS = 131072  # so many withdrawn blocks are always kept
-    BLOCK_BYTES = 48  # of a record up to `child`
-    PAGE_BYTES = 64  # of a record up to `tokens`
 
 include "_table.pxi"
 include "_claims.pxi"
-
-cdef struct Block:
-    uint64_t hash
-    uint8_t copies[TIERS]
-    uint8_t doubted  # its GPU claim was withdrawn, though it may be resident
-    uint8_t form  # whether the next record must be long
-    uint8_t phase  # tokens past the last whole grain
-    uint8_t whole  # a bit per tier that holds it and the earlier pages of its grain
-    uint64_t parent  # 0 at the start of a prompt
-    uint64_t key  # of the last whole grain; 0 if no router may match the block
-    uint32_t adapter
-    uint64_t proven_at  # the clock when the engine last showed it to be on the GPU
-    # Only pages smaller than a grain have the rest. The links stay inside one grain.
-    uint64_t child
-    uint64_t sibling
-    uint32_t tokens[8]  # the largest page is half a grain
-
-# A saved record is the start of its Block, so the order above is part of the store's format.
-cdef enum:
-    SHORT = 14  # through `form`: only the copies changed
-    LONG = 36  # through `adapter`, followed by a page's tokens
-
-
-cdef inline bint is_held(Block* block) noexcept:
-    return block.copies[0] or block.copies[1] or block.copies[2] or block.copies[3]
+include "_tree.pxi"
 
 
 @cython.final
-cdef class Blocks:
-    cdef Table table
-    cdef Buffer journal
+cdef class Blocks(Tree):
     cdef readonly Claims claims
-    cdef readonly Py_ssize_t size, doubts
+    cdef readonly Py_ssize_t doubts
     cdef public uint64_t clock
     cdef uint64_t doubted_at
     cdef Py_ssize_t most_withdrawn
-    cdef bint paged
     cdef uint64_t removed[REMEMBERED]
     cdef size_t removals
 
     def __cinit__(self, Py_ssize_t size):
-        if size <= 0 or (size % GRAIN and GRAIN % size):
-            raise ValueError(f"blocks of {size} tokens neither divide a grain nor are whole grains")
-        self.size, self.paged = size, size < GRAIN
-        self.table = Table(PAGE_BYTES + max(8, 4 * size) if self.paged else BLOCK_BYTES)
-        self.claims, self.journal = Claims(), Buffer()
-
-    def __len__(self):
-        return self.table.count
+        self.claims = Claims()
 
     @property
     def table_bytes(self):
@@ -258,18 +225,6 @@ cdef class Blocks:
             for tier in range(TIERS if block.hash else 0):
                 self.refresh(block, tier)
 
-    cdef inline Block* at(self, size_t slot) noexcept:
-        return <Block*>self.table.at(slot)
-
-    cdef inline Block* find(self, uint64_t hash) noexcept:
-        return <Block*>self.table.find(hash)
-
-    cdef inline bint continues_grain(self, Block* block) noexcept:
-        return self.paged and block.phase != self.size
-
-    cdef inline Block* earlier_page(self, Block* block) noexcept:
-        return self.find(block.parent) if self.continues_grain(block) else NULL
-
     cdef Block* define(self, Block* new) except NULL:
         """The block of `new.hash`. What is known of one that is in use stays as it is."""
         cdef Block* block = self.find(new.hash)
@@ -322,29 +277,6 @@ cdef class Blocks:
         self.refresh(block, tier)
         return self.record(block)
 
-    cdef inline int record(self, Block* block) except -1:
-        if block.form == SHORT:
-            return self.journal.append(block, SHORT)
-        self.journal.append(block, LONG)
-        block.form = SHORT
-        return self.journal.append(block.tokens, 4 * self.size) if self.paged else 0
-
-    cdef Py_ssize_t load(self, const char* record, Py_ssize_t room) except -1:
-        """Apply one saved record, and return its length."""
-        cdef Block saved
-        cdef Py_ssize_t tokens = 4 * self.size if self.paged else 0
-        memset(&saved, 0, sizeof(Block))
-        memcpy(&saved, record, min(room, LONG))
-        if saved.form == SHORT and self.find(saved.hash):
-            memcpy(self.find(saved.hash), &saved, SHORT)
-            return SHORT
-        if saved.form != LONG or room < LONG + tokens or not saved.hash or saved.phase % self.size:
-            raise ValueError("a block's record is malformed")
-        memcpy(saved.tokens, record + LONG, tokens)
-        saved.whole = 0
-        memcpy(self.table.insert(saved.hash), &saved, self.table.width)
-        return LONG + tokens
-
     cdef int refresh(self, Block* block, int tier) except -1:
         """Claim or give up the block's key, or those of the pages that finish its grain."""
         cdef bint whole = block.copies[tier] and block.key
@@ -362,41 +294,6 @@ cdef class Blocks:
             self.refresh(page, tier)
             page = self.find(page.sibling)
         return 0
-
-    cdef void link(self, Block* block) noexcept:
-        cdef Block* earlier = self.earlier_page(block)
-        if earlier and (earlier.phase + self.size) % GRAIN == block.phase:
-            block.sibling, earlier.child = earlier.child, block.hash
-        elif self.continues_grain(block):
-            block.key = block.parent = 0
-
-    cdef void unlink(self, Block* block) noexcept:
-        cdef Block* earlier = self.earlier_page(block)
-        if not earlier:
-            return
-        cdef uint64_t* link = &earlier.child
-        while link[0] != block.hash:
-            link = &self.find(link[0]).sibling
-        link[0] = block.sibling
-
-    cdef void forget(self, uint64_t hash) noexcept:
-        """Erase a block if it is not in use, and the earlier pages that only it needed."""
-        cdef Block* block = self.find(hash)
-        while block and not (is_held(block) or block.doubted or (self.paged and block.child)):
-            hash = block.parent if self.continues_grain(block) else 0
-            self.unlink(block)
-            self.table.erase(block)
-            block = self.find(hash) if hash else NULL
-
-    cdef int forget_unused(self) except -1:
-        cdef Buffer unused = Buffer()
-        cdef size_t i
-        for i in range(self.table.slots):
-            if self.at(i).hash and not (is_held(self.at(i)) or self.at(i).doubted):
-                unused.append(self.at(i), 8)
-        for i in range(unused.size // 8):
-            self.forget((<uint64_t*>unused.content)[i])
-        return self.table.shrink()
 
     cdef int limit_doubts(self) except -1:
         """Blocks whose removal was lost stay doubted for ever, so now and then all are let go."""

@@ -11,3 +11,6 @@ def split_hashes(hashes: bytes, pieces: int) -> bytes:
 
 def read_tokens(raw: Raw | bytes) -> tuple[bytes, bool]:
     """A msgpack array as packed tokens, and whether it held pairs, whose first items count."""
+
+def merge_removals(payload: bytes) -> bytes:
+    """The same batch, with each run of like removals of one hash as a single event."""

@@ -1,4 +1,4 @@
-"""The two bulky fields of an engine's events, packed without an object per token."""
+"""The bulky parts of an engine's batches, read without an object per token or per removal."""
 
 from cpython.bytes cimport PyBytes_AS_STRING, PyBytes_FromStringAndSize
 from cpython.long cimport PyLong_AsUnsignedLongLongMask
@@ -113,3 +113,6 @@ cdef inline long long read_token(Reader* reader) except -1:
     if 0xCC <= marker <= 0xD3 and positive:
         return read_big_endian(reader, 1 << (marker & 3))
     raise ValueError("a token id is not an integer in 0..4294967295")
+
+
+include "_removals.pxi"

@@ -143,7 +143,7 @@ class Engine:
         )
         node = Node(spec, store.take(spec.name))
         node.dp_rank, node.adapters = rank, self._adapters
-        node.on_clear = lambda: self._watch.ask_version_now() if self._watch else None
+        node.ask_version = lambda: self._watch.ask_version_now() if self._watch else None
         if self._serving:
             self._host.serve([node])
         return node
@@ -163,7 +163,8 @@ class Engine:
                 ticked_at, overdue = now, now - attached_at > _CONNECT_S
                 before, reason = reason, self._report_health(reason, overdue)
                 if overdue and not warned:
-                    warned = self._warn_if_unconnected()
+                    self._warn_if_unconnected()
+                    warned = True
                 # An engine may restart with another model, or with other ports.
                 breaks = sum(subscriber.disconnections for subscriber in self._subscribers)
                 if check and check.done() and check.result():
@@ -210,7 +211,7 @@ class Engine:
                 self._host.changed([node])
         return reason
 
-    def _warn_if_unconnected(self) -> bool:
+    def _warn_if_unconnected(self) -> None:
         for subscriber in self._subscribers:
             if not subscriber.has_connected:
                 _log.warning(
@@ -220,7 +221,6 @@ class Engine:
                     subscriber.source.events,
                     EVENTS_FLAG,
                 )
-        return True
 
     def _warn_of_loopback(self) -> None:
         remote = not all(is_loopback(split_address(server)[0]) for server in self._config.servers)

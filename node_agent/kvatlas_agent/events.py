@@ -6,7 +6,7 @@ from typing import Annotated, Any
 import msgspec
 from msgspec import Meta, Raw, Struct
 
-from kvatlas_agent._wire import hash_id, pack_hashes, read_tokens
+from kvatlas_agent._wire import hash_id, merge_removals, pack_hashes, read_tokens
 from kvatlas_core.keys import TOKEN_BYTES
 from kvatlas_core.planes import Tier
 
@@ -126,6 +126,7 @@ _ANY_BATCH = _batch_decoder(Raw)
 
 def decode(payload: bytes) -> Batch:
     """Never raises. An event that cannot be read costs no other."""
+    payload = merge_removals(payload)
     for decoder in _UNIFORM_BATCHES:
         try:
             wire = decoder.decode(payload)
@@ -162,22 +163,12 @@ def _decode_one(raw: Raw, faults: list[str]) -> object:
 
 def _convert(wire_events: list[Any], rank: int | None, faults: list[str]) -> Batch:
     events: list[Event] = []
-    # vLLM removes one block an event, so runs of removals are merged.
-    run: _Removed | None = None
     sparse = False
     for wire in wire_events:
         if isinstance(wire, _Removed):
-            if run is not None and wire.medium == run.medium and wire.group_idx == run.group_idx:
-                run.block_hashes += wire.block_hashes
-                continue
-            if run is not None:
-                events.append(_removed(run))
-            run = wire
-            continue
-        if run is not None:
-            events.append(_removed(run))
-            run = None
-        if isinstance(wire, _Stored):
+            tier = _TIERS.get(wire.medium, Tier.EXTERNAL)
+            events.append(Removed(pack_hashes(wire.block_hashes), tier, wire.group_idx or 0))
+        elif isinstance(wire, _Stored):
             try:
                 events.append(stored := _stored(wire))
                 sparse = sparse or not stored.is_dense
@@ -185,14 +176,7 @@ def _convert(wire_events: list[Any], rank: int | None, faults: list[str]) -> Bat
                 faults.append(str(error))
         elif wire is not None:
             events.append(Cleared() if isinstance(wire, _Cleared) else wire)
-    if run is not None:
-        events.append(_removed(run))
     return Batch(_dense_first(events) if sparse else events, rank or 0, tuple(faults))
-
-
-def _removed(wire: _Removed) -> Removed:
-    tier = _TIERS.get(wire.medium, Tier.EXTERNAL)
-    return Removed(pack_hashes(wire.block_hashes), tier, wire.group_idx or 0)
 
 
 def _stored(wire: _Stored) -> Stored:

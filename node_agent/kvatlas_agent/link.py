@@ -8,8 +8,9 @@ from collections.abc import Callable
 import grpc
 
 from kvatlas import Credentials, KvatlasError, SetupError, UnavailableError
-from kvatlas._channels import call_error, open_aio_channel, retry_delay
+from kvatlas._channels import open_aio_channel, retry_delay
 from kvatlas._credentials import call_metadata
+from kvatlas._errors import error_for
 from kvatlas_agent.sender import Sender
 from kvatlas_proto.v1.registry_pb2 import View
 from kvatlas_proto.v1.uplink_pb2 import SyncRequest, SyncResponse
@@ -29,7 +30,6 @@ class Link:
         self._on_view = on_view
         self.sender = Sender(address)
         self.is_answering = False
-        self.streams = 0
         self._due = asyncio.Event()
         self._ending = False
         self._heard_at = 0.0
@@ -89,7 +89,6 @@ class Link:
                 self._heard_at = time.monotonic()
                 if not self.is_answering:
                     self.is_answering = True
-                    self.streams += 1
                     _log.info("connected to the server %s", self._address)
                 if response.HasField("view"):
                     self._on_view(self._address, response.view)
@@ -97,7 +96,7 @@ class Link:
                 if response.replies or response.HasField("view"):
                     self._due.set()
         except grpc.RpcError as failure:
-            return call_error(self._address, failure)
+            return error_for(failure.code(), failure.details() or failure.code().name)
         return UnavailableError("it closed the stream")
 
     async def _write(self, call: "grpc.aio.StreamStreamCall[SyncRequest, SyncResponse]") -> None:

@@ -15,6 +15,7 @@ from kvatlas_core.planes import MAX_GROUPS, Group, Tier
 _FULL_ATTENTION = {"full_attention", "mla_attention", "sink_full_attention"}
 _SLIDING_WINDOW = {"sliding_window", "sliding_window_mla"}
 _NEVER_REUSED = {"encoder_only_attention", "cross_attention"}
+_MAX_PIECES = 4096  # of one block; an absurd block size must not cost absurd memory
 
 _ORPHANED = "the engine stored blocks whose prefix the agent never saw"
 _DISPUTED = "the engine missed blocks that it had announced, so they were withdrawn"
@@ -76,7 +77,7 @@ class Mirror:
             return
         state, group, blocks = self.state, self.state.groups[position], self.tables[position]
         pieces, rest = divmod(event.block_size or group.block_size, blocks.size)
-        if rest or pieces != group.pieces.setdefault(event.tier, pieces):
+        if rest or pieces > _MAX_PIECES or pieces != group.pieces.setdefault(event.tier, pieces):
             return
         hashes = split_hashes(event.hashes, pieces)
         once = not event.parent and self._may_repeat(blocks, event, hashes)

@@ -55,7 +55,7 @@ class Node:
         self.adapters: tuple[str, ...] | None = None
         self.load: Load | None = None
         self.down_reason = ""
-        self.on_clear: Callable[[], None] = lambda: None
+        self.ask_version: Callable[[], None] = lambda: None
         self.removed = False  # by an operator
 
         # As of the last delta.
@@ -90,7 +90,8 @@ class Node:
                 mirror.clear()
                 if not self._catching_up:
                     self.weights.cleared()
-                    self.on_clear()
+        if self.weights.is_in_question:
+            self.ask_version()
         if batch.torn:
             reason = f"batch {message.sequence} could not be read"
             if mentions_removal(message.payload):
@@ -111,7 +112,6 @@ class Node:
         self.mirror.reset()
         self.weights.cleared()
         self._catching_up = False
-        self.on_clear()
 
     def obey(self, registry: Registry) -> None:
         current = self.follower.is_current

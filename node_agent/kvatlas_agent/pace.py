@@ -5,7 +5,7 @@ import time
 
 _PAUSE_PER_BATCH_S = 0.02
 _LONGEST_PAUSE_S = 0.1
-_BURST_S = 0.4  # so much of the pauses is waived after a quiet spell
+_BURST_S = 4.0  # so much of the pauses is waived after a quiet spell
 
 
 class Pace:
@@ -23,6 +23,6 @@ class Pace:
 
 
 async def next_beat(interval: float) -> None:
-    """Sleep until the clock is at a multiple of `interval`, so that periodic tasks wake together."""
+    """Sleep until a multiple of `interval`, so that periodic tasks wake together."""
     early = 0.002  # timers are rounded to milliseconds
     await asyncio.sleep(interval + early - (time.monotonic() + early) % interval)

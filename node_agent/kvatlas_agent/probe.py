@@ -54,6 +54,10 @@ class Probe:
         self._headers = headers
         self._version_routes: tuple[str, ...] = _VERSION_ROUTES
 
+    @property
+    def shows_version(self) -> bool:
+        return bool(self._version_routes)
+
     async def check_health(self) -> None:
         await self._request("GET", "/health")
 

@@ -59,10 +59,6 @@ class Sender:
         self.has_backlog = False  # the last request had no room for all that was due
         self._refusals: dict[str, tuple[int, float]] = {}  # each node's code, and since when
 
-    @property
-    def is_idle(self) -> bool:
-        return not (self._feeds or self._leaving)
-
     def serve(self, nodes: Mapping[Node, bool]) -> None:
         """Set the nodes that this server gets, and whether with their keys."""
         for name, feed in list(self._feeds.items()):

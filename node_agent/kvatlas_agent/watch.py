@@ -49,7 +49,8 @@ class Watch:
         self._answered_at = time.monotonic()
 
     def ask_version_now(self) -> None:
-        self._version_due.set()
+        if self._probe.shows_version:
+            self._version_due.set()
 
     async def run(self, *, flush: bool) -> None:
         """Each question has a task of its own, so that one slow answer holds up no other."""

@@ -37,6 +37,14 @@ class Weights:
     def credits_stores(self) -> bool:
         return not (self.state.stale_reason or self.state.awaits_clear)
 
+    @property
+    def is_in_question(self) -> bool:
+        """Whether the last flush may have come with a change that the engine has yet to report.
+
+        The sooner the engine is asked, the less a later change can pass for that one.
+        """
+        return self._just_flushed
+
     def configure(self, version: str | None) -> None:
         """Take `--model-version`. A value given before does not undo the moves made since."""
         changed, self.state.configured = version != self.state.configured, version

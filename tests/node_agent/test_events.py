@@ -1,4 +1,5 @@
 import contextlib
+import itertools
 import random
 
 import msgspec
@@ -6,7 +7,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from kvatlas_agent._wire import read_tokens
+from kvatlas_agent._wire import merge_removals, read_tokens
 from kvatlas_agent.events import decode
 from kvatlas_core.keys import pack_tokens
 from tests.node_agent import captures
@@ -99,6 +100,29 @@ def test_tokens_of_every_width_are_read_alike(tokens):
 def test_the_token_reader_stays_inside_its_input(head, rest):
     with contextlib.suppress(ValueError):
         assert len(read_tokens(head + rest)[0]) <= 4 * len(head + rest)
+
+
+ANY_VALUE = st.recursive(
+    st.none() | st.booleans() | st.integers(-(2**63), 2**64 - 1) | st.text() | st.binary(),
+    lambda inner: st.lists(inner, max_size=20) | st.dictionaries(st.text(), inner),
+    max_leaves=20,
+)
+
+
+@settings(max_examples=50)
+@given(st.lists(st.tuples(st.sampled_from(["GPU", "GPU", "CPU", None]), ANY_VALUE)), st.booleans())
+def test_merging_removals_changes_nothing_but_their_number(items, as_array):
+    def spell(medium, hashes):
+        event = removed(hashes, medium=medium)
+        return list(event.values()) if as_array else event
+
+    before, after = [], []
+    for medium, run in itertools.groupby(items, key=lambda item: item[0]):
+        values = [value for _, value in run]
+        before += [spell(medium, [value]) for value in values] if medium else values
+        after += [spell(medium, values)] if medium else values
+    merged = merge_removals(msgspec.msgpack.encode([1.5, before, 3]))
+    assert msgspec.msgpack.decode(merged) == [1.5, after, 3]
 
 
 def test_deep_nesting_is_an_unreadable_batch():

@@ -125,6 +125,14 @@ def test_a_clear_from_before_the_change_does_not(rig):
     assert rig.catch_up().info.stale_reason
 
 
+def test_the_engine_is_asked_at_once_when_stores_follow_a_flush(rig):
+    asked = []
+    rig.node.ask_version = lambda: asked.append(rig.sequence)
+    rig.send().send(CLEARED).send(chain(1, 1)).node.report_version("a")
+    rig.send(chain(2, 2))
+    assert asked == [2, 3]
+
+
 def test_our_own_flush_frees_the_node_and_credits_only_what_follows_the_clear(rig):
     rig.node.report_version("b")
     rig.node.weights.flush_confirmed("a")

@@ -1,0 +1,4 @@
+.PHONY: bench-recovery
+
+bench-recovery: $(VENV)/.dev
+	$(BIN)/python -m benchmarks.recovery
