@@ -1,0 +1,191 @@
+"""`kvatlas simulate`."""
+
+import json
+from functools import partial
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+from rich.console import Console
+from rich.progress import Progress
+from rich.table import Table
+
+from kvatlas import SetupError
+from kvatlas_cli.options import Json, new_app
+from kvatlas_sim.cache import pooled_hit_rate
+from kvatlas_sim.capacity import capacity
+from kvatlas_sim.eviction import EVICTIONS
+from kvatlas_sim.plot import check_plot, plot
+from kvatlas_sim.readers import read_trace
+from kvatlas_sim.replay import Setup, replay
+from kvatlas_sim.routers import POLICIES
+from kvatlas_sim.scheduler import Hardware
+from kvatlas_sim.trace import Trace
+from kvatlas_sim.workloads import HOT_SHARE, WORKLOADS, generate
+
+app = new_app()
+
+_PLOT_LOADS = (0.25, 0.5, 0.75, 1.0, 1.25, 1.5)  # times --speedup
+_UNLIMITED_TOKENS = 2**62
+
+
+@app.command()
+def main(
+    source: Annotated[
+        str,
+        typer.Argument(metavar="TRACE", help=f"A file, or a workload: {', '.join(WORKLOADS)}."),
+    ],
+    more_policies: Annotated[list[str] | None, typer.Argument(metavar="", hidden=True)] = None,
+    *,
+    nodes: Annotated[int, typer.Option(min=1, max=4096, help="The size of the fleet.")] = 8,
+    cache_tokens: Annotated[
+        int, typer.Option(min=1, max=2**50, help="The GPU cache of each node.")
+    ] = 480_000,
+    speedup: Annotated[float, typer.Option(help="Replay the arrivals this much faster.")] = 1.0,
+    policy: Annotated[
+        list[str] | None,
+        typer.Option(metavar="NAME ...", help=f"Only these of: {', '.join(POLICIES)}."),
+    ] = None,
+    cpu_cache_tokens: Annotated[
+        int, typer.Option(min=0, max=2**50, help="The CPU tier of each node.")
+    ] = 0,
+    eviction: Annotated[
+        str, typer.Option(metavar="|".join(EVICTIONS), help="How the engines evict.")
+    ] = "lru",
+    prefill_tokens_per_s: Annotated[float, typer.Option(help="At speed 1.")] = 45_000,
+    speeds: Annotated[
+        str, typer.Option(metavar="X,...", help="Relative speeds, dealt to the nodes in turn.")
+    ] = "1",
+    event_delay_ms: Annotated[float, typer.Option(help="From an engine to the index.")] = 20,
+    block_size: Annotated[
+        int | None, typer.Option(min=1, help="Tokens for each Mooncake hash id; else inferred.")
+    ] = None,
+    hot_share: Annotated[
+        float, typer.Option(help="The hottest family's share, in the `families` workload.")
+    ] = HOT_SHARE,
+    seed: Annotated[int, typer.Option(help="For workloads, staggered starts and ties.")] = 0,
+    capacity_p90_s: Annotated[
+        float | None, typer.Option(help="Also find the highest speedup that holds this p90.")
+    ] = None,
+    plot_path: Annotated[
+        Path | None,
+        typer.Option("--plot", metavar="FILE", help="Draw latency against arrival rate."),
+    ] = None,
+    as_json: Json = False,
+) -> None:
+    """Replay a trace on a simulated fleet, under kvatlas's placement and published ones."""
+    if more_policies and not policy:
+        raise SetupError(f"expected one trace, but also got {more_policies[0]!r}")
+    policies = _parse_policies([*(policy or POLICIES), *(more_policies or [])])
+    if eviction not in EVICTIONS:
+        raise SetupError(f"no eviction {eviction!r}; there are {', '.join(EVICTIONS)}")
+    _number("--speedup", speedup, 1e-6, 1e9)
+    _number("--hot-share", hot_share, 0, 1)
+    if capacity_p90_s is not None:
+        _number("--capacity-p90-s", capacity_p90_s, 1e-3, 1e6)
+    if plot_path:
+        check_plot(plot_path)
+    prefill_rate = _number("--prefill-tokens-per-s", prefill_tokens_per_s, 1, 1e9)
+    setup = Setup(
+        nodes,
+        Hardware(cache_tokens, cpu_cache_tokens, eviction, prefill_rate),
+        tuple(_number("--speeds", speed, 1e-3, 1e3) for speed in speeds.split(",")),
+        _number("--event-delay-ms", event_delay_ms, 0, 1e9) / 1000,
+        seed,
+    )
+    whole = _load(source, block_size, seed, hot_share)
+    trace = whole._replace(jobs=[job for job in whole.jobs if setup.fits(job)])
+    if not trace.jobs:
+        raise SetupError(f"no request of {source} fits in --cache-tokens {cache_tokens}")
+    if plot_path and not trace.requests_per_s:
+        raise SetupError(f"cannot plot against arrival rate: {source} arrives all at once")
+
+    loads = _PLOT_LOADS if plot_path else (1.0,)
+    console = Console(stderr=True)
+    with Progress(console=console, transient=True, disable=not console.is_terminal) as bar:
+        task = bar.add_task("Simulating", total=len(policies) * len(loads) * len(trace.jobs))
+        advance = partial(bar.advance, task)
+        runs = {
+            name: {load: replay(trace, setup, name, speedup * load, advance) for load in loads}
+            for name in policies
+        }
+        results = {name: runs[name][1.0]._asdict() for name in policies}
+        if capacity_p90_s:
+            for name in bar.track(policies, description="Finding capacities"):
+                found = capacity(trace, setup, name, capacity_p90_s, speedup)
+                results[name]["capacity_speedup"] = found
+
+    rate = trace.requests_per_s * speedup
+    report = {
+        "requests": len(trace.jobs),
+        "oversized_requests": len(whole.jobs) - len(trace.jobs),
+        "block_size": trace.block_size,
+        "requests_per_s": rate,
+        "pooled_lru_hit_rate": pooled_hit_rate(trace, nodes * (cache_tokens + cpu_cache_tokens)),
+        "unlimited_hit_rate": pooled_hit_rate(trace, _UNLIMITED_TOKENS),
+        "policies": results,
+    }
+    if as_json:
+        print(json.dumps(report, indent=2))
+    else:
+        _print_table(report)
+    if plot_path:
+        curves = {
+            name: [(rate * load, result.ttft_p90_s) for load, result in by_load.items()]
+            for name, by_load in runs.items()
+        }
+        plot({f"{Path(source).name}, {nodes} nodes": curves}, plot_path)
+
+
+def _number(flag: str, value: float | str, least: float, most: float) -> float:
+    try:
+        if least <= float(value) <= most:
+            return float(value)
+    except ValueError:
+        pass
+    raise SetupError(f"{flag} takes numbers from {least:g} to {most:g}, not {value!r}")
+
+
+def _parse_policies(entries: list[str]) -> list[str]:
+    names = [name.strip() for entry in entries for name in entry.split(",")]
+    for name in names:
+        if name not in POLICIES:
+            raise SetupError(f"no policy {name!r}; there are {', '.join(POLICIES)}")
+    return list(dict.fromkeys(names))
+
+
+def _load(source: str, block_size: int | None, seed: int, hot_share: float) -> Trace:
+    if source in WORKLOADS:
+        return generate(source, seed, hot_share=hot_share)
+    if source.isalpha() and not Path(source).exists():
+        raise SetupError(f"no file or workload {source!r}; workloads are {', '.join(WORKLOADS)}")
+    return read_trace(Path(source), block_size, seed)
+
+
+def _print_table(report: dict[str, Any]) -> None:
+    print(
+        f"{report['requests']:,} requests at {report['requests_per_s']:,.1f} a second, "
+        f"in blocks of {report['block_size']} tokens."
+    )
+    if oversized := report["oversized_requests"]:
+        print(f"Left out {oversized:,} requests that are larger than a node's cache.")
+    rows = []
+    for name, result in report["policies"].items():
+        row = {"hit rate": f"{result['hit_rate']:.1%}"}
+        for label in ("mean", "p50", "p90", "p99"):
+            row[f"TTFT {label}"] = f"{result[f'ttft_{label}_s'] * 1000:,.0f}"
+        row["ITL"] = f"{result['itl_mean_s'] * 1000:,.1f}"
+        row["busiest"] = f"{result['busiest_node_share']:.0%}"
+        if "capacity_speedup" in result:
+            row["capacity"] = f"{result['capacity_speedup']:.3g}x"
+        rows.append((name, row))
+    table = Table("policy", box=None, pad_edge=False)
+    for label in rows[0][1]:
+        table.add_column(label, justify="right")
+    for name, row in rows:
+        table.add_row(name, *row.values())
+    Console(width=120).print(table)
+    print(
+        f"Times are in ms. One pooled LRU cache would hit {report['pooled_lru_hit_rate']:.1%}, "
+        f"an unlimited one {report['unlimited_hit_rate']:.1%}."
+    )

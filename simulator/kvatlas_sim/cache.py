@@ -1,0 +1,103 @@
+"""One tier of a simulated engine's prefix cache."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from kvatlas_core.keys import KEY_BYTES
+from kvatlas_sim.eviction import EVICTIONS
+from kvatlas_sim.trace import Segment, Trace
+
+
+class Admission(NamedTuple):
+    hit_blocks: int
+    stored: bytes  # keys
+    removed: bytes
+
+
+class BlockCache:
+    """A segment is evicted from its tail, so what is left of it is always its start."""
+
+    def __init__(self, capacity_tokens: int, block_size: int, eviction: str = "lru") -> None:
+        self.capacity_tokens = capacity_tokens
+        self.pinned_tokens = 0
+        self._block_size = block_size
+        self._used_tokens = 0
+        self._held: dict[Segment, int] = {}
+        self._pins: dict[Segment, int] = {}
+        self._order = EVICTIONS[eviction](capacity_tokens // block_size)
+
+    def hit_blocks(self, path: Sequence[Segment]) -> int:
+        hit = 0
+        for segment in path:
+            held = self._held.get(segment, 0)
+            hit += held
+            if held < segment.blocks:
+                break
+        return hit
+
+    def fits(self, path: Sequence[Segment], scratch_tokens: int) -> bool:
+        blocks = sum([segment.blocks for segment in path if segment not in self._pins])
+        needed = blocks * self._block_size + scratch_tokens
+        return self.pinned_tokens + needed <= self.capacity_tokens
+
+    def acquire(self, path: Sequence[Segment], scratch_tokens: int = 0) -> Admission:
+        """Pin a prompt that fits, and scratch space that no other request can reuse."""
+        hit_blocks = self.hit_blocks(path)
+        pins, stored, pinned_blocks = self._pins, b"", 0
+        for segment in path:
+            held = self._held.get(segment, 0)
+            self._order.use(segment, held)
+            if segment in pins:
+                pins[segment] += 1
+                continue
+            pins[segment] = 1
+            pinned_blocks += segment.blocks
+            if held < segment.blocks:
+                self._held[segment] = segment.blocks
+                stored += segment.keys[held * KEY_BYTES :]
+        self.pinned_tokens += pinned_blocks * self._block_size + scratch_tokens
+        self._used_tokens += len(stored) // KEY_BYTES * self._block_size + scratch_tokens
+        return Admission(hit_blocks, stored, self._evict())
+
+    def release(self, path: Sequence[Segment], scratch_tokens: int = 0) -> None:
+        pins, freed_blocks = self._pins, 0
+        for segment in reversed(path):
+            if pins[segment] > 1:
+                pins[segment] -= 1
+            else:
+                del pins[segment]
+                freed_blocks += segment.blocks
+                self._order.release(segment)
+        self.pinned_tokens -= freed_blocks * self._block_size + scratch_tokens
+        self._used_tokens -= scratch_tokens
+
+    def touch(self, path: Sequence[Segment]) -> Admission:
+        """Store a prompt without keeping it pinned. One that cannot fit is not stored."""
+        if not self.fits(path, 0):
+            return Admission(self.hit_blocks(path), b"", b"")
+        admission = self.acquire(path)
+        self.release(path)
+        return admission
+
+    def _evict(self) -> bytes:
+        removed = []
+        while (excess := self._used_tokens - self.capacity_tokens) > 0:
+            victim = self._order.victim()
+            held = self._held.pop(victim)
+            left = max(0, held + -excess // self._block_size)
+            if left:
+                self._held[victim] = left
+            self._order.evicted(victim, held - left, left)
+            self._used_tokens -= (held - left) * self._block_size
+            removed.append(victim.keys[left * KEY_BYTES : held * KEY_BYTES])
+        return b"".join(removed)
+
+
+def pooled_hit_rate(trace: Trace, capacity_tokens: int, eviction: str = "lru") -> float:
+    """The share of prompt tokens that one cache in front of all the traffic would reuse."""
+    size = trace.block_size
+    cache = BlockCache(capacity_tokens, size, eviction)
+    hit_blocks = sum(
+        min(cache.touch(job.path).hit_blocks, max(job.tokens - 1, 0) // size) for job in trace.jobs
+    )
+    return hit_blocks * size / max(sum(job.tokens for job in trace.jobs), 1)
