@@ -32,6 +32,7 @@ cdef struct Terms:
     double pressure_ms_per_token
     double pressure_bound
     double pressure_slack
+    double pressure_growth
     bint decode_only
 
 cdef struct Cost:
@@ -88,7 +89,7 @@ cdef class Survey:
             t.now_ms, t.tokens, t.grain, t.step_tokens, t.turnover_ms,
             t.cpu_ms_per_token, t.disk_ms_per_token, t.external_ms_per_token,
             t.price_ms_per_token, t.pressure_ms_per_token, t.pressure_bound, t.pressure_slack,
-            t.decode_only,
+            t.pressure_growth, t.decode_only,
         ) = terms
         self.quotes, self.match, self.among, self.network = quotes, match, among, network
         self.slots = min(len(among), quotes.slots, match.slots, network.shape[0])
@@ -184,6 +185,7 @@ cdef class Survey:
         cdef Terms* t = &self.terms
         cdef uint32_t* reach = self.match.reaches[slot].grains
         cdef double new = t.tokens - self.match.with_bookings(slot) * t.grain
+        cdef double excess
         cdef Cost c
         c.queue = 0
         if t.tokens > q.free_tokens:
@@ -203,5 +205,7 @@ cdef class Survey:
             c.queue += q.waiting_ms + max(q.ready_at_ms - t.now_ms, 0.0)
             c.queue += min(new, t.step_tokens) * q.step_ms_per_token
             c.prefill = new * q.prefill_ms_per_token
-            c.recompute = new * t.price_ms_per_token + self.excess(slot) * t.pressure_ms_per_token
+            if excess := self.excess(slot):
+                excess *= 1 + t.pressure_growth * excess / q.capacity_tokens
+            c.recompute = new * t.price_ms_per_token + excess * t.pressure_ms_per_token
         return c

@@ -19,19 +19,20 @@ ASSUMED_CAPACITY_TOKENS = 250_000
 _PER_RUNNING_REQUEST = 20.0
 _PER_HELD_TOKEN = 0.02
 _CROWDING = 2.0  # for each new token, on a node whose KV is all in use
-_SHARED_STEP = 1.0  # for each token that lengthens the last step of the request ahead
+_SHARED_STEP = 1.5  # for each token that lengthens the last step of the request ahead
 _STEP_TOKENS = 8_192
 _FOREIGN_PROMPT_TOKENS = 1_000
 # This share of a queue counts until first tokens are reported, however long it should have taken.
-_UNTIL_REPORTED = 0.25
+_UNTIL_REPORTED = 0.4
 
 _IDLE_PRICE = 0.25  # as a share of the full price
-_FULL_PRICE_BUSY = 0.3  # the share of nodes with a queue at which the price is full
+_FULL_PRICE_BUSY = 0.4  # the share of nodes with a queue at which the price is full
 _HOT_DISCOUNT = 3.0  # for each node's worth of arrivals that reuse the prefix
 
 _PRESSURE_BOUND = 1.25  # times the fair share of recently stored tokens
 _PRESSURE_SLACK = 2.0  # prompts like this one
 _PRESSURE_BASE, _PRESSURE_COLD = 0.05, 0.3
+_PRESSURE_GROWTH = 20.0  # so that a small cache spills before it thrashes
 
 
 class Cost(NamedTuple):
@@ -128,5 +129,6 @@ def terms(
         pressure * ms_per_token,
         _PRESSURE_BOUND,
         _PRESSURE_SLACK * demand.new_tokens,
+        _PRESSURE_GROWTH,
         decode_only,
     )

@@ -86,7 +86,8 @@ class Survey:
     reload     the tokens from each slower tier x its rate
     network    as given for the slot
     decode     decode + new x crowding
-    recompute  new x price + pressure x what it stored beyond (bound x its fair share + slack)
+    recompute  new x price + pressure x excess x (1 + growth x excess / capacity),
+               where `excess` is what it stored beyond (bound x its fair share + slack)
 
     A slot that only decodes waits for room alone, and receives `new` at the CPU tier's rate.
     """
@@ -100,7 +101,7 @@ class Survey:
         terms: tuple[float, ...],
     ) -> None:
         """`terms` are now_ms, tokens, grain, step_tokens, turnover_ms, then the ms per token of
-        CPU, disk, external, price and pressure, then bound, slack and whether it only decodes.
+        CPU, disk, external, price and pressure, then bound, slack, growth and decode-only.
         """
 
     def cost(self, slot: int) -> tuple[float, float, float, float, float, float]:
