@@ -84,7 +84,8 @@ class Weights:
         move = record.moves.get(self._node)
         if move is None or move.agent_id != agent_id or move.revision <= applied:
             return
-        if move.version != state.version:
+        # A move is also the way back to an invalidated version, whose old blocks must not return.
+        if move.version != state.version or move.version in record.invalidated_versions:
             self._change(move.version, flushed=move.flushed or (current and self._is_empty()))
         elif move.flushed and state.stale_reason:
             state.stale_reason = ""
