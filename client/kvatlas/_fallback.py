@@ -53,7 +53,7 @@ def _rank(nodes: list[NodeStatus], request: PlaceRequest, load: Counter[str]) ->
     family = request.session or (
         str(key_at(keys, len(keys) // KEY_BYTES - 1)) if keys else request.booking_id
     )
-    bound = math.ceil(_LOAD_BOUND * (sum(load[node.node] for node in nodes) + 1) / len(nodes))
+    bound = math.ceil(_LOAD_BOUND * sum(load[node.node] for node in nodes) / len(nodes)) + 1
     ranked = sorted(nodes, key=lambda n: (load[n.node] >= bound, stable_hash(n.node, family)))
     return [
         Target(

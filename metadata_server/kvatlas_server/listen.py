@@ -1,28 +1,33 @@
 """Opens the gRPC and HTTP ports."""
 
 import socket
+from collections.abc import Awaitable, Callable
+from typing import Any
 
 import grpc
 from aiohttp import web
+from google.protobuf import descriptor_pool
+from google.protobuf.message import DecodeError, Message
+from google.protobuf.message_factory import GetMessageClass
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
 from kvatlas import SetupError
 from kvatlas._channels import MAX_MESSAGE_BYTES, split_address
-from kvatlas_proto.v1 import admin_pb2_grpc, peer_pb2_grpc, router_pb2_grpc, uplink_pb2_grpc
 from kvatlas_server.access import server_credentials
 from kvatlas_server.admin_service import AdminService
+from kvatlas_server.calls import Context, Service
 from kvatlas_server.http import http_app
 from kvatlas_server.peer_service import PeerService
 from kvatlas_server.router_service import RouterService
 from kvatlas_server.state import State
 from kvatlas_server.uplink_service import UplinkService
 
-_SERVICES = {
-    "kvatlas.v1.Admin": (AdminService, admin_pb2_grpc.add_AdminServicer_to_server),
-    "kvatlas.v1.Peer": (PeerService, peer_pb2_grpc.add_PeerServicer_to_server),
-    "kvatlas.v1.Router": (RouterService, router_pb2_grpc.add_RouterServicer_to_server),
-    "kvatlas.v1.Uplink": (UplinkService, uplink_pb2_grpc.add_UplinkServicer_to_server),
+SERVICES: dict[str, type[Service]] = {
+    "kvatlas.v1.Admin": AdminService,
+    "kvatlas.v1.Peer": PeerService,
+    "kvatlas.v1.Router": RouterService,
+    "kvatlas.v1.Uplink": UplinkService,
 }
 _OPTIONS = (
     ("grpc.so_reuseport", 0),  # or a second server would share the port without a word
@@ -41,10 +46,11 @@ class Ports:
         self._grpc = grpc.aio.server(options=_OPTIONS)
         self._health = health.aio.HealthServicer()
         self._http = web.AppRunner(http_app(state), access_log=None, shutdown_timeout=1.0)
-        for service, register in _SERVICES.values():
-            register(service(state), self._grpc)
+        self._grpc.add_generic_rpc_handlers(
+            [_handlers(name, service(state)) for name, service in SERVICES.items()]
+        )
         health_pb2_grpc.add_HealthServicer_to_server(self._health, self._grpc)
-        names = [*_SERVICES, health.SERVICE_NAME, reflection.SERVICE_NAME]
+        names = [*SERVICES, health.SERVICE_NAME, reflection.SERVICE_NAME]
         reflection.enable_server_reflection(names, self._grpc)
 
     async def open_http(self) -> None:
@@ -68,13 +74,38 @@ class Ports:
     async def set_serving(self, serving: bool) -> None:
         self._state.serving = serving
         states = health_pb2.HealthCheckResponse
-        for name in ("", *_SERVICES):
+        for name in ("", *SERVICES):
             await self._health.set(name, states.SERVING if serving else states.NOT_SERVING)
 
     async def close(self) -> None:
         self._state.stopping.set()
         await self._grpc.stop(grace=1.0)
         await self._http.cleanup()
+
+
+def _handlers(name: str, service: Service) -> grpc.GenericRpcHandler:
+    """As the generated `add_..._to_server`, which answers an unreadable request with UNKNOWN."""
+    handlers: dict[str, Any] = {}
+    for method in descriptor_pool.Default().FindServiceByName(name).methods:
+        handle, request = getattr(service, method.name), GetMessageClass(method.input_type)
+        write = GetMessageClass(method.output_type).SerializeToString
+        if method.client_streaming:
+            handler = grpc.stream_stream_rpc_method_handler(handle, request.FromString, write)
+        else:
+            handler = grpc.unary_unary_rpc_method_handler(_parsing(handle, request), None, write)
+        handlers[method.name] = handler
+    return grpc.method_handlers_generic_handler(name, handlers)
+
+
+def _parsing(handle: Callable[..., Awaitable[Any]], kind: type[Message]) -> Callable[..., Any]:
+    async def parse_and_handle(raw: bytes, context: Context) -> Any:
+        try:
+            request = kind.FromString(raw)
+        except DecodeError:
+            await context.abort(grpc.StatusCode.INVALID_ARGUMENT, f"not a valid {kind.__name__}")
+        return await handle(request, context)
+
+    return parse_and_handle
 
 
 def check_free(flag: str, address: str) -> None:

@@ -26,7 +26,7 @@ class LocalRegistry:
             # RocksDB opens a torn log without a word, which could undo an invalidation. So there
             # is no log: each write is flushed to a table, where damage is detected.
             unlogged = WriteOptions()
-            unlogged.disable_wal = True
+            unlogged.disable_wal = True  # type: ignore[method-assign, assignment]
             self._db.set_write_options(unlogged)
             stored = self._db.get(_KEY)
             self.registry = decode(stored, str(self._path)) if stored else new_registry()
@@ -61,6 +61,6 @@ class LocalRegistry:
             return f"{self._path} is in use by another server; give each its own --data-dir"
         if "No space left" in text:
             return f"the disk that holds {self._path} is full"
-        if "Corruption" in text:
+        if "Corruption" in text or "MANIFEST" in text:
             return f"the registry in {self._path} is damaged; restore it from a backup ({text})"
         return f"cannot use {self._path}: {text}"

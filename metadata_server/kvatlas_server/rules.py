@@ -1,6 +1,7 @@
 """What the registry means for a pool and for each of its nodes."""
 
 from dataclasses import asdict
+from typing import Any
 
 from kvatlas_core.node import NodeInfo
 from kvatlas_core.settings import Settings
@@ -23,7 +24,7 @@ def core_settings(settings: PoolSettings) -> Settings:
 
 
 def settings_in_force(settings: PoolSettings) -> PoolSettings:
-    defaults = asdict(Settings()) | {"shards": 1, "zone_latencies": []}
+    defaults: dict[str, Any] = asdict(Settings()) | {"shards": 1, "zone_latencies": []}
     known = PoolSettings.DESCRIPTOR.fields_by_name
     in_force = PoolSettings(**{name: value for name, value in defaults.items() if name in known})
     in_force.MergeFrom(settings)

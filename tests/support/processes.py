@@ -118,6 +118,7 @@ class Processes:
     def __init__(self, folder):
         self.folder = folder
         self._started = []
+        self._resources = []
 
     def server(self, *flags, env=None):
         return self._keep(Server(self.folder, *flags, env=env))
@@ -127,6 +128,11 @@ class Processes:
 
     def program(self, *command, env=None):
         return self._keep(Process(command, self.folder / f"{len(self._started)}.log", env))
+
+    def closing(self, resource):
+        """Close `resource` too on leaving."""
+        self._resources.append(resource)
+        return resource
 
     def tracebacks(self):
         """The logs of kvatlas processes that printed a traceback, which none ever should."""
@@ -141,6 +147,8 @@ class Processes:
         return self
 
     def __exit__(self, *_):
+        for resource in reversed(self._resources):
+            resource.close()
         for process in self._started:
             process.kill()
             print(f"--- {' '.join(process.command)}\n{process.log[-4000:]}")

@@ -1,0 +1,49 @@
+import pytest
+
+from kvatlas import InvalidRequestError
+from kvatlas_cli.explain import read_tokens
+from kvatlas_cli.main import SUBCOMMANDS, load_command
+from tests.support.processes import free_address, run_kvatlas
+
+
+@pytest.mark.parametrize("name", SUBCOMMANDS)
+def test_every_subcommand_has_help(name, capsys):
+    load_command(name).main(["--help"], prog_name=name, standalone_mode=False)
+    assert capsys.readouterr().out.startswith(f"Usage: {name}")
+
+
+def test_flags_are_read_from_the_environment_and_errors_are_one_line():
+    address = free_address()
+    result = run_kvatlas("version", "list", env={"KVATLAS_SERVER": address})
+    assert result.returncode == 1
+    (line,) = result.stderr.splitlines()
+    assert line.startswith(f"Error: {address} is unavailable")
+
+
+def test_unknown_command_lists_the_known_ones():
+    result = run_kvatlas("serve")
+    assert result.returncode == 2
+    assert all(name in result.stderr for name in SUBCOMMANDS)
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        b"[1, 20, 300]",
+        b'\xef\xbb\xbf{"count": 3, "tokens": [1, 20, 300]}\r\n',
+        "[1, 20, 300]".encode("utf-16"),
+        b"1 20\r\n300\n",
+        b"1,20,300,",
+    ],
+)
+def test_tokens_are_read_however_they_were_saved(content):
+    assert read_tokens(content) == [1, 20, 300]
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [(b"Hello there", "/tokenize"), (b"[1, 2", "not valid JSON"), (b"", "no token ids")],
+)
+def test_file_without_tokens_names_the_cause(content, cause):
+    with pytest.raises(InvalidRequestError, match=cause):
+        read_tokens(content)

@@ -1,0 +1,121 @@
+"""What kvatlas assumes of etcd, checked against a real one."""
+
+import asyncio
+import json
+import shutil
+import ssl
+
+import pytest
+import trustme
+
+from kvatlas import SetupError, UnavailableError
+from kvatlas_server import config
+from kvatlas_server.etcd import EtcdClient
+from kvatlas_server.etcd_registry import EtcdRegistry
+from kvatlas_server.membership import Membership
+from kvatlas_server.views import Views
+from tests.support.cluster import Etcd
+from tests.support.processes import free_address, wait_until
+
+
+@pytest.fixture
+def etcd(processes):
+    return Etcd(processes)
+
+
+@pytest.fixture
+def settings(etcd):
+    return config.Etcd(urls=[f"http://{free_address()}", etcd.url])  # the first one is dead
+
+
+def drain(node):
+    return lambda registry: registry.pools["m"].drained_nodes.append(node)
+
+
+async def follower(processes, settings):
+    views = Views()
+    registry = processes.closing(EtcdRegistry(settings, views))
+    await registry.refresh()
+    registry.follow()
+    return views, registry
+
+
+async def until(condition):
+    return await asyncio.to_thread(wait_until, condition)
+
+
+async def test_writers_that_race_lose_no_change(processes, settings):
+    writers = [(await follower(processes, settings))[1] for _ in range(4)]
+    await asyncio.gather(*(writers[n % 4].update(drain(str(n))) for n in range(20)))
+    views, _ = await follower(processes, settings)
+    registry = views.current.registry
+    assert sorted(map(int, registry.pools["m"].drained_nodes)) == list(range(20))
+    assert registry.revision == 21
+
+
+async def test_watch_survives_compaction_and_a_restart(processes, etcd, settings):
+    views, _ = await follower(processes, settings)
+    writer = EtcdRegistry(settings, Views())
+    await writer.update(drain("a"))
+    await writer.update(drain("b"))
+    revision, _ = EtcdClient(settings).read_all()
+    etcd.fetch("/v3/kv/compaction", json.dumps({"revision": revision}).encode())
+    EtcdClient(config.Etcd(urls=[etcd.url])).wait_for_change(0)
+    etcd.process.kill()
+    with pytest.raises(UnavailableError, match="repeat it: etcd does not answer"):
+        await writer.update(drain("lost"))
+    etcd.process.start()
+    etcd.wait_until_up()
+    await writer.update(drain("c"))
+    await until(lambda: views.current.registry.revision == 4)
+    assert views.current.registry.pools["m"].drained_nodes == ["a", "b", "c"]
+
+
+async def test_wiped_etcd_gets_the_registry_back_under_a_new_id(processes, etcd, settings):
+    views, registry = await follower(processes, settings)
+    before = await registry.update(drain("a"))
+    etcd.process.kill()
+    shutil.rmtree(etcd.data_dir)
+    etcd.process.start()
+    await until(lambda: views.current.registry.id != before.id)
+    assert views.current.registry.pools == before.pools
+
+
+async def test_member_joins_again_when_its_lease_has_run_out(processes, etcd, settings):
+    views, _ = await follower(processes, settings)
+    await Membership(settings, "other:1").join()
+    member = Membership(settings, "this:1")
+    await member.join()
+    await until(lambda: len(views.current.members) == 2)
+    await member.leave()
+    await until(lambda: len(views.current.members) == 1)
+    renewing = asyncio.create_task(member.keep_alive())
+    await until(lambda: "this:1" in [member.address for member in views.current.members])
+    renewing.cancel()
+
+
+async def test_clusters_with_other_prefixes_do_not_meet(etcd):
+    await Membership(config.Etcd(urls=[etcd.url], prefix="/kvatlas-b"), "b:1").join()
+    assert EtcdClient(config.Etcd(urls=[etcd.url])).read_all()[1] == {}
+
+
+async def test_registry_of_a_newer_format_is_refused(settings):
+    EtcdClient(settings).put("registry", b"kvatlas registry 2\nwhatever", 0)
+    with pytest.raises(SetupError, match="format 2"):
+        await EtcdRegistry(settings, Views()).refresh()
+
+
+def test_etcd_is_reached_over_mutual_tls(processes, tmp_path):
+    authority = trustme.CA()
+    certificate = authority.issue_cert("127.0.0.1")
+    ca, cert, key = (tmp_path / name for name in ("ca", "cert", "key"))
+    authority.cert_pem.write_to_path(ca)
+    certificate.cert_chain_pems[0].write_to_path(cert)
+    certificate.private_key_pem.write_to_path(key)
+    context = ssl.create_default_context(cafile=ca)
+    context.load_cert_chain(cert, key)
+    flags = "--cert-file", cert, "--key-file", key, "--trusted-ca-file", ca, "--client-cert-auth"
+    urls = [Etcd(processes, *flags, scheme="https", tls=context).url]
+    assert EtcdClient(config.Etcd(urls=urls, ca=ca, cert=cert, key=key)).swap("k", b"v", 0)
+    with pytest.raises(UnavailableError, match="certificate"):
+        EtcdClient(config.Etcd(urls=urls)).read_all()
