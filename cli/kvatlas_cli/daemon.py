@@ -1,9 +1,10 @@
-"""What the long-running subcommands share: logs, the event loop, and stopping on a signal."""
+"""What the long-running subcommands share: logs, traces, the event loop and stop signals."""
 
 import asyncio
 import json
 import logging
 import signal
+import sys
 import time
 from collections.abc import Awaitable, Callable
 from enum import StrEnum
@@ -11,6 +12,8 @@ from typing import Annotated
 
 import typer
 import uvloop
+
+from kvatlas_cli.telemetry import exporting_traces
 
 
 class Level(StrEnum):
@@ -63,4 +66,5 @@ def run_daemon(
             asyncio.get_running_loop().add_signal_handler(number, stop.set)
         await serve(stop)
 
-    uvloop.run(until_signalled())
+    with exporting_traces("-".join(["kvatlas", *sys.argv[1:2]])):
+        uvloop.run(until_signalled())

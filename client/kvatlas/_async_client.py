@@ -10,6 +10,7 @@ from kvatlas._placement import Placement
 from kvatlas._queries import OverlapOptions, PlaceOptions, Tokens
 from kvatlas._results import NodeStatus, Overlaps, read_overlaps
 from kvatlas._routing import Routing
+from kvatlas._tracing import asking
 from kvatlas_proto.v1.router_pb2 import Answer, Query
 
 
@@ -54,9 +55,10 @@ class AsyncClient(Routing):
         """How much of a prompt each node has cached. Books nothing."""
         query = self._queries.overlap(model, tokens, options)
         attempts = self._attempts(model)
-        if answer := await self._ask(query, attempts):
-            return read_overlaps(answer.overlap)
-        raise attempts.failure()
+        with asking("kvatlas.overlap", model, query):
+            if answer := await self._ask(query, attempts):
+                return read_overlaps(answer.overlap)
+            raise attempts.failure()
 
     async def nodes(self, model: str | None = None) -> list[NodeStatus]:
         """The nodes of one pool, or of all. A model that has none gives an empty list."""
@@ -75,12 +77,13 @@ class AsyncClient(Routing):
     async def _place(self, model: str, tokens: Tokens, options: PlaceOptions) -> Placement:
         query = self._queries.place(model, tokens, options)
         attempts = self._attempts(model, can_do_without=True)
-        try:
-            answer = await self._ask(query, attempts)
-        except asyncio.CancelledError:
-            self._give_up(query, attempts)
-            raise
-        return self._placement(query, answer, attempts)
+        with asking("kvatlas.place", model, query) as span:
+            try:
+                answer = await self._ask(query, attempts)
+            except asyncio.CancelledError:
+                self._give_up(query, attempts)
+                raise
+            return self._placement(query, answer, attempts, span)
 
     async def _ask(self, query: Query, attempts: Attempts) -> Answer | None:
         mailbox = self._mailbox

@@ -10,6 +10,7 @@ from kvatlas._placement import Placement
 from kvatlas._queries import OverlapOptions, PlaceOptions, Tokens
 from kvatlas._results import NodeStatus, Overlaps, read_overlaps
 from kvatlas._routing import Routing
+from kvatlas._tracing import asking
 from kvatlas_proto.v1.router_pb2 import Answer, Query
 
 
@@ -23,15 +24,17 @@ class Client(Routing):
         """
         query = self._queries.place(model, tokens, options)
         attempts = self._attempts(model, can_do_without=True)
-        return self._placement(query, _ask(query, attempts), attempts)
+        with asking("kvatlas.place", model, query) as span:
+            return self._placement(query, _ask(query, attempts), attempts, span)
 
     def overlap(self, model: str, tokens: Tokens, **options: Unpack[OverlapOptions]) -> Overlaps:
         """How much of a prompt each node has cached. Books nothing."""
         query = self._queries.overlap(model, tokens, options)
         attempts = self._attempts(model)
-        if answer := _ask(query, attempts):
-            return read_overlaps(answer.overlap)
-        raise attempts.failure()
+        with asking("kvatlas.overlap", model, query):
+            if answer := _ask(query, attempts):
+                return read_overlaps(answer.overlap)
+            raise attempts.failure()
 
     def nodes(self, model: str | None = None) -> list[NodeStatus]:
         """The nodes of one pool, or of all. A model that has none gives an empty list."""

@@ -8,6 +8,7 @@ from typing import Any, Protocol, TypedDict
 from kvatlas._errors import InvalidRequestError, LimitError
 from kvatlas_core.keys import TOKEN_BYTES, chain_keys, pack_tokens, root_seed
 from kvatlas_core.request import MAX_LEASE_S, MAX_PROMPT_TOKENS
+from kvatlas_core.sightings import sketch
 from kvatlas_proto.v1.router_pb2 import Prompt, Query
 
 
@@ -79,7 +80,7 @@ class Queries:
             raise LimitError(f"the prompt has {length:,} tokens; at most {MAX_PROMPT_TOKENS:,} fit")
         seed = root_seed(lora, salt, self._secret)
         prompt.keys = chain_keys(packed, seed, options.get("media", ()))
-        prompt.length = length
+        prompt.length, prompt.sketch = length, sketch(packed, seed)
         prompt.lora = lora or ""
 
 

@@ -5,6 +5,7 @@ import os
 import threading
 from collections import Counter
 from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING
 from weakref import WeakValueDictionary
 
 from kvatlas._attempts import Attempts
@@ -18,7 +19,11 @@ from kvatlas._placement import Placement
 from kvatlas._queries import Queries
 from kvatlas._results import NodeStatus, read_status
 from kvatlas._roster import Roster
+from kvatlas._tracing import describe_placement
 from kvatlas_proto.v1.router_pb2 import Answer, BookingReport, ListNodesRequest, Query
+
+if TYPE_CHECKING:
+    from opentelemetry.trace import Span
 
 _HEARING_S = 2.5  # links ping every second
 _LIST_TIMEOUT_S = 5.0
@@ -74,7 +79,9 @@ class Routing:
         hurry = can_do_without and bool(self._roster.nodes(model))
         return Attempts(self._directory, model, self._timeout_s, hurry)
 
-    def _placement(self, query: Query, answer: Answer | None, attempts: Attempts) -> Placement:
+    def _placement(
+        self, query: Query, answer: Answer | None, attempts: Attempts, span: "Span | None"
+    ) -> Placement:
         request = query.place
         if answer:
             response = answer.place
@@ -88,6 +95,8 @@ class Routing:
             response = blind
             if self._terms.get(request.model):
                 log.warning("placing %s by hashing: %s", request.model, attempts.failure())
+        if span:
+            describe_placement(span, request.prompt.length, response)
         placement = Placement(request, response, lambda r: self._send(r, attempts.asked))
         with self._lock:
             self._open[request.booking_id] = placement

@@ -48,8 +48,12 @@ def open_to(*roles: Caller) -> Callable[[Handler], Handler]:
 
 
 def authorization(context: Context) -> str:
+    return header(context, "authorization")
+
+
+def header(context: Context, name: str) -> str:
     headers = context.invocation_metadata() or ()
-    return next((str(value) for key, value in headers if key == "authorization"), "")
+    return next((str(value) for key, value in headers if key == name), "")
 
 
 class Stream(Generic[Response]):

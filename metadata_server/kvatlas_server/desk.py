@@ -34,15 +34,20 @@ class Desk:
         match: Match,
         costs: bool,
         now: float,
+        sketch: int = 0,
     ) -> None:
         if refusal := self._past_limit(pool, request.router):
             raise refusal
+        earlier = pool.accounts.take(request.booking_id)
         try:
             placement = pool.place(request, match, now)
         except eligibility.NoEligibleNodeError as error:
             message = f"no node of {pool.model!r} may take this request: {error}"
             raise NoEligibleNodeError(message) from None
         pool.placed_at = now
+        pool.accounts.open(request, match, placement, sketch)
+        if earlier:
+            pool.accounts.repeat(request.booking_id, earlier)
         write_placement(out, placement, costs)
         out.booking_id, out.term = request.booking_id, pool.term
         out.stamp.CopyFrom(self._views.stamp)
@@ -71,22 +76,28 @@ class Desk:
             return
         kind, booking_id = report.WhichOneof("event"), report.booking_id
         if kind == "first_token":
-            self._audit(pool, booking_id, report.first_token)
+            self._audit(pool, booking_id, report.first_token, now)
             elapsed_ms = report.first_token.elapsed_ms
             pool.first_token(booking_id, now, elapsed_ms if 0 < elapsed_ms < math.inf else None)
         elif kind == "finish":
-            self._audit(pool, booking_id, report.finish)
+            self._audit(pool, booking_id, report.finish, now)
+            pool.accounts.served(booking_id, None, now)
             pool.finish(booking_id, now)
         elif kind == "rebook":
             self._rebook(pool, booking_id, report.rebook, router, now)
 
     def _audit(
-        self, pool: HeldPool, booking_id: str, event: router_pb2.FirstToken | router_pb2.Finish
+        self,
+        pool: HeldPool,
+        booking_id: str,
+        event: router_pb2.FirstToken | router_pb2.Finish,
+        now: float,
     ) -> None:
-        if event.HasField("cached_tokens") and (
-            dispute := pool.report_cached(booking_id, event.cached_tokens)
-        ):
-            self._intake.dispute(pool, dispute)
+        if event.HasField("cached_tokens"):
+            cached_tokens = event.cached_tokens
+            pool.accounts.served(booking_id, cached_tokens, now)
+            if dispute := pool.report_cached(booking_id, cached_tokens):
+                self._intake.dispute(pool, dispute)
 
     def _rebook(
         self, pool: HeldPool, booking_id: str, rebook: router_pb2.Rebook, router: str, now: float
@@ -104,9 +115,12 @@ class Desk:
         )
         booking = Booking(request, node, now, min(rebook.cached_tokens, request.tokens))
         booking.decode_node = pool.fleet.nodes.get(rebook.decode_node)
+        entry = pool.accounts.take(booking_id)
         pool.rebook(booking)
+        if entry:
+            pool.accounts.move(booking_id, entry, node, booking.expected_tokens)
         if rebook.decoding:
-            pool.bookings.start_decoding(booking, now)
+            pool.first_token(booking_id, now)
         return None
 
     def _past_limit(self, pool: HeldPool, router: str) -> KvatlasError | None:

@@ -2,18 +2,26 @@
 
 import time
 from collections.abc import Coroutine
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from kvatlas import InvalidRequestError, KvatlasError, NotFoundError, UnavailableError
+from kvatlas._errors import error_for
+from kvatlas._tracing import answering, describe_placement, mark_failed
 from kvatlas_core.index import Match
+from kvatlas_core.keys import pack_tokens, root_seed
 from kvatlas_core.request import Request
-from kvatlas_proto.v1.router_pb2 import Answer, BookingReport, Query
+from kvatlas_core.sightings import SKETCH_END, sketch
+from kvatlas_proto.v1.router_pb2 import Answer, BookingReport, Prompt, Query
 from kvatlas_server.desk import Desk
 from kvatlas_server.gather import gather_match, needs_peers
 from kvatlas_server.homes import Homes
+from kvatlas_server.meter import Meter
 from kvatlas_server.peers import PATIENCE_S, Peers
 from kvatlas_server.pools import HeldPool
-from kvatlas_server.wire import checked_name, read_place, read_prompt
+from kvatlas_server.wire import MAX_NAME, checked_name, read_place, read_prompt
+
+if TYPE_CHECKING:
+    from opentelemetry.trace import Span
 
 # For this long after a start, a model may be unknown only because its agents have yet to return.
 _WARM_UP_S = 60.0
@@ -29,6 +37,7 @@ class Asker(NamedTuple):
 
 class Dispatch:
     def __init__(self, desk: Desk, peers: Peers, homes: Homes, secret: bytes) -> None:
+        self.meter = Meter()
         self._desk = desk
         self._peers = peers
         self._homes = homes
@@ -38,8 +47,26 @@ class Dispatch:
 
     def answer(self, query: Query, asker: Asker) -> Answer | Later:
         """Never raises: a failure is an answer too. A lone server always answers at once."""
+        began, kind = time.monotonic(), query.WhichOneof("request") or ""
+        span = answering(f"kvatlas.server.{kind}", query) if query.traceparent else None
+        answer = self._answer(query, kind, asker)
+        if not isinstance(answer, Answer):
+            return self._observe_later(query, kind, answer, asker, began, span)
+        self._observe(query, kind, answer, asker, began, span)
+        return answer
+
+    def report(self, report: BookingReport, asker: Asker) -> None:
+        model = report.model
+        if not (asker.member or self._homes.is_here(model)):
+            ahead = list(self._homes.ahead(model))
+            home = self._answered_by.get(model)
+            if ahead:
+                self._peers.links[home if home in ahead else ahead[0]].report(report)
+                return
+        self._desk.report(report, asker.name, time.monotonic())
+
+    def _answer(self, query: Query, kind: str, asker: Asker) -> Answer | Later:
         try:
-            kind = query.WhichOneof("request")
             if kind == "match" and asker.member:
                 return Answer(id=query.id, match={"rows": self._desk.match_shards(query.match)})
             if kind not in ("place", "overlap"):
@@ -53,16 +80,6 @@ class Dispatch:
             return self._answer_here(query, model, asker)
         except KvatlasError as error:
             return self._failure(query, error)
-
-    def report(self, report: BookingReport, asker: Asker) -> None:
-        model = report.model
-        if not (asker.member or self._homes.is_here(model)):
-            ahead = list(self._homes.ahead(model))
-            home = self._answered_by.get(model)
-            if ahead:
-                self._peers.links[home if home in ahead else ahead[0]].report(report)
-                return
-        self._desk.report(report, asker.name, time.monotonic())
 
     def _answer_here(self, query: Query, model: str, asker: Asker) -> Answer | Later:
         if query.HasField("place"):
@@ -87,9 +104,9 @@ class Dispatch:
     ) -> Answer:
         answer = Answer(id=query.id)
         if query.HasField("place"):
-            self._desk.place(
-                answer.place, pool, request, match, query.place.costs, time.monotonic()
-            )
+            place, now = query.place, time.monotonic()
+            likeness = place.prompt.sketch or _sketch_of(place.prompt, self._secret)
+            self._desk.place(answer.place, pool, request, match, place.costs, now, likeness)
             answer.place.partial = partial
         else:
             self._desk.overlap(answer.overlap, pool, request, match)
@@ -111,6 +128,33 @@ class Dispatch:
         self._answered_by.pop(model, None)
         return here if isinstance(here, Answer) else await here
 
+    async def _observe_later(
+        self, query: Query, kind: str, later: Later, asker: Asker, began: float, span: "Span | None"
+    ) -> Answer:
+        answer = await later
+        self._observe(query, kind, answer, asker, began, span)
+        return answer
+
+    def _observe(
+        self,
+        query: Query,
+        kind: str,
+        answer: Answer,
+        asker: Asker,
+        began: float,
+        span: "Span | None",
+    ) -> None:
+        # A relayed query is counted by the member that its router asked.
+        if not asker.member or kind == "match":
+            if answer.HasField("error"):
+                self.meter.failures[answer.error.code] += 1
+            else:
+                self.meter.durations[kind].add(time.monotonic() - began)
+        if span:
+            _describe(span, query, kind, answer)
+            span.set_attribute("kvatlas.member", self._peers.address)
+            span.end()
+
     def _failure(self, query: Query, error: KvatlasError) -> Answer:
         warming_up = time.monotonic() - self._started_at < _WARM_UP_S
         transient = isinstance(error, UnavailableError) or (
@@ -118,3 +162,20 @@ class Dispatch:
         )
         failure = {"code": error.code.value[0], "message": str(error), "transient": transient}
         return Answer(id=query.id, error=failure)
+
+
+def _sketch_of(prompt: Prompt, secret: bytes) -> int:
+    if not prompt.tokens:
+        return 0
+    seed = root_seed(prompt.lora, prompt.salt, secret)
+    return sketch(pack_tokens(prompt.tokens[:SKETCH_END]), seed)
+
+
+def _describe(span: "Span", query: Query, kind: str, answer: Answer) -> None:
+    if kind:
+        span.set_attribute("kvatlas.model", getattr(query, kind).model[:MAX_NAME])
+    if answer.HasField("error"):
+        mark_failed(span, type(error_for(answer.error.code, "")).__name__)
+    elif kind == "place":
+        prompt = query.place.prompt
+        describe_placement(span, prompt.length or len(prompt.tokens), answer.place)

@@ -3,16 +3,24 @@
 import secrets
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
 
+from kvatlas._tracing import spanning, start_span
 from kvatlas._views import shard_count
+from kvatlas_core.accounts import Accounts
+from kvatlas_core.bookings import Booking
+from kvatlas_core.diagnosis import Finding, diagnose
 from kvatlas_core.keys import stable_hash
 from kvatlas_core.node import Health, Node
 from kvatlas_core.pool import Pool
 from kvatlas_core.shards import shard_of
 from kvatlas_proto.v1 import peer_pb2, types_pb2, uplink_pb2
-from kvatlas_proto.v1.registry_pb2 import View
+from kvatlas_proto.v1.registry_pb2 import PoolRecord, View
 from kvatlas_server.rules import core_settings, rules_of, stale_by_rule
 from kvatlas_server.wire import read_info
+
+if TYPE_CHECKING:
+    from opentelemetry.trace import Span
 
 
 @dataclass(slots=True, eq=False)
@@ -32,6 +40,8 @@ class Record:
     engine_sequence: int | None = None
     silent: bool = False
     heartbeat: uplink_pb2.Heartbeat = field(default_factory=uplink_pb2.Heartbeat)
+    resyncing: bool = False
+    resync_span: "Span | None" = None
 
     @property
     def synced(self) -> bool:
@@ -43,6 +53,9 @@ class HeldPool(Pool):
         super().__init__()
         self.model = model
         self.records: dict[str, Record] = {}
+        self.accounts = Accounts(self.fleet)
+        self.resyncs = 0
+        self.rules = rules_of(view.registry, model)
         self.term = 0
         self.placed_at = float("-inf")
         self.start_term()
@@ -54,14 +67,16 @@ class HeldPool(Pool):
         self.term = secrets.randbits(64) or 1
 
     def obey(self, view: View) -> None:
-        self._registry_id = view.registry.id
-        self.rules = rules = rules_of(view.registry, self.model)
-        self.shards = shard_count(view, self.model)
-        self._drained = frozenset(rules.drained_nodes)
-        self.policy.settings = core_settings(rules.settings)
-        self.fleet.set_versions(frozenset(rules.serving_versions), dict(rules.invalidated_adapters))
-        for record in self.records.values():
-            self.refresh(record)
+        before, self.rules = self.rules, rules_of(view.registry, self.model)
+        self._note_invalidations(before)
+        if self.rules.invalidated_at == before.invalidated_at:
+            return self._apply(view)
+        attributes = {"kvatlas.model": self.model, "kvatlas.revision": view.registry.revision}
+        with spanning("kvatlas.invalidate", attributes):
+            return self._apply(view)
+
+    def findings(self, now: float) -> list[Finding]:
+        return diagnose(self.fleet, self.accounts, self.policy.settings.max_share, now)
 
     def refresh(self, record: Record) -> None:
         """Bring the fleet in line with a record."""
@@ -77,7 +92,14 @@ class HeldPool(Pool):
             stale=stale or record.info.stale_reason,
             incomplete=heartbeat.incomplete_reason,
         )
+        # A node that has yet to store anything has only just been described, and loses nothing.
+        if node.info.groups and (
+            info.version != node.info.version or (health.stale and not node.health.stale)
+        ):
+            self.accounts.invalidate()
         self.fleet.update(node, info, health)
+        if record.resyncing != (record.with_keys and not record.synced):
+            self._note_resync(record)
 
     def slots_by_shard(self, shards: int, synced: bool) -> dict[int, dict[int, int]]:
         """The trusted nodes whose keys are here, or those whose keys are not, each by its tag.
@@ -105,6 +127,38 @@ class HeldPool(Pool):
                     agent_id=record.agent_id,
                     epoch=record.epoch,
                 )
+
+    def _apply(self, view: View) -> None:
+        self._registry_id, rules = view.registry.id, self.rules
+        self.shards = shard_count(view, self.model)
+        self._drained = frozenset(rules.drained_nodes)
+        self.policy.settings = core_settings(rules.settings)
+        self.fleet.set_versions(frozenset(rules.serving_versions), dict(rules.invalidated_adapters))
+        for record in self.records.values():
+            self.refresh(record)
+
+    def _close(self, booking: Booking, now: float) -> None:
+        super()._close(booking, now)
+        self.accounts.settle(booking.request.booking_id)
+
+    def _note_invalidations(self, before: PoolRecord) -> None:
+        """Those of a version show in `refresh`, as its nodes go stale."""
+        if self.rules.serving_versions and self.rules.serving_versions != before.serving_versions:
+            self.accounts.invalidate()
+        for adapter, revision in self.rules.invalidated_adapters.items():
+            if revision != before.invalidated_adapters.get(adapter):
+                self.accounts.invalidate(adapter)
+
+    def _note_resync(self, record: Record) -> None:
+        record.resyncing = not record.resyncing
+        if record.resyncing:
+            self.resyncs += 1
+            attributes = {"kvatlas.model": self.model, "kvatlas.node": record.node.id}
+            record.resync_span = start_span("kvatlas.resync", attributes)
+        elif span := record.resync_span:
+            span.set_attribute("kvatlas.keys", self.fleet.key_count(record.node))
+            span.end()
+            record.resync_span = None
 
     def _status(self, record: Record) -> types_pb2.NodeStatus:
         node = record.node

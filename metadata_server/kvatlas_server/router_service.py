@@ -5,7 +5,7 @@ from typing import Any
 from kvatlas._errors import error_for
 from kvatlas_proto.v1 import router_pb2 as pb
 from kvatlas_server.access import Caller
-from kvatlas_server.calls import Context, Service, Stream, open_to
+from kvatlas_server.calls import Context, Service, Stream, header, open_to
 from kvatlas_server.dispatch import Asker, Later
 from kvatlas_server.state import State
 
@@ -36,6 +36,7 @@ class RouterService(Service):
         await serve_route(self._state, context, Asker(context.peer()))
 
     async def _answer(self, query: pb.Query, context: Context) -> pb.Answer:
+        query.traceparent = header(context, "traceparent")
         answer = self._state.dispatch.answer(query, Asker(context.peer()))
         if not isinstance(answer, pb.Answer):
             answer = await answer

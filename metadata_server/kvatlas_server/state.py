@@ -75,6 +75,8 @@ class State:
             if (now := time.monotonic()) - reviewed_at >= _REVIEW_S:
                 reviewed_at = now
                 self.intake.notice_silence(now)
+                for pool in self.intake.pools.values():
+                    pool.accounts.tick(now)
                 self.access.reload()
                 if not untidy:
                     self.intake.limit_memory()

@@ -8,20 +8,22 @@ from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Map
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class Prompt(_message.Message):
-    __slots__ = ("tokens", "keys", "length", "lora", "salt", "media")
+    __slots__ = ("tokens", "keys", "length", "lora", "salt", "media", "sketch")
     TOKENS_FIELD_NUMBER: _ClassVar[int]
     KEYS_FIELD_NUMBER: _ClassVar[int]
     LENGTH_FIELD_NUMBER: _ClassVar[int]
     LORA_FIELD_NUMBER: _ClassVar[int]
     SALT_FIELD_NUMBER: _ClassVar[int]
     MEDIA_FIELD_NUMBER: _ClassVar[int]
+    SKETCH_FIELD_NUMBER: _ClassVar[int]
     tokens: _containers.RepeatedScalarFieldContainer[int]
     keys: bytes
     length: int
     lora: str
     salt: str
     media: _containers.RepeatedCompositeFieldContainer[Media]
-    def __init__(self, tokens: _Optional[_Iterable[int]] = ..., keys: _Optional[bytes] = ..., length: _Optional[int] = ..., lora: _Optional[str] = ..., salt: _Optional[str] = ..., media: _Optional[_Iterable[_Union[Media, _Mapping]]] = ...) -> None: ...
+    sketch: int
+    def __init__(self, tokens: _Optional[_Iterable[int]] = ..., keys: _Optional[bytes] = ..., length: _Optional[int] = ..., lora: _Optional[str] = ..., salt: _Optional[str] = ..., media: _Optional[_Iterable[_Union[Media, _Mapping]]] = ..., sketch: _Optional[int] = ...) -> None: ...
 
 class Media(_message.Message):
     __slots__ = ("offset", "id")

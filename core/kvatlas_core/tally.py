@@ -1,0 +1,46 @@
+"""What a pool's traffic came to over some stretch of time."""
+
+from collections import Counter
+from dataclasses import dataclass, field, fields
+
+from kvatlas_core.misses import HITS, Bucket
+
+
+@dataclass(slots=True)
+class Tally:
+    buckets: list[int] = field(default_factory=lambda: [0] * len(Bucket))
+    placements: int = 0
+    settled: int = 0
+    reported: int = 0  # settled by the engine's own count
+    claimed_tokens: int = 0  # that the chosen nodes claimed
+    # Of the hits that engines reported on nodes whose whole cache is known:
+    confirmed_tokens: int = 0  # those that the node had claimed
+    unpredicted_tokens: int = 0  # those that it had neither claimed nor been booked for
+    unpredicted: int = 0  # the requests with any such
+    diverged: int = 0  # prompts that resemble an earlier one, but start differently
+    by_node: Counter[str] = field(default_factory=Counter)  # placements
+    crowded: Counter[str] = field(default_factory=Counter)  # those that found the node busy
+    evicted_by_distance: Counter[int] = field(default_factory=Counter)  # tokens
+
+    @property
+    def prompt_tokens(self) -> int:
+        return sum(self.buckets)
+
+    @property
+    def hit_tokens(self) -> int:
+        return sum(self.buckets[HITS])
+
+    def add_counts(self, other: "Tally") -> None:
+        """All but the breakdowns, which could grow without bound."""
+        self.buckets = [a + b for a, b in zip(self.buckets, other.buckets, strict=True)]
+        for name in _COUNTS:
+            setattr(self, name, getattr(self, name) + getattr(other, name))
+
+    def add(self, other: "Tally") -> None:
+        self.add_counts(other)
+        self.by_node.update(other.by_node)
+        self.crowded.update(other.crowded)
+        self.evicted_by_distance.update(other.evicted_by_distance)
+
+
+_COUNTS = [counter.name for counter in fields(Tally) if counter.type is int]

@@ -1,0 +1,145 @@
+from kvatlas_proto.v1 import admin_pb2 as _admin_pb2
+from kvatlas_proto.v1 import types_pb2 as _types_pb2
+from google.protobuf.internal import containers as _containers
+from google.protobuf import descriptor as _descriptor
+from google.protobuf import message as _message
+from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Mapping, Optional as _Optional, Union as _Union
+
+DESCRIPTOR: _descriptor.FileDescriptor
+
+class StatusRequest(_message.Message):
+    __slots__ = ("model", "local")
+    MODEL_FIELD_NUMBER: _ClassVar[int]
+    LOCAL_FIELD_NUMBER: _ClassVar[int]
+    model: str
+    local: bool
+    def __init__(self, model: _Optional[str] = ..., local: bool = ...) -> None: ...
+
+class StatusResponse(_message.Message):
+    __slots__ = ("members", "pools", "stamp")
+    MEMBERS_FIELD_NUMBER: _ClassVar[int]
+    POOLS_FIELD_NUMBER: _ClassVar[int]
+    STAMP_FIELD_NUMBER: _ClassVar[int]
+    members: _containers.RepeatedCompositeFieldContainer[MemberStatus]
+    pools: _containers.RepeatedCompositeFieldContainer[PoolStatus]
+    stamp: _types_pb2.Stamp
+    def __init__(self, members: _Optional[_Iterable[_Union[MemberStatus, _Mapping]]] = ..., pools: _Optional[_Iterable[_Union[PoolStatus, _Mapping]]] = ..., stamp: _Optional[_Union[_types_pb2.Stamp, _Mapping]] = ...) -> None: ...
+
+class MemberStatus(_message.Message):
+    __slots__ = ("address", "answered", "leaving")
+    ADDRESS_FIELD_NUMBER: _ClassVar[int]
+    ANSWERED_FIELD_NUMBER: _ClassVar[int]
+    LEAVING_FIELD_NUMBER: _ClassVar[int]
+    address: str
+    answered: bool
+    leaving: bool
+    def __init__(self, address: _Optional[str] = ..., answered: bool = ..., leaving: bool = ...) -> None: ...
+
+class PoolStatus(_message.Message):
+    __slots__ = ("model", "home", "shards", "versions", "nodes", "traffic", "warnings", "prefixes")
+    MODEL_FIELD_NUMBER: _ClassVar[int]
+    HOME_FIELD_NUMBER: _ClassVar[int]
+    SHARDS_FIELD_NUMBER: _ClassVar[int]
+    VERSIONS_FIELD_NUMBER: _ClassVar[int]
+    NODES_FIELD_NUMBER: _ClassVar[int]
+    TRAFFIC_FIELD_NUMBER: _ClassVar[int]
+    WARNINGS_FIELD_NUMBER: _ClassVar[int]
+    PREFIXES_FIELD_NUMBER: _ClassVar[int]
+    model: str
+    home: str
+    shards: _containers.RepeatedCompositeFieldContainer[ShardStatus]
+    versions: _containers.RepeatedCompositeFieldContainer[_admin_pb2.Version]
+    nodes: _containers.RepeatedCompositeFieldContainer[_types_pb2.NodeStatus]
+    traffic: Traffic
+    warnings: _containers.RepeatedCompositeFieldContainer[PoolWarning]
+    prefixes: _containers.RepeatedCompositeFieldContainer[_admin_pb2.PrefixValue]
+    def __init__(self, model: _Optional[str] = ..., home: _Optional[str] = ..., shards: _Optional[_Iterable[_Union[ShardStatus, _Mapping]]] = ..., versions: _Optional[_Iterable[_Union[_admin_pb2.Version, _Mapping]]] = ..., nodes: _Optional[_Iterable[_Union[_types_pb2.NodeStatus, _Mapping]]] = ..., traffic: _Optional[_Union[Traffic, _Mapping]] = ..., warnings: _Optional[_Iterable[_Union[PoolWarning, _Mapping]]] = ..., prefixes: _Optional[_Iterable[_Union[_admin_pb2.PrefixValue, _Mapping]]] = ...) -> None: ...
+
+class ShardStatus(_message.Message):
+    __slots__ = ("shard", "owners", "nodes")
+    SHARD_FIELD_NUMBER: _ClassVar[int]
+    OWNERS_FIELD_NUMBER: _ClassVar[int]
+    NODES_FIELD_NUMBER: _ClassVar[int]
+    shard: int
+    owners: _containers.RepeatedScalarFieldContainer[str]
+    nodes: int
+    def __init__(self, shard: _Optional[int] = ..., owners: _Optional[_Iterable[str]] = ..., nodes: _Optional[int] = ...) -> None: ...
+
+class Traffic(_message.Message):
+    __slots__ = ("total", "recent", "recent_placements", "history")
+    class RecentPlacementsEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: int
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[int] = ...) -> None: ...
+    TOTAL_FIELD_NUMBER: _ClassVar[int]
+    RECENT_FIELD_NUMBER: _ClassVar[int]
+    RECENT_PLACEMENTS_FIELD_NUMBER: _ClassVar[int]
+    HISTORY_FIELD_NUMBER: _ClassVar[int]
+    total: Tally
+    recent: Tally
+    recent_placements: _containers.ScalarMap[str, int]
+    history: _containers.RepeatedCompositeFieldContainer[Interval]
+    def __init__(self, total: _Optional[_Union[Tally, _Mapping]] = ..., recent: _Optional[_Union[Tally, _Mapping]] = ..., recent_placements: _Optional[_Mapping[str, int]] = ..., history: _Optional[_Iterable[_Union[Interval, _Mapping]]] = ...) -> None: ...
+
+class Tally(_message.Message):
+    __slots__ = ("placements", "reported_placements", "prompt_tokens", "hit_rate", "tokens")
+    PLACEMENTS_FIELD_NUMBER: _ClassVar[int]
+    REPORTED_PLACEMENTS_FIELD_NUMBER: _ClassVar[int]
+    PROMPT_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    HIT_RATE_FIELD_NUMBER: _ClassVar[int]
+    TOKENS_FIELD_NUMBER: _ClassVar[int]
+    placements: int
+    reported_placements: int
+    prompt_tokens: int
+    hit_rate: float
+    tokens: Buckets
+    def __init__(self, placements: _Optional[int] = ..., reported_placements: _Optional[int] = ..., prompt_tokens: _Optional[int] = ..., hit_rate: _Optional[float] = ..., tokens: _Optional[_Union[Buckets, _Mapping]] = ...) -> None: ...
+
+class Buckets(_message.Message):
+    __slots__ = ("hit_gpu", "hit_cpu", "hit_disk", "hit_external", "index_error", "passed_over", "evicted", "invalidated", "never_seen")
+    HIT_GPU_FIELD_NUMBER: _ClassVar[int]
+    HIT_CPU_FIELD_NUMBER: _ClassVar[int]
+    HIT_DISK_FIELD_NUMBER: _ClassVar[int]
+    HIT_EXTERNAL_FIELD_NUMBER: _ClassVar[int]
+    INDEX_ERROR_FIELD_NUMBER: _ClassVar[int]
+    PASSED_OVER_FIELD_NUMBER: _ClassVar[int]
+    EVICTED_FIELD_NUMBER: _ClassVar[int]
+    INVALIDATED_FIELD_NUMBER: _ClassVar[int]
+    NEVER_SEEN_FIELD_NUMBER: _ClassVar[int]
+    hit_gpu: int
+    hit_cpu: int
+    hit_disk: int
+    hit_external: int
+    index_error: int
+    passed_over: int
+    evicted: int
+    invalidated: int
+    never_seen: int
+    def __init__(self, hit_gpu: _Optional[int] = ..., hit_cpu: _Optional[int] = ..., hit_disk: _Optional[int] = ..., hit_external: _Optional[int] = ..., index_error: _Optional[int] = ..., passed_over: _Optional[int] = ..., evicted: _Optional[int] = ..., invalidated: _Optional[int] = ..., never_seen: _Optional[int] = ...) -> None: ...
+
+class Interval(_message.Message):
+    __slots__ = ("age_s", "prompt_tokens", "hit_tokens")
+    AGE_S_FIELD_NUMBER: _ClassVar[int]
+    PROMPT_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    HIT_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    age_s: float
+    prompt_tokens: int
+    hit_tokens: int
+    def __init__(self, age_s: _Optional[float] = ..., prompt_tokens: _Optional[int] = ..., hit_tokens: _Optional[int] = ...) -> None: ...
+
+class PoolWarning(_message.Message):
+    __slots__ = ("kind", "message", "remedy", "nodes", "needed_tokens")
+    KIND_FIELD_NUMBER: _ClassVar[int]
+    MESSAGE_FIELD_NUMBER: _ClassVar[int]
+    REMEDY_FIELD_NUMBER: _ClassVar[int]
+    NODES_FIELD_NUMBER: _ClassVar[int]
+    NEEDED_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    kind: str
+    message: str
+    remedy: str
+    nodes: _containers.RepeatedScalarFieldContainer[str]
+    needed_tokens: int
+    def __init__(self, kind: _Optional[str] = ..., message: _Optional[str] = ..., remedy: _Optional[str] = ..., nodes: _Optional[_Iterable[str]] = ..., needed_tokens: _Optional[int] = ...) -> None: ...
