@@ -1,0 +1,1 @@
+"""kvatlas and NVIDIA Dynamo, side by side."""

@@ -1,0 +1,45 @@
+"""CPU and memory for taking in the workload. Every run starts each system afresh."""
+
+from contextlib import ExitStack
+
+from benchmarks.meters import cpu_s, resident_bytes
+from benchmarks.versus.atlas import Atlas
+from benchmarks.versus.dynamo import Indexer
+from benchmarks.versus.engines import check, feed
+from benchmarks.versus.table import Row
+
+
+def measure_ingest(workload, python, settings, runs):
+    rows = [
+        Row("Server ingest, blocks per CPU-second", "M", 5, more_is_better=True),
+        Row("The same for agents and server together", "M", 0.5, more_is_better=True),
+        Row("Server memory per block held", "B", 0.4),
+        Row("The same for agents and server together", "B"),
+        Row("Server memory in all", "MB"),
+    ]
+    for _ in range(runs):
+        with ExitStack() as stack:
+            atlas = Atlas(stack)
+            for row, figure in zip(rows, _figures(atlas, atlas.agents, workload), strict=True):
+                row.ours.append(figure)
+        for threads in settings:
+            with ExitStack() as stack:
+                indexer = Indexer(stack, python, threads)
+                for row, figure in zip(rows, _figures(indexer, [], workload), strict=True):
+                    row.theirs[indexer.name].append(figure)
+    return rows
+
+
+def _figures(system, agents, workload):
+    groups = [system.server], [system.server, *agents]
+    cpu = [cpu_s(*group) for group in groups]
+    empty = [resident_bytes(*group) for group in groups]
+    feed(system, workload)
+    cpu = [cpu_s(*group) - before for group, before in zip(groups, cpu, strict=True)]
+    full = [resident_bytes(*group) for group in groups]
+    check(system, workload)
+    return [
+        *(workload.changed_blocks / seconds / 1e6 for seconds in cpu),
+        *((b - a) / workload.held_blocks for a, b in zip(empty, full, strict=True)),
+        full[0] / 1e6,
+    ]

@@ -1,0 +1,58 @@
+"""Figures from alternating runs, as a table of ratios."""
+
+from collections import defaultdict
+from dataclasses import dataclass, field
+from statistics import median
+
+
+@dataclass
+class Row:
+    """Each list has one figure a run. Of Dynamo's settings, the one with the best median counts."""
+
+    title: str
+    unit: str
+    goal: float | None = None  # for the ratio of ours to theirs
+    more_is_better: bool = False
+    ours: list[float] = field(default_factory=list)
+    theirs: dict[str, list[float]] = field(default_factory=lambda: defaultdict(list))
+    floor: list[float] = field(default_factory=list)
+
+    def cells(self):
+        best = max if self.more_is_better else min
+        setting = best(self.theirs, key=lambda name: median(self.theirs[name]))
+        ratios = [a / b for a, b in zip(self.ours, self.theirs[setting], strict=True)]
+        ratio, goal = median(ratios), ""
+        if self.goal:
+            sign = "≥" if self.more_is_better else "≤"
+            goal = f"{sign} {self.goal:g}: {'met' if best(ratio, self.goal) == ratio else 'MISSED'}"
+        return [
+            self.title,
+            self.figure(self.ours),
+            self.figure(self.theirs[setting]),
+            f"{ratio:.2f} ({min(ratios):.2f}-{max(ratios):.2f})",
+            goal,
+            self.figure(self.floor) if self.floor else "",
+            setting,
+        ]
+
+    def figure(self, runs):
+        value = median(runs)
+        return f"{value:,.{0 if value >= 20 else 2}f} {self.unit}"
+
+
+def print_rows(rows, every_setting):
+    heads = [
+        "Measure",
+        "kvatlas",
+        "Dynamo",
+        "Ratio (range)",
+        "Goal",
+        "gRPC echo",
+        "Dynamo's best setting",
+    ]
+    for cells in (heads, ["---"] * len(heads), *(row.cells() for row in rows)):
+        print(f"| {' | '.join(cells)} |")
+    for row in rows if every_setting else ():
+        print(f"\n{row.title}")
+        for setting, runs in row.theirs.items():
+            print(f"  {row.figure(runs):>12}  {setting}")
