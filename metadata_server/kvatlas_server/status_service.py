@@ -3,6 +3,7 @@
 import asyncio
 from collections import Counter
 from itertools import groupby
+from operator import attrgetter
 
 import grpc
 
@@ -12,9 +13,9 @@ from kvatlas._credentials import call_metadata
 from kvatlas._views import shard_count
 from kvatlas_core.shards import COPIES, HOME_SHARD
 from kvatlas_proto.v1 import status_pb2 as pb
-from kvatlas_proto.v1.admin_pb2 import Version
 from kvatlas_proto.v1.registry_pb2 import Member
 from kvatlas_proto.v1.status_pb2_grpc import StatusStub
+from kvatlas_proto.v1.types_pb2 import NODE_STATE_STALE
 from kvatlas_server.access import Caller, peer_credentials
 from kvatlas_server.calls import Context, Service, open_to
 from kvatlas_server.desk import unknown_model
@@ -23,6 +24,7 @@ from kvatlas_server.rules import rules_of
 from kvatlas_server.state import State
 
 _TIMEOUT_S = 3.0
+_VERSION = attrgetter("version")
 
 
 class StatusService(Service):
@@ -93,15 +95,16 @@ def _add_shards(pool: pb.PoolStatus, state: State) -> None:
 
 
 def _add_versions(pool: pb.PoolStatus, state: State) -> None:
+    """Those that some node has, as `Admin.ListVersions` describes them."""
     invalidated = rules_of(state.views.current.registry, pool.model).invalidated_versions
-    versions: dict[str, Version] = {}
-    for node in pool.nodes:
-        if node.version not in versions:
-            versions[node.version] = pool.versions.add(
-                model=pool.model, version=node.version, serving=node.serving
-            )
-        version = versions[node.version]
-        version.nodes.append(node.node)
-        version.blocks += node.blocks
-    for name, version in versions.items():
-        version.invalidated = name in invalidated
+    for name, group in groupby(sorted(pool.nodes, key=_VERSION), _VERSION):
+        nodes = list(group)
+        valid = [node for node in nodes if node.state != NODE_STATE_STALE]
+        pool.versions.add(
+            model=pool.model,
+            version=name,
+            serving=any(node.serving for node in (valid if name in invalidated else nodes)),
+            invalidated=name in invalidated,
+            nodes=[node.node for node in nodes],
+            blocks=sum(node.blocks for node in valid),
+        )

@@ -1,0 +1,161 @@
+"""`kvatlas status`."""
+
+import contextlib
+import sys
+import time
+from collections import Counter
+from typing import Annotated
+
+from google.protobuf.json_format import MessageToJson
+from typer import Argument, Option
+
+from kvatlas import NotFoundError, UnavailableError
+from kvatlas_cli.admin import call, print_json, print_table, printable, some_of
+from kvatlas_cli.options import Connection, Json, new_app, with_connection
+from kvatlas_proto.v1 import types_pb2
+from kvatlas_proto.v1.status_pb2 import PoolStatus, StatusRequest, StatusResponse, Tally
+from kvatlas_proto.v1.status_pb2_grpc import StatusStub
+
+_WATCH_S = 2.0
+_WATCHED_NODES = 16  # of a pool, so that it fits a screen
+_CLEAR_SCREEN = "\x1b[H\x1b[2J"
+
+app = new_app()
+
+
+@app.command()
+@with_connection
+def status(
+    connection: Connection,
+    model: Annotated[str, Argument(help="Only this pool.", show_default=False)] = "",
+    *,
+    watch: Annotated[bool, Option("--watch", help="Show it again every 2 seconds.")] = False,
+    as_json: Json = False,
+) -> None:
+    """Show pools, nodes, versions, shards, load, hit rates and warnings."""
+    request = StatusRequest(model=model)
+    if watch:
+        with contextlib.suppress(KeyboardInterrupt):
+            while True:
+                _watch_once(connection, request, as_json)
+                time.sleep(_WATCH_S)
+    elif as_json:
+        print_json(call(connection, "GetStatus", request, StatusStub))
+    else:
+        _print_status(call(connection, "GetStatus", request, StatusStub))
+
+
+def _watch_once(connection: Connection, request: StatusRequest, as_json: bool) -> None:
+    """A watch outlasts a restart of the servers. Its JSON is one status a line."""
+    try:
+        response = call(connection, "GetStatus", request, StatusStub)
+    except (UnavailableError, NotFoundError) as error:
+        print(f"Error: {printable(str(error))}", file=sys.stderr)
+        return
+    if as_json:
+        line = MessageToJson(
+            response,
+            indent=None,
+            preserving_proto_field_name=True,
+            always_print_fields_with_no_presence=True,
+        )
+        print(line)
+    else:
+        print(_CLEAR_SCREEN if sys.stdout.isatty() else "\n", end="")
+        _print_status(response, _WATCHED_NODES)
+    sys.stdout.flush()
+
+
+def _print_status(response: StatusResponse, most_nodes: int | None = None) -> None:
+    members = (
+        member.address + " (leaving)" * member.leaving + " (no answer)" * (not member.answered)
+        for member in response.members
+    )
+    _say(f"Servers: {', '.join(members)}; registry revision {response.stamp.revision}")
+    if not response.pools:
+        print("No agent has connected. Start one beside each engine with `kvatlas agent`.")
+    for pool in response.pools:
+        print()
+        _print_pool(pool, clustered=len(response.members) > 1)
+        _print_traffic(pool)
+        print()
+        _print_nodes(pool, most_nodes)
+        _print_warnings(pool)
+
+
+def _print_pool(pool: PoolStatus, clustered: bool) -> None:
+    states = Counter(map(_state, pool.nodes)).most_common()
+    _say(f"Pool {pool.model}: {', '.join(f'{count:,} {state}' for state, count in states)}")
+    versions = (
+        f"{v.version} on {len(v.nodes):,}"
+        + ("" if v.serving else " (invalidated)" if v.invalidated else " (not serving)")
+        for v in pool.versions
+    )
+    _say(f"Versions: {', '.join(versions)}")
+    if clustered or len(pool.shards) > 1:
+        _say(f"Home: {pool.home or 'no answer'}")
+        print()
+        rows = ([s.shard, s.nodes, s.owners[0], ", ".join(s.owners[1:])] for s in pool.shards)
+        print_table(["SHARD", "NODES", "PRIMARY", "STANDBY"], rows)
+
+
+def _print_traffic(pool: PoolStatus) -> None:
+    if not pool.traffic.total.placements:
+        print("No request has been placed." if pool.home else "Its traffic is unknown.")
+        return
+    tallies = pool.traffic.recent, pool.traffic.total
+    rows: list[list[object]] = [
+        ["requests", *(tally.placements for tally in tallies)],
+        ["prompt tokens", *(tally.prompt_tokens for tally in tallies)],
+        ["hit rate", *(_share(tally.hit_rate, tally) for tally in tallies)],
+    ]
+    for name in pool.traffic.total.tokens.DESCRIPTOR.fields_by_name:
+        if getattr(pool.traffic.total.tokens, name) or not name.startswith("hit_"):
+            shares = (getattr(t.tokens, name) / max(t.prompt_tokens, 1) for t in tallies)
+            rows.append([f"  {name.replace('_', ' ')}", *map(_share, shares, tallies)])
+    print()
+    print_table(["TRAFFIC", "LAST MINUTE", "TOTAL"], rows)
+
+
+def _print_nodes(pool: PoolStatus, most: int | None) -> None:
+    nodes, traffic = list(pool.nodes), pool.traffic
+    if most and len(nodes) > most:
+        nodes.sort(key=lambda node: (_state(node) == "ready", -node.bookings))
+    header = ["NODE", "STATE", "VERSION", "SHARD", "SHARE %", "BOOKINGS", "RUNNING", "WAITING"]
+    rows = (
+        [
+            *(node.node, _state(node), node.version, node.shard),
+            100 * traffic.recent_placements.get(node.node, 0) / max(traffic.recent.placements, 1),
+            node.bookings,
+            *((node.load.running, node.load.waiting) if node.HasField("load") else ("-", "-")),
+            *(node.cached_tokens, node.load.capacity_tokens or "-", node.reason),
+        ]
+        for node in nodes[:most]
+    )
+    print_table([*header, "GPU TOKENS", "CAPACITY", ""], rows)
+    if most and len(nodes) > most:
+        print(f"and {len(nodes) - most:,} more; without --watch, all are listed")
+
+
+def _print_warnings(pool: PoolStatus) -> None:
+    if pool.home and not pool.warnings:
+        print("\nNo warnings.")
+    for warning in pool.warnings:
+        print()
+        _say(f"Warning {warning.kind}: {warning.message}")
+        if warning.nodes:
+            _say(f"  Nodes: {some_of(warning.nodes, 8)}")
+        _say(f"  {warning.remedy}")
+
+
+def _state(node: types_pb2.NodeStatus) -> str:
+    known = node.state in types_pb2.NodeState.values()
+    return types_pb2.NodeState.Name(node.state).split("_")[-1].lower() if known else "unknown"
+
+
+def _share(share: float, tally: Tally) -> str:
+    return f"{share:.1%}" if tally.prompt_tokens else "-"
+
+
+def _say(line: str) -> None:
+    print(printable(line))

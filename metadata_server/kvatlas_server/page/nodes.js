@@ -1,0 +1,89 @@
+// A pool's nodes: a table for a few, and for many a map of them all above those worth a look.
+
+import { bar, el, note, percent, short, sum, table, whole } from "./dom.js";
+
+const MOST_ROWS = 16;
+const NOTABLE_ROWS = 8;
+const SHADES = 5;
+
+export const stateOf = (node) => node.state.replace("NODE_STATE_", "").toLowerCase();
+export const capacityOf = (node) => Number(node.load?.capacity_tokens ?? 0);
+
+// The engine's count is a second old, but includes requests that bypass kvatlas.
+export const requestsOn = (node) =>
+  Math.max(node.bookings, (node.load?.running ?? 0) + (node.load?.waiting ?? 0));
+
+const TAKING_TRAFFIC = ["ready", "incomplete", "syncing"];
+const severity = (node) =>
+  stateOf(node) === "ready" ? "good" : [...TAKING_TRAFFIC, "draining"].includes(stateOf(node)) ? "fair" : "bad";
+
+export function states(pool) {
+  const counts = new Map();
+  for (const node of pool.nodes) counts.set(stateOf(node), (counts.get(stateOf(node)) ?? 0) + 1);
+  const sorted = [...counts].sort((a, b) => b[1] - a[1]);
+  return sorted.map(([state, count]) => `${whole(count)} ${state}`).join(" · ");
+}
+
+export function nodes(pool) {
+  const placed = new Map(Object.entries(pool.traffic?.recent_placements ?? {}));
+  const all = Math.max(sum([...placed.values()], (count) => count), 1);
+  const share = (node) => (placed.get(node.node) ?? 0) / all;
+  if (pool.nodes.length <= MOST_ROWS) return rows(pool.nodes, pool, share);
+
+  const rank = { bad: 2, fair: 1, good: 0 };
+  const notable = [...pool.nodes].sort(
+    (a, b) => rank[severity(b)] - rank[severity(a)] || requestsOn(b) - requestsOn(a) || share(b) - share(a),
+  );
+  const troubled = notable.filter((node) => severity(node) !== "good").slice(0, NOTABLE_ROWS);
+  const busiest = notable.filter((node) => severity(node) === "good").slice(0, NOTABLE_ROWS / 2);
+  const mostRequests = Math.max(SHADES - 1, ...pool.nodes.map(requestsOn));
+  const mostCached = Math.max(1, ...pool.nodes.map((node) => Number(node.cached_tokens)));
+  const fullness = (node) => node.cached_tokens / (capacityOf(node) || mostCached);
+  const fullest = pool.nodes.every(capacityOf) ? "full" : short(mostCached);
+  return [
+    el(
+      "div",
+      { class: "maps" },
+      map(pool, "load", "Requests in flight", whole(mostRequests), (node) => requestsOn(node) / mostRequests),
+      map(pool, "cache", "GPU cache", fullest, fullness),
+    ),
+    rows([...troubled, ...busiest], pool, share),
+    note("Nodes that are not ready come first, then the busiest. Point at a square for its node."),
+  ];
+}
+
+function map(pool, kind, title, most, level) {
+  const square = (classes, attributes = {}) => el("i", { class: classes, ...attributes });
+  const squares = pool.nodes.map((node) => {
+    const shade = Math.ceil(Math.min(level(node), 1) * (SHADES - 1));
+    const facts = `${requestsOn(node)} in flight, ${short(node.cached_tokens)} tokens cached`;
+    return square(`shade${shade} ${severity(node)}`, { title: `${node.node}: ${stateOf(node)}, ${facts}` });
+  });
+  const scale = Array.from({ length: SHADES }, (_, shade) => square(`shade${shade}`));
+  const legend = el("span", { class: "legend quiet" }, "0", scale, most, square("fair"), "not ready", square("bad"), "out");
+  return el("figure", { class: kind }, el("figcaption", {}, title, legend), el("div", { class: "map" }, squares));
+}
+
+function rows(shown, pool, share) {
+  const largestShare = Math.max(...pool.nodes.map(share), 2 / pool.nodes.length);
+  const digits = pool.nodes.length > MOST_ROWS ? 1 : 0;
+  const gauge = (level, kind, text) => el("span", { class: "gauge" }, bar(level, kind), text);
+  const cache = (node) =>
+    capacityOf(node)
+      ? gauge(node.cached_tokens / capacityOf(node), "cache", `${short(node.cached_tokens)} of ${short(capacityOf(node))}`)
+      : short(node.cached_tokens);
+  const state = (node) =>
+    el("span", { class: `state ${severity(node)}` }, stateOf(node), node.reason && el("small", {}, node.reason));
+  return table(
+    ["Node", "State", "Version", "Share of requests", ">In flight", ">Queued tokens", "GPU cache, tokens"],
+    shown.map((node) => [
+      el("span", { class: "name", title: node.node }, node.node),
+      state(node),
+      el("span", { class: "name" }, node.version + (node.serving ? "" : " (not serving)")),
+      gauge(share(node) / Math.min(largestShare, 1), "load", percent(share(node), digits)),
+      whole(requestsOn(node)),
+      whole(node.queued_tokens),
+      cache(node),
+    ]),
+  );
+}
