@@ -23,38 +23,43 @@ class Attempts:
         self._timeout_s = timeout_s
         self._hurry = hurry
         self._registry = directory.view.registry
-        self._behind = False
+        self._late = self._behind = False  # of some server, in this round
 
     def __iter__(self) -> Iterator[tuple[Link | None, float]]:
         """A link to ask and how long to wait for it, or no link and how long to pause."""
         deadline = time.monotonic() + self._timeout_s
+        patience_s, desperate = PATIENCE_S, False
         while True:
-            self._behind = False
+            self._late = self._behind = False
             links = self._directory.links_for(self._model)
-            prompt = [link for link in links if link.responsive(PATIENCE_S)]
-            for link in prompt:
-                left = deadline - time.monotonic()
-                if left <= 0:
-                    return
-                self.asked.append(link)
-                yield link, left if link is prompt[-1] else min(left, PATIENCE_S)
-            if not self._behind or time.monotonic() >= deadline:
-                break
-            yield None, _CATCH_UP_S
-        for link in links:
-            # A stream that broke under this very query is worth opening again at once.
-            if link in prompt:
-                worth_it = link.error is not None
-            else:
-                worth_it = not self._hurry or link.responsive(self._timeout_s)
-            if worth_it and (left := deadline - time.monotonic()) > 0:
-                self.asked.append(link)
-                yield link, left
-            self.error = self.error or link.error
+            for link in links:
+                if self._worth_asking(link) if desperate else link.responsive(PATIENCE_S):
+                    if (left := deadline - time.monotonic()) <= 0:
+                        return
+                    self.asked.append(link)
+                    yield link, min(left, patience_s) if len(links) > 1 else left
+                self.error = self.error or link.error
+            if (desperate and not self._late) or time.monotonic() >= deadline:
+                return
+            if self._late:
+                patience_s *= 2
+            elif self._behind:
+                yield None, _CATCH_UP_S
+            desperate = not (self._behind or self._late)
+
+    def _worth_asking(self, link: Link) -> bool:
+        """Once no server that seemed well has answered."""
+        if link.error:
+            # A stream that broke under this very query may well open again at once.
+            return not self._hurry or link in self.asked
+        if link.responsive(PATIENCE_S):
+            return link not in self.asked
+        return not self._hurry or link.responsive(self._timeout_s)
 
     def judge(self, link: Link, outcome: Outcome | None) -> Answer | None:
         """The answer if it will do. Raises if asking elsewhere would not help."""
         if outcome is None:
+            self._late = True
             self.error = UnavailableError(f"{link.address} did not answer in time")
         elif isinstance(outcome, KvatlasError):
             if not isinstance(outcome, UnavailableError):

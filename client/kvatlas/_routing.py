@@ -4,7 +4,7 @@ import logging
 import os
 import threading
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import TYPE_CHECKING
 from weakref import WeakValueDictionary
 
@@ -112,18 +112,20 @@ class Routing:
         report = BookingReport(model=request.model, booking_id=request.booking_id, finish={})
         self._send(report, attempts.asked)
 
-    def _send(self, report: BookingReport, asked: Iterable[Link]) -> None:
+    def _send(self, report: BookingReport, told: list[Link]) -> None:
+        """`told` lists the servers that may hold the booking. Each of them hears of its finish."""
         try:
             best = self._directory.best_link(report.model)
         except SetupError:
             return  # the client is closed, and the lease will end the booking
         best.report(report)
         if report.HasField("finish"):
-            for link in asked:
-                if link is not best:
-                    link.report(report)
+            for link in set(told) - {best}:
+                link.report(report)
             with self._lock:
                 self._open.pop(report.booking_id, None)
+        elif best not in told:
+            told.append(best)
 
     def _open_placements(self) -> list[Placement]:
         with self._lock:

@@ -44,6 +44,7 @@ class Dispatch:
         self._secret = secret
         self._started_at = time.monotonic()
         self._answered_by: dict[str, str] = {}
+        self._gathering: dict[str, Request] = {}  # by booking id, while other shards are asked
 
     def answer(self, query: Query, asker: Asker) -> Answer | Later:
         """Never raises: a failure is an answer too. A lone server always answers at once."""
@@ -56,12 +57,14 @@ class Dispatch:
         return answer
 
     def report(self, report: BookingReport, asker: Asker) -> None:
-        model = report.model
-        if not (asker.member or self._homes.is_here(model)):
-            ahead = list(self._homes.ahead(model))
+        model, finish = report.model, report.HasField("finish")
+        if finish:
+            self._gathering.pop(report.booking_id, None)
+        relay = not (asker.member or self._homes.is_here(model))
+        if relay and (ahead := list(self._homes.ahead(model))):
             home = self._answered_by.get(model)
-            if ahead:
-                self._peers.links[home if home in ahead else ahead[0]].report(report)
+            self._peers.links[home if home in ahead else ahead[0]].report(report)
+            if not finish:  # which applies here too, in case this member made the booking
                 return
         self._desk.report(report, asker.name, time.monotonic())
 
@@ -93,8 +96,15 @@ class Dispatch:
         return self._decide(query, pool, request, pool.fleet.match(request), partial=False)
 
     async def _answer_with_peers(self, query: Query, pool: HeldPool, request: Request) -> Answer:
-        match, partial, _ = await gather_match(pool, request, self._peers, query.traceparent)
+        self._gathering[request.booking_id] = request
         try:
+            match, partial, _ = await gather_match(pool, request, self._peers, query.traceparent)
+        finally:
+            if awaited := self._gathering.get(request.booking_id) is request:
+                del self._gathering[request.booking_id]
+        try:
+            if request.booking_id and not awaited:
+                raise UnavailableError("the request was finished or placed again meanwhile")
             return self._decide(query, pool, request, match, partial)
         except KvatlasError as error:
             return self._failure(query, error)
@@ -121,6 +131,11 @@ class Dispatch:
                     self._answered_by[model] = address
                 answer.id = query.id
                 return answer
+            if not answer and query.place.booking_id and (link := self._peers.links.get(address)):
+                # It may only be slow, and make the booking when nobody is listening any more.
+                link.report(
+                    BookingReport(model=model, booking_id=query.place.booking_id, finish={})
+                )
         try:
             here = self._answer_here(query, model, asker)
         except KvatlasError as error:

@@ -12,7 +12,7 @@ from kvatlas_server.desk import Desk
 from kvatlas_server.dispatch import Dispatch
 from kvatlas_server.homes import Homes
 from kvatlas_server.intake import Intake
-from kvatlas_server.peers import PATIENCE_S, Peers
+from kvatlas_server.peers import Peers
 from kvatlas_server.views import RegistryStore, Views
 
 _TICK_S = 0.05
@@ -56,12 +56,10 @@ class State:
         """After a freeze, assume that the other members have gone on without this one."""
         now = time.monotonic()
         stalled_s, self._awake_at = now - self._awake_at, now
-        if stalled_s < PATIENCE_S + _TICK_S or not self.peers.links:
-            return
-        for pool in self.intake.pools.values():
-            pool.start_term()
-        if stalled_s > _LONG_STALL_S:
+        if stalled_s > _LONG_STALL_S and self.peers.links:
             log.warning("this server stood still for %.1f s; catching up", stalled_s)
+            for pool in self.intake.pools.values():
+                pool.start_term()
             self.homes.doubt()
             self.intake.notice_silence(now, after_s=0)
 

@@ -204,10 +204,9 @@ async def test_burst_on_one_prefix_spreads_also_across_the_kill_of_the_home(rig)
         assert set(load) == set(NAMES)
         assert max(load.values()) <= 0.6 * 480
 
-        def booked():
-            return {node.node: node.bookings for node in rig.client.nodes(MODEL)}
-
-        await asyncio.to_thread(wait_until, lambda: booked() == load)
+        async with asyncio.timeout(20):
+            while {node.node: node.bookings for node in await atlas.nodes(MODEL)} != load:
+                (await atlas.place(MODEL, [1])).finish()
 
 
 def test_no_call_raises_while_members_freeze_wake_and_die(rig):

@@ -147,8 +147,8 @@ class Processes:
         return self
 
     def __exit__(self, *_):
-        for resource in reversed(self._resources):
-            resource.close()
-        for process in self._started:
+        for process in reversed(self._started):
             process.kill()
             print(f"--- {' '.join(process.command)}\n{process.log[-4000:]}")
+        for resource in reversed(self._resources):
+            resource.close()
