@@ -1,5 +1,6 @@
 # Every slot's cost for one request. cost.py sets the rates; this only multiplies them out.
 
+from libc.math cimport INFINITY
 from libc.stdlib cimport malloc, realloc
 
 cdef enum:
@@ -72,7 +73,7 @@ cdef class Survey:
     cdef const double[::1] network
     cdef Terms terms
     cdef Py_ssize_t slots
-    cdef double fair_fill  # the stored share of its capacity above which a node is under pressure
+    cdef double fair_fill  # tokens stored for each of capacity, over the nearest slots
     cdef double* totals
     cdef Py_ssize_t best
 
@@ -145,16 +146,35 @@ cdef class Survey:
                 chosen, highest = slot, score
         return chosen
 
+    def underused(self):
+        if self.best < 0:
+            raise IndexError("the survey has no slots")
+        cdef const uint8_t* among = self.among
+        cdef Py_ssize_t slot, chosen = self.best, grains = self.match.with_bookings(self.best)
+        cdef double fair, total, lowest = self.totals[self.best]
+        cdef Quote* quote
+        for slot in range(self.slots):
+            quote = self.quotes.rows + slot
+            fair = self.fair_fill * quote.capacity_tokens - self.terms.pressure_slack
+            if not among[slot] or 2 * quote.stored_tokens >= fair:
+                continue
+            total = self.totals[slot] - self.pressure_ms(quote, fair - quote.stored_tokens)
+            if total < lowest and self.network[slot] <= self.network[self.best]:
+                if self.match.with_bookings(slot) < grains:
+                    chosen, lowest = slot, total
+        return chosen
+
     cdef void find_fair_fill(self) noexcept:
         cdef const uint8_t* among = self.among
-        cdef double stored = 0, capacity = 1
+        cdef double stored = 0, capacity = 1, nearest = INFINITY
         cdef Py_ssize_t slot
-        if self.terms.pressure_ms_per_token:
-            for slot in range(self.slots):
-                if among[slot]:
-                    stored += self.quotes.rows[slot].stored_tokens
-                    capacity += self.quotes.rows[slot].capacity_tokens
-        self.fair_fill = self.terms.pressure_bound * stored / capacity
+        for slot in range(self.slots if self.terms.pressure_ms_per_token else 0):
+            if among[slot] and self.network[slot] <= nearest:
+                if self.network[slot] < nearest:
+                    stored, capacity, nearest = 0, 0, self.network[slot]
+                stored += self.quotes.rows[slot].stored_tokens
+                capacity += self.quotes.rows[slot].capacity_tokens
+        self.fair_fill = stored / capacity
 
     cdef void find_totals(self) noexcept:
         cdef const uint8_t* among = self.among
@@ -177,15 +197,18 @@ cdef class Survey:
 
     cdef inline double excess(self, Py_ssize_t slot) noexcept:
         cdef Quote* quote = self.quotes.rows + slot
-        cdef double bound = self.fair_fill * quote.capacity_tokens + self.terms.pressure_slack
-        return max(quote.stored_tokens - bound, 0.0)
+        cdef double bound = self.terms.pressure_bound * self.fair_fill * quote.capacity_tokens
+        return max(quote.stored_tokens - bound - self.terms.pressure_slack, 0.0)
+
+    cdef inline double pressure_ms(self, Quote* quote, double tokens) noexcept:
+        cdef double growth = self.terms.pressure_growth * tokens / quote.capacity_tokens
+        return tokens * (1 + growth) * self.terms.pressure_ms_per_token
 
     cdef inline Cost cost_of(self, Py_ssize_t slot) noexcept:
         cdef Quote* q = self.quotes.rows + slot
         cdef Terms* t = &self.terms
         cdef uint32_t* reach = self.match.reaches[slot].grains
         cdef double new = t.tokens - self.match.with_bookings(slot) * t.grain
-        cdef double excess
         cdef Cost c
         c.queue = 0
         if t.tokens > q.free_tokens:
@@ -205,7 +228,5 @@ cdef class Survey:
             c.queue += q.waiting_ms + max(q.ready_at_ms - t.now_ms, 0.0)
             c.queue += min(new, t.step_tokens) * q.step_ms_per_token
             c.prefill = new * q.prefill_ms_per_token
-            if excess := self.excess(slot):
-                excess *= 1 + t.pressure_growth * excess / q.capacity_tokens
-            c.recompute = new * t.price_ms_per_token + excess * t.pressure_ms_per_token
+            c.recompute = new * t.price_ms_per_token + self.pressure_ms(q, self.excess(slot))
         return c

@@ -89,6 +89,7 @@ class Survey:
     recompute  new x price + pressure x excess x (1 + growth x excess / capacity),
                where `excess` is what it stored beyond (bound x its fair share + slack)
 
+    Fair shares go by capacity, and by what the slots nearest on the network stored.
     A slot that only decodes waits for room alone, and receives `new` at the CPU tier's rate.
     """
 
@@ -109,6 +110,11 @@ class Survey:
 
     def cheapest(self, count: int) -> list[int]:
         """Up to 32 slots, cheapest first; on a tie, the one that stored less."""
+
+    def underused(self) -> int:
+        """The cheapest slot, unless one with less of the prompt stored under half its fair share,
+        and what it is short by, valued like an excess, makes up for its higher cost.
+        """
 
     def by_hash(self, family: int, tolerance_ms: float) -> int:
         """The rendezvous choice among the slots that are nearly as cheap as the cheapest.

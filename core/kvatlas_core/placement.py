@@ -126,6 +126,8 @@ class Policy:
                 if extra_ms * tokens_per_ms <= _SESSION_MARGIN + unseen_tokens:
                     return node.slot, "its session is there, and moving would save too little"
         elif demand.opens_conversation and request.keys:
+            if cached_tokens and (slot := survey.underused()) != cheapest:
+                return slot, "its cache is underused, so it gets a copy of the shared prefix"
             # What everyone shares says nothing of a prompt's family; the next key does.
             position = min(cached_tokens // demand.grain, len(request.keys) // KEY_BYTES - 1)
             slot = survey.by_hash(key_at(request.keys, position), _HASH_MARGIN / tokens_per_ms)

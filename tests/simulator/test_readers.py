@@ -1,0 +1,112 @@
+import bz2
+import gzip
+import json
+import lzma
+
+import pytest
+
+from kvatlas import SetupError
+from kvatlas_sim.cache import pooled_hit_rate
+from kvatlas_sim.readers import read_trace
+
+
+def mooncake(timestamp, tokens, ids):
+    return {"timestamp": timestamp, "input_length": tokens, "output_length": 5, "hash_ids": ids}
+
+
+def turn(t, ids):
+    return {"t": t, "type": "n", "in": 64 * len(ids) + 1, "out": 5, "hash_ids": ids}
+
+
+def lines(rows):
+    return "".join(json.dumps(row) + "\n" for row in rows)
+
+
+ROWS = [
+    mooncake(1000, 1100, [0, 1, 2]),
+    mooncake(1500, 1600, [0, 1, 3, 4]),
+    mooncake(3000, 1100, [0, 1, 2]),
+]
+TEXT = lines(ROWS)
+
+
+@pytest.fixture
+def read(tmp_path):
+    def read(content, **options):
+        path = tmp_path / "trace"
+        path.write_bytes(content.encode() if isinstance(content, str) else content)
+        return read_trace(path, **options)
+
+    return read
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        TEXT,
+        "\ufeff" + TEXT.replace("\n", "\r\n\r\n  \r\n"),
+        TEXT.replace("\n", "\r").rstrip(),
+        TEXT.encode("utf-16"),
+        lines(reversed(ROWS)),
+        gzip.compress(TEXT.encode("utf-8-sig"), mtime=0),
+        lzma.compress(TEXT.encode()),
+        bz2.compress(TEXT.encode()),
+    ],
+    ids=["plain", "windows", "cr", "utf-16", "unsorted", "gzip", "xz", "bzip2"],
+)
+def test_a_trace_reads_the_same_however_it_was_saved(read, content):
+    trace = read(content)
+    assert [(job.time_s, job.tokens) for job in trace.jobs] == [(0, 1100), (0.5, 1600), (2, 1100)]
+    assert pooled_hit_rate(trace, 10**9) == 2 * 1024 / 3800
+
+
+def test_the_block_size_is_inferred_or_given(read):
+    text = lines([mooncake(0, 100, [*range(7)]), mooncake(1, 160, [*range(10)])])
+    assert (read(text).block_size, read(text, block_size=10).block_size) == (16, 10)
+
+
+def test_an_id_matches_only_after_the_same_ids(read):
+    trace = read(lines([mooncake(0, 1025, [1, -5, 9]), mooncake(1, 1025, [2, -5, 9])]))
+    assert pooled_hit_rate(trace, 10**9) == 0
+
+
+def test_conversations_keep_their_ids_apart_and_nest_their_subagents(read):
+    subagent = {"t": 10, "type": "subagent", "requests": [turn(0, [7]), turn(4, [7, 8])]}
+    conversation = {"block_size": 64, "requests": [turn(0, [1, 2]), subagent, turn(20, [1, 2, 3])]}
+    assert [job.time_s for job in read(lines([conversation])).jobs] == pytest.approx(
+        [0, 10, 14, 20]
+    )
+    twice = read(lines([conversation] * 2))
+    assert len({job.time_s for job in twice.jobs}) == 8
+    assert pooled_hit_rate(twice, 10**9) == 3 * 64 / (8 * 64 + 4)
+
+
+@pytest.mark.parametrize("row", [list, lambda ids: {"tokens": ids}, lambda ids: {"prompt": ids}])
+def test_token_ids_match_by_whole_grains(read, row):
+    trace = read(lines([row([*range(50)]), row([*range(40), *range(100, 110)])]))
+    assert (trace.block_size, pooled_hit_rate(trace, 10**9)) == (16, 0.32)
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (TEXT + "\n{broken\n", "line 5: expected one JSON row a line"),
+        (TEXT + '{"timestamp": 1}', "line 4: .*`input_length`"),
+        (TEXT + lines([mooncake(-1, 10, [0])]), "line 4: .*timestamp"),
+        (TEXT + lines([mooncake("nan", 10, [0])]), "line 4: .*timestamp"),
+        (TEXT + lines([mooncake(1, 10, [0, 1, 2])]), "line 4: 3 hash_ids are too many"),
+        (lines([{"tokens": [1]}, {"tokens": [1, -2]}]), "line 2: token 1 is -2"),
+        (lines([{"tokens": [1]}, {"tokens": [1], "timestamp": 5}]), "line 2: either every row"),
+        (lines([{"requests": [{"t": 3}]}]), "line 1: the request at t=3 needs"),
+        (lines([{"requests": []}, {"requests": [], "block_size": 8}]), "line 2: block_size is 8"),
+        (lines([{"prompt": "hello"}]), "line 1: expected an object with"),
+        ("[" * 100_000, "line 1: expected one JSON row a line"),
+        ("\n\n", "holds no requests"),
+        (gzip.compress(TEXT.encode())[:-20], "cannot read .*ended before"),
+        (lzma.compress(TEXT.encode())[:30] + b"x" * 99, "cannot read"),
+    ],
+    ids=lambda value: value[:40] if isinstance(value, str) else "bytes",
+)
+def test_bad_input_is_named(read, content, message):
+    with pytest.raises(SetupError, match=message):
+        read(content)

@@ -1,0 +1,97 @@
+import random
+from dataclasses import replace
+
+import pytest
+
+from kvatlas_sim.cache import pooled_hit_rate
+from kvatlas_sim.capacity import highest_speedup
+from kvatlas_sim.replay import Setup, replay
+from kvatlas_sim.routers import OURS, POLICIES
+from kvatlas_sim.scheduler import Hardware
+from kvatlas_sim.trace import Row, build_trace
+from kvatlas_sim.workloads import WORKLOADS, generate
+
+# A step takes 10 ms, and 1 ms more for each 10 tokens that it prefills or 100 that it reloads.
+ROUND = Hardware(
+    cache_tokens=10_000,
+    prefill_tokens_per_s=10_000,
+    reload_tokens_per_s=100_000,
+    step_s=0.01,
+    context_s_per_token=0,
+    chunk_tokens=1_000,
+)
+
+
+def run(*requests, policy=OURS, nodes=1, speeds=(1.0,), **hardware):
+    """Each request is (time, name of its text, tokens, output tokens)."""
+    rows = [
+        Row(time_s, random.Random(text).randbytes(tokens // 100 * 8), tokens, output)
+        for time_s, text, tokens, output in requests
+    ]
+    return replay(build_trace(100, rows), Setup(nodes, replace(ROUND, **hardware), speeds), policy)
+
+
+def test_a_long_prompt_is_prefilled_in_chunks_at_the_nodes_speed():
+    assert run((0, "a", 2_500, 1)).ttft_mean_s == pytest.approx(0.28)
+    assert run((0, "a", 2_500, 1), speeds=(2,)).ttft_mean_s == pytest.approx(0.14)
+
+
+def test_a_repeated_prompt_recomputes_only_its_last_block():
+    result = run((0, "a", 1_000, 1), (5, "a", 1_000, 1))
+    assert (result.hit_rate, result.ttft_p50_s) == pytest.approx((0.45, 0.02))
+
+
+def test_an_arrival_waits_for_one_decode_step_and_then_stalls_the_decoder():
+    result = run((0, "a", 100, 101), (0.523, "b", 500, 1))
+    assert result.ttft_p99_s == pytest.approx(0.007 + 0.06)
+    assert result.itl_mean_s == pytest.approx((1 + 0.05) / 100)
+
+
+def test_a_request_waits_until_pinned_blocks_come_free():
+    result = run((0, "a", 1_000, 101), (0.2, "b", 1_000, 1), cache_tokens=2_000)
+    assert result.ttft_p99_s == pytest.approx(1.11 - 0.2 + 0.11)
+
+
+def test_the_cpu_tier_reloads_what_the_gpu_evicted():
+    requests = (0, "a", 1_001, 1), (1, "b", 1_901, 1), (2, "a", 1_001, 1)
+    assert run(*requests, cache_tokens=1_902).hit_rate == 0
+    tiered = run(*requests, cache_tokens=1_902, cpu_cache_tokens=5_000)
+    assert tiered.hit_rate == 1_000 / 3_903
+    assert tiered.ttft_mean_s == pytest.approx((0.1201 + 0.2101 + 0.0201) / 3)
+
+
+@pytest.mark.parametrize("policy", ["dynamo", "dynamo-s100", "llm-d", "sglang", "lmetric"])
+def test_a_cache_aware_baseline_finds_a_cached_prompt_and_spreads_cold_ones(policy):
+    requests = [(time_s, text, 1_001, 5) for time_s in (0, 9) for text in "abcd"]
+    result = run(*requests, policy=policy, nodes=4)
+    assert (result.hit_rate, result.busiest_node_share) == (4_000 / 8_008, 0.25)
+
+
+def test_late_events_cost_hits():
+    trace = generate("families", requests=600)
+    prompt, late = (replay(trace, Setup(event_delay_s=s), OURS).hit_rate for s in (0, 60))
+    assert late < prompt
+
+
+@pytest.mark.parametrize("workload", WORKLOADS)
+def test_placement_comes_near_one_pooled_cache_and_repeats_exactly(workload):
+    trace, setup = generate(workload, requests=800), Setup(4, Hardware(200_000))
+    ours, blind = (replay(trace, setup, policy) for policy in (OURS, "round-robin"))
+    assert ours.hit_rate > 0.9 * pooled_hit_rate(trace, 800_000) > blind.hit_rate
+    assert ours.ttft_mean_s < blind.ttft_mean_s
+    assert replay(trace, setup, OURS) == ours
+
+
+@pytest.mark.parametrize("policy", POLICIES)
+def test_empty_prompts_and_replies_are_served(policy):
+    assert run((0, "a", 0, 0), (0, "a", 1, 0), policy=policy, nodes=2).ttft_p99_s < 0.03
+
+
+@pytest.mark.parametrize("limit", [0.03, 1.0, 77.0])
+def test_the_capacity_search_comes_within_one_percent(limit):
+    assert limit / 1.01 <= highest_speedup(lambda speedup: speedup <= limit) <= limit
+
+
+def test_the_capacity_search_ends_when_nothing_or_everything_holds():
+    assert highest_speedup(lambda _: False) == 0
+    assert highest_speedup(lambda _: True) > 1_000
