@@ -14,7 +14,6 @@ from grpc_reflection.v1alpha import reflection
 
 from kvatlas import SetupError
 from kvatlas._channels import MAX_MESSAGE_BYTES, split_address
-from kvatlas_proto.v1 import status_pb2_grpc
 from kvatlas_server.access import server_credentials
 from kvatlas_server.admin_service import AdminService
 from kvatlas_server.calls import Context, Service
@@ -29,7 +28,7 @@ SERVICES: dict[str, type[Service]] = {
     "kvatlas.v1.Admin": AdminService,
     "kvatlas.v1.Peer": PeerService,
     "kvatlas.v1.Router": RouterService,
-    "kvatlas.v1.Status": (StatusService, status_pb2_grpc.add_StatusServicer_to_server),
+    "kvatlas.v1.Status": StatusService,
     "kvatlas.v1.Uplink": UplinkService,
 }
 _OPTIONS = (
