@@ -19,6 +19,7 @@ class Stage:
     def __init__(self, processes, secrets):
         self._processes = processes
         self._secrets = secrets
+        self._started = []
         self.addresses = defaultdict(free_address)  # by host and port
 
     def url(self, host, port, path):
@@ -29,16 +30,21 @@ class Stage:
 
     def start(self, program):
         arguments, env = self._install(program)
-        return self._processes.kvatlas(*arguments, env=env)
+        self._started.append(self._processes.kvatlas(*arguments, env=env))
+        return self._started[-1]
 
     def start_etcd(self):
         """The Compose file's, which demands a certificate."""
         (executable, *arguments), _ = self._install(compose_program("etcd"))
-        return self._processes.program(tool(executable), *arguments)
+        self._started.append(self._processes.program(tool(executable), *arguments))
 
     def wait_for(self, host, port, path):
-        url = self.url(host, port, path)
-        wait_until(lambda: fetch(url)[0] == 200, timeout=60, retry_on=URLError)
+        def answers():
+            for process in self._started:
+                assert process.popen.poll() is None, process.log[-2000:]
+            return fetch(self.url(host, port, path))[0] == 200
+
+        wait_until(answers, timeout=60, retry_on=URLError)
 
     def _install(self, program):
         for path, source in program.files.items():
