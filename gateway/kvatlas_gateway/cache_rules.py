@@ -83,6 +83,8 @@ def question_of(call: Call) -> Question | None:
     body = call.body
     if call.path != CHAT or body.get("tools") or body.get("functions"):
         return None
+    if body.get("echo") or body.get("return_token_ids") or not call.reads_prefix_cache:
+        return None  # the response would quote the other question
     *opening, last = body["messages"]
     if last.get("role") != "user":
         return None

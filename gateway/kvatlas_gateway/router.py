@@ -138,11 +138,9 @@ async def _stream(
 ) -> None:
     # An engine sends its headers before prefill, so only a chunk marks the first token.
     async for received in response.content.iter_any():
-        events = reader.feed(received)
-        if reader.started:
-            placement.first_token()  # repeats are ignored
-        if events:
+        if events := reader.feed(received):
             await relay(answer, events)
+            placement.first_token()  # repeats are ignored
         if reader.error:
             raise reader.error
     if not (reader.started and reader.done):

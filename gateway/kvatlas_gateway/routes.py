@@ -17,6 +17,7 @@ from kvatlas_gateway.errors import ApiError
 from kvatlas_gateway.layers import Layers
 from kvatlas_gateway.metrics import Metrics
 from kvatlas_gateway.tenants import Tenants
+from kvatlas_gateway.tracing import traced
 
 # No other header goes upstream: not the caller's key, and not a rank of the caller's choosing.
 _PASSED_ON = ("traceparent", "tracestate", "X-Request-Id")
@@ -81,7 +82,8 @@ class Routes:
         try:
             call = await self._read_call(request)
             pool = call.pool
-            response = await self._answer(request, call, stream)
+            with traced(call):
+                response = await self._answer(request, call, stream)
             status = 200
             return response
         except (ApiError, web.HTTPException, RecursionError) as failure:

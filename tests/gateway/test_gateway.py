@@ -8,7 +8,7 @@ import pytest
 from kvatlas import SetupError
 from kvatlas_gateway.config import GatewayConfig, SemanticConfig
 from kvatlas_gateway.layers import Semantic
-from tests.gateway.rig import Caller, Gateway, new_text, seen_by
+from tests.gateway.rig import Caller, Gateway, new_text, seen_by, user
 from tests.support.engines import Fleet, fetch
 from tests.support.processes import free_address, run_kvatlas, wait_until
 
@@ -65,6 +65,34 @@ def test_a_crash_ends_its_stream_with_an_error_and_the_next_request_goes_elsewhe
             list(stream)
         assert gateway.metric("cache_bytes") == 0
         assert gateway.chat(text)[0]["x-kvatlas-node"] != crashed
+
+
+def test_a_new_node_is_warmed_before_its_first_request(processes):
+    with Fleet(processes, 1) as fleet, Gateway(fleet) as gateway:
+        system = [{"role": "system", "content": new_text(2000)}]
+        for _ in range(8):
+            gateway.chat(system + user(new_text(5)))
+        newcomer = fleet.add_engine()
+        wait_until(lambda: gateway.chat(system + user(new_text(5))) and newcomer.completions)
+        wait_until(lambda: gateway.metric("prestages_total", result="sent"))
+        tokens = newcomer.post("/tokenize", {"messages": system})["tokens"]
+        assert newcomer.completions[0].body["max_tokens"] == 1
+        assert newcomer.prefill(tokens) > 1900
+
+
+def test_its_span_lies_between_the_callers_and_the_engines(fleet, processes):
+    caller, text = Caller(free_address()), new_text()
+    flags = ["--server", fleet.server.address, "--listen", caller.address]
+    process = processes.kvatlas("gateway", *flags, env={"OTEL_TRACES_EXPORTER": "console"})
+    caller.wait_until_ready()
+    trace_id, span_id = "1" * 32, "2" * 16
+    caller.chat(text, headers={"traceparent": f"00-{trace_id}-{span_id}-01"})
+    assert process.stop() == 0
+
+    _, their_trace, parent, _ = seen_by(fleet, text)[0].headers["traceparent"].split("-")
+    assert (their_trace, parent != span_id) == (trace_id, True)
+    assert f'"span_id": "0x{parent}"' in process.log
+    assert f'"parent_id": "0x{span_id}"' in process.log
 
 
 def test_it_starts_before_any_server_and_says_why_it_is_not_ready(processes):

@@ -67,13 +67,14 @@ def test_a_stream_says_the_same_and_hides_the_usage_that_only_the_gateway_asked_
 
 
 @pytest.mark.parametrize("prompt", [new_text(), list(range(700, 800))], ids=["text", "tokens"])
+@pytest.mark.filterwarnings("ignore:deprecated")  # the route is, in the `openai` package
 def test_text_completions_are_placed_by_their_tokens(fleet, gateway, prompt):
-    create = gateway.openai.completions.with_raw_response.create
-    whole = create(model="sim", prompt=prompt, temperature=0).parse()
+    request = {"model": "sim", "prompt": prompt, "temperature": 0}
+    whole = json.loads(fetch(f"{gateway.url}/v1/completions", request)[1])
     fleet.settle()
-    again = create(model="sim", prompt=prompt, temperature=0, stream=True)
-    assert "".join(chunk.choices[0].text for chunk in again.parse()) == whole.choices[0].text
-    assert again.headers["x-kvatlas-cached-tokens"] == "96"
+    again = gateway.openai.completions.create(**request, stream=True)
+    assert "".join(chunk.choices[0].text for chunk in again) == whole["choices"][0]["text"]
+    assert again.response.headers["x-kvatlas-cached-tokens"] == "96"
 
 
 def test_unknown_fields_and_trace_context_go_upstream_but_other_headers_do_not(fleet, gateway):
