@@ -19,6 +19,7 @@ cdef struct Quote:
     double free_tokens
     double capacity_tokens
     double stored_tokens
+    double size
 
 cdef struct Terms:
     double now_ms
@@ -61,7 +62,7 @@ cdef class Quotes:
         (
             row.tag, row.waiting_ms, row.ready_at_ms, row.prefill_ms_per_token,
             row.step_ms_per_token, row.decode_ms, row.crowding_ms_per_token,
-            row.free_tokens, row.capacity_tokens, row.stored_tokens,
+            row.free_tokens, row.capacity_tokens, row.stored_tokens, row.size,
         ) = quote
 
 
@@ -73,7 +74,7 @@ cdef class Survey:
     cdef const double[::1] network
     cdef Terms terms
     cdef Py_ssize_t slots
-    cdef double fair_fill  # tokens stored for each of capacity, over the nearest slots
+    cdef double fair_fill  # tokens stored for each unit of size, over the nearest slots
     cdef double* totals
     cdef Py_ssize_t best
 
@@ -155,7 +156,7 @@ cdef class Survey:
         cdef Quote* quote
         for slot in range(self.slots):
             quote = self.quotes.rows + slot
-            fair = self.fair_fill * quote.capacity_tokens - self.terms.pressure_slack
+            fair = self.fair_fill * quote.size - self.terms.pressure_slack
             if not among[slot] or 2 * quote.stored_tokens >= fair:
                 continue
             total = self.totals[slot] - self.pressure_ms(quote, fair - quote.stored_tokens)
@@ -166,15 +167,15 @@ cdef class Survey:
 
     cdef void find_fair_fill(self) noexcept:
         cdef const uint8_t* among = self.among
-        cdef double stored = 0, capacity = 1, nearest = INFINITY
+        cdef double stored = 0, size = 1, nearest = INFINITY
         cdef Py_ssize_t slot
         for slot in range(self.slots if self.terms.pressure_ms_per_token else 0):
             if among[slot] and self.network[slot] <= nearest:
                 if self.network[slot] < nearest:
-                    stored, capacity, nearest = 0, 0, self.network[slot]
+                    stored, size, nearest = 0, 0, self.network[slot]
                 stored += self.quotes.rows[slot].stored_tokens
-                capacity += self.quotes.rows[slot].capacity_tokens
-        self.fair_fill = stored / capacity
+                size += self.quotes.rows[slot].size
+        self.fair_fill = stored / size
 
     cdef void find_totals(self) noexcept:
         cdef const uint8_t* among = self.among
@@ -197,7 +198,7 @@ cdef class Survey:
 
     cdef inline double excess(self, Py_ssize_t slot) noexcept:
         cdef Quote* quote = self.quotes.rows + slot
-        cdef double bound = self.terms.pressure_bound * self.fair_fill * quote.capacity_tokens
+        cdef double bound = self.terms.pressure_bound * self.fair_fill * quote.size
         return max(quote.stored_tokens - bound - self.terms.pressure_slack, 0.0)
 
     cdef inline double pressure_ms(self, Quote* quote, double tokens) noexcept:

@@ -95,6 +95,7 @@ def quote(load: NodeLoad) -> tuple[float, ...]:
         free,
         capacity,
         load.stored_tokens,
+        capacity * load.prefill_tokens_per_ms,
     )
 
 

@@ -75,6 +75,7 @@ class Quotes:
         decode_ms
         crowding_ms_per_token
         free_tokens, capacity_tokens, stored_tokens
+        size                   in any unit; its fair share of the stored tokens goes by this
         """
 
 class Survey:
@@ -89,7 +90,7 @@ class Survey:
     recompute  new x price + pressure x excess x (1 + growth x excess / capacity),
                where `excess` is what it stored beyond (bound x its fair share + slack)
 
-    Fair shares go by capacity, and by what the slots nearest on the network stored.
+    Fair shares are of what the slots nearest on the network stored.
     A slot that only decodes waits for room alone, and receives `new` at the CPU tier's rate.
     """
 
