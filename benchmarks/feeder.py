@@ -20,7 +20,8 @@ from kvatlas_core.keys import KEY_BYTES, fold
 from kvatlas_proto.v1.uplink_pb2 import NodeInfo, NodeUpdate, SyncRequest
 from kvatlas_proto.v1.uplink_pb2_grpc import UplinkStub
 
-CHUNK_KEYS = 16_384
+CHUNK_KEYS = 16_384  # these two are as in the agent
+_REQUEST_CHUNKS = 3
 _HEARTBEAT_S = 1.0
 _SETTLE_S = 120
 
@@ -29,7 +30,7 @@ _SETTLE_S = 120
 class _Node:
     info: NodeInfo
     digest: int
-    sequence: int = 1
+    sequence: int = 1  # 0 for a node without keys
 
 
 class Feeder:
@@ -50,17 +51,28 @@ class Feeder:
         threading.Thread(target=self._beat, daemon=True).start()
 
     def add(self, node, keys=b"", **info):
-        """Introduce a node and send its distinct keys as a snapshot. `info` fills its NodeInfo."""
+        """Send a node's distinct keys as a snapshot. `info` fills its NodeInfo."""
         described = NodeInfo(**{"groups": [{"stride": 1}]} | info)
         size = CHUNK_KEYS * KEY_BYTES
         with self._lock:
+            known = node in self._nodes
             self._nodes[node] = _Node(described, fold(keys))
-            self._hello(node)
+            if not known:
+                self._hello(node)
+            updates = []
             for start in range(0, len(keys) or 1, size):
                 chunk = {"sequence": 1, "changes": [{"added": keys[start : start + size]}]}
                 chunk |= {"first": start == 0}
                 chunk |= {"last": True, "info": described} if start + size >= len(keys) else {}
-                self._send(node, snapshot=chunk)
+                updates.append(NodeUpdate(node=node, epoch=1, snapshot=chunk))
+            for start in range(0, len(updates), _REQUEST_CHUNKS):
+                self._outbox.put(SyncRequest(updates=updates[start : start + _REQUEST_CHUNKS]))
+
+    def add_without_keys(self, node):
+        """Introduce a node to its pool's home, whose keys other members hold."""
+        with self._lock:
+            self._nodes[node] = _Node(NodeInfo(groups=[{"stride": 1}]), digest=0, sequence=0)
+            self._hello(node)
 
     def change(self, node, added=b"", removed=b""):
         """Send one delta. The node must lack what is added, and have what is removed."""
@@ -107,7 +119,9 @@ class Feeder:
         state = self._nodes[node]
         hello = {"model": self._model, "agent_id": self._agent_id, "info": state.info}
         self._hellos += 1
-        self._send(node, hello=hello | {"sequence": state.sequence})
+        self._send(
+            node, hello=hello | {"sequence": state.sequence, "without_keys": not state.sequence}
+        )
 
     def _send(self, node, **update):
         self._outbox.put(SyncRequest(updates=[NodeUpdate(node=node, epoch=1, **update)]))

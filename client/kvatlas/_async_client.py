@@ -92,6 +92,8 @@ class AsyncClient(Routing):
         for link, wait_s in attempts:
             if not link:
                 await asyncio.sleep(wait_s)
-            elif answer := attempts.judge(link, await mailbox.ask(link, query, wait_s)):
+            elif answer := attempts.judge(
+                link, await mailbox.ask(link, query, wait_s, attempts.deadline)
+            ):
                 return answer
         return None

@@ -18,6 +18,7 @@ class Attempts:
         """`hurry` skips servers that are known to be away, for a caller who can do without."""
         self.asked: list[Link] = []
         self.error: KvatlasError | None = None
+        self.deadline = time.monotonic() + timeout_s
         self._directory = directory
         self._model = model
         self._timeout_s = timeout_s
@@ -27,8 +28,7 @@ class Attempts:
 
     def __iter__(self) -> Iterator[tuple[Link | None, float]]:
         """A link to ask and how long to wait for it, or no link and how long to pause."""
-        deadline = time.monotonic() + self._timeout_s
-        patience_s, desperate = PATIENCE_S, False
+        deadline, patience_s, desperate = self.deadline, PATIENCE_S, False
         while True:
             self._late = self._behind = False
             links = self._directory.links_for(self._model)

@@ -58,11 +58,14 @@ def _ask(query: Query, attempts: Attempts) -> Answer | None:
             continue
         inbox: SimpleQueue[Outcome] = SimpleQueue()
         query_id = link.ask(query, inbox.put)
-        try:
-            outcome = inbox.get(timeout=wait_s)
-        except Empty:
+        outcome, more_s = None, wait_s
+        while more_s and outcome is None:
+            try:
+                outcome = inbox.get(timeout=more_s)
+            except Empty:
+                more_s = link.more_time(wait_s, attempts.deadline)
+        if outcome is None:
             link.abandon(query_id)
-            outcome = None
         if answer := attempts.judge(link, outcome):
             return answer
     return None

@@ -66,6 +66,12 @@ class Link:
     def heard_within(self, seconds: float) -> bool:
         return self.error is None and time.monotonic() - self._heard_at < seconds
 
+    def more_time(self, patience_s: float, deadline: float) -> float:
+        """How much longer to wait. A server that answers others is busy, not away, and asking
+        another would only bring it the same query again."""
+        left_s = min(patience_s, deadline - time.monotonic())
+        return left_s if left_s > 0 and self.heard_within(patience_s) else 0.0
+
     def ask(self, query: Query, deliver: Callable[[Outcome], None]) -> int:
         """Queue a query. On a broken link this also brings the next attempt to connect forward."""
         with self._changed:

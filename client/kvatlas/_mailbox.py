@@ -16,10 +16,18 @@ class Mailbox:
         self._arrived: deque[tuple[asyncio.Future[Outcome | None], Outcome]] = deque()
         self._woken = False
 
-    async def ask(self, link: Link, query: Query, wait_s: float) -> Outcome | None:
-        """None if the link does not answer in time."""
+    async def ask(self, link: Link, query: Query, wait_s: float, deadline: float) -> Outcome | None:
+        """None if no answer comes in `wait_s`, or by the deadline from a server that is busy."""
         future: asyncio.Future[Outcome | None] = self.loop.create_future()
-        timer = self.loop.call_later(wait_s, _settle, future, None)
+
+        def time_out() -> None:
+            nonlocal timer
+            if more_s := link.more_time(wait_s, deadline):
+                timer = self.loop.call_later(more_s, time_out)
+            else:
+                _settle(future, None)
+
+        timer = self.loop.call_later(wait_s, time_out)
         query_id = link.ask(query, lambda outcome: self._post(future, outcome))
         outcome = None
         try:

@@ -171,6 +171,8 @@ class Dispatch:
             span.end()
 
     def _failure(self, query: Query, error: KvatlasError) -> Answer:
+        if isinstance(error, NotFoundError) and (causes := self._peers.unreachable()):
+            error = UnavailableError(f"no member that answers holds this pool; {causes[0]}")
         warming_up = time.monotonic() - self._started_at < _WARM_UP_S
         transient = isinstance(error, UnavailableError) or (
             isinstance(error, NotFoundError) and (warming_up or bool(self._peers.links))

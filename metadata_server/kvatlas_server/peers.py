@@ -1,6 +1,7 @@
 """The other members of the cluster. A lone server has none."""
 
 import asyncio
+import time
 from collections.abc import Awaitable, Callable
 from typing import TypeVar
 
@@ -22,6 +23,7 @@ T = TypeVar("T")
 
 # A member that owes a response for this long is passed over, well before its lease runs out.
 PATIENCE_S = 0.25
+_BUSY_S = 0.75  # the longest wait for one that goes on answering other queries
 _PING_S = 0.1
 _MAX_ORDERS = 4096
 
@@ -50,10 +52,15 @@ class Peers:
         link = self.links.get(address)
         return link is not None and link.responsive(PATIENCE_S)
 
+    def unreachable(self) -> list[str]:
+        """Why each member that does not answer does not."""
+        silent = (link for address, link in self.links.items() if not self.responsive(address))
+        return [str(link.error or f"{link.address} does not answer") for link in silent]
+
     async def ask(self, address: str, query: Query, wait_s: float) -> Answer | None:
-        """None if the member is away or too slow."""
-        link = self.links.get(address)
-        outcome = await self._mailbox.ask(link, query, wait_s) if link else None
+        """None if the member is silent for `wait_s`, or far too busy."""
+        link, deadline = self.links.get(address), time.monotonic() + _BUSY_S
+        outcome = await self._mailbox.ask(link, query, wait_s, deadline) if link else None
         return outcome if isinstance(outcome, Answer) else None
 
     async def call(self, address: str, call: Callable[..., Awaitable[T]], timeout_s: float) -> T:

@@ -8,82 +8,16 @@ import subprocess
 import threading
 from collections import Counter
 
-import grpc
 import pytest
 
 from kvatlas import AsyncClient, Client
-from kvatlas_core.shards import HOME_SHARD, Member, owners, preference, shard_of
-from kvatlas_proto.v1 import admin_pb2, peer_pb2, router_pb2
+from kvatlas_core.shards import shard_of
+from kvatlas_proto.v1 import admin_pb2, router_pb2
 from kvatlas_proto.v1.admin_pb2_grpc import AdminStub
-from kvatlas_proto.v1.peer_pb2_grpc import PeerStub
 from kvatlas_proto.v1.router_pb2_grpc import RouterStub
-from tests.support.cluster import Cluster
+from tests.support.cluster import NAMES, SHARDS, ShardedPool, call, own_prompt
 from tests.support.nodes import MODEL, Nodes, cached, prompt
 from tests.support.processes import Processes, run_kvatlas, wait_until
-
-NAMES = [f"node-{number}" for number in range(8)]
-SHARDS = 4
-
-
-def call(server, stub, method, request):
-    with grpc.insecure_channel(server.address) as channel:
-        return getattr(stub(channel), method)(request, timeout=60)
-
-
-def own_prompt(name):
-    return prompt(name, blocks=64)
-
-
-class Rig(Cluster):
-    """Each node holds its own prompt."""
-
-    def __init__(self, processes):
-        super().__init__(processes)
-        self.set_shards(SHARDS)
-        self.nodes = Nodes(processes, ",".join(self.addresses), NAMES)
-        for name in NAMES:
-            self.nodes.store(name, own_prompt(name))
-        self.client = processes.closing(Client(self.addresses, timeout_s=30))
-        self.wait_until_held()
-
-    @property
-    def members(self):
-        return [Member(s.address) for s in self.servers if s.popen.poll() is None]
-
-    @property
-    def home(self):
-        return self.server_at(preference(self.members, MODEL, HOME_SHARD)[0])
-
-    def set_shards(self, shards):
-        request = admin_pb2.ConfigurePoolRequest(model=MODEL, settings={"shards": shards})
-        call(self.servers[0], AdminStub, "ConfigurePool", request)
-        self.shards = shards
-
-    def wait_until_held(self):
-        """Until both owners of every shard have all of it, and answers are whole."""
-
-        def holds(server):
-            held = call(server, PeerStub, "Holdings", peer_pb2.HoldingsRequest())
-            current = {
-                holding.status.node
-                for holding in held.nodes
-                if holding.status.HasField("engine_sequence")
-                and holding.status.engine_sequence
-                == self.nodes.engines[holding.status.node].sequence
-            }
-            mine = {n for n in NAMES if server.address in self.owners(shard_of(n, self.shards))}
-            is_home = server.address in self.owners(HOME_SHARD)
-            return mine <= current and (MODEL in held.ready_models or not is_home)
-
-        for member in self.members:
-            wait_until(lambda member=member: holds(self.server_at(member.address)))
-        wait_until(self.is_whole)
-
-    def owners(self, shard):
-        return owners(self.members, MODEL, shard)
-
-    def is_whole(self):
-        return all(cached(self.client, own_prompt(name)).get(name) == 1024 for name in NAMES)
 
 
 class Traffic:
@@ -123,13 +57,13 @@ class Traffic:
 
 @pytest.fixture
 def rig(processes):
-    return Rig(processes)
+    return ShardedPool(processes)
 
 
 @pytest.fixture(scope="module")
 def steady(tmp_path_factory):
     with Processes(tmp_path_factory.mktemp("cluster")) as processes:
-        yield Rig(processes)
+        yield ShardedPool(processes)
         assert not processes.tracebacks()
 
 
@@ -204,9 +138,13 @@ async def test_burst_on_one_prefix_spreads_also_across_the_kill_of_the_home(rig)
         assert set(load) == set(NAMES)
         assert max(load.values()) <= 0.6 * 480
 
-        async with asyncio.timeout(20):
-            while {node.node: node.bookings for node in await atlas.nodes(MODEL)} != load:
-                (await atlas.place(MODEL, [1])).finish()
+        for _ in range(200):
+            booked = {node.node: node.bookings for node in await atlas.nodes(MODEL)}
+            if booked == load:
+                break
+            (await atlas.place(MODEL, [1])).finish()  # its answer tells of any new term
+            await asyncio.sleep(0.05)
+        assert booked == load
 
 
 def test_no_call_raises_while_members_freeze_wake_and_die(rig):

@@ -1,6 +1,8 @@
 """Nodes behind one real agent, whose caches a test fills by hand."""
 
 import random
+import tempfile
+from pathlib import Path
 
 from kvatlas import KvatlasError
 from tests.support.processes import wait_until
@@ -20,7 +22,7 @@ def cached(client, tokens, **options):
     return {node: found.cached_tokens for node, found in overlaps.items() if found.cached_tokens}
 
 
-def _hashes(tokens, namespace):
+def block_hashes(tokens, namespace=""):
     hashes = [len(namespace)]
     for start in range(0, len(tokens) - 15, 16):
         hashes.append(hash((hashes[-1], *tokens[start : start + 16])))
@@ -30,11 +32,12 @@ def _hashes(tokens, namespace):
 class Nodes:
     def __init__(self, processes, servers, names, *flags, env=None):
         self.engines = {name: Publisher() for name in names}
+        self.data_dir = Path(tempfile.mkdtemp(prefix="agent-", dir=processes.folder))
         processes.closing(self)
         sockets = [f for name, e in self.engines.items() for f in ("--node", name, *e.flags)]
         self.agent = processes.kvatlas(
             *("agent", "--server", servers, "--model", MODEL, *sockets),
-            *("--data-dir", processes.folder / f"agent-{names[0]}", *flags),
+            *("--data-dir", self.data_dir, *flags),
             env=env,
         )
         for engine in self.engines.values():
@@ -42,13 +45,13 @@ class Nodes:
             engine.send()
 
     def store(self, node, tokens, lora=None, **fields):
-        hashes = _hashes(tokens, lora or "")
+        hashes = block_hashes(tokens, lora or "")
         if lora:
             fields |= {"lora_name": lora, "extra_keys": [[lora]] * len(hashes)}
         self.engines[node].send(stored(hashes, tokens[: len(hashes) * 16], **fields))
 
     def evict(self, node, tokens, keep_blocks=0):
-        self.engines[node].send(removed(_hashes(tokens, "")[keep_blocks:]))
+        self.engines[node].send(removed(block_hashes(tokens)[keep_blocks:]))
 
     def settle(self, client):
         """Wait until answers reflect every batch that was sent."""

@@ -115,8 +115,10 @@ class Server(Process):
 class Processes:
     """Starts processes with their files under one folder, and ends them all on leaving."""
 
-    def __init__(self, folder):
+    def __init__(self, folder, quiet=False):
+        """With `quiet`, logs are shown only after an error."""
         self.folder = folder
+        self._quiet = quiet
         self._started = []
         self._resources = []
 
@@ -146,9 +148,10 @@ class Processes:
     def __enter__(self):
         return self
 
-    def __exit__(self, *_):
+    def __exit__(self, error, *_):
         for process in reversed(self._started):
             process.kill()
-            print(f"--- {' '.join(process.command)}\n{process.log[-4000:]}")
+            if error or not self._quiet:
+                print(f"--- {' '.join(process.command)}\n{process.log[-4000:]}")
         for resource in reversed(self._resources):
             resource.close()
