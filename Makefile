@@ -9,13 +9,16 @@ GENERATOR := grpcio-tools==1.66.2
 PROTOC = .venv-proto/bin/python -m grpc_tools.protoc -I proto proto/kvatlas_proto/v1/*.proto \
 	--python_out=$(1) --pyi_out=$(1) --grpc_python_out=$(1)
 
+# Tests start hundreds of processes, each of which would compile every module again.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: demo test test-slow lint proto check-proto clean
 
 demo: $(VENV)/.installed
 	$(BIN)/kvatlas demo
 
 test: $(VENV)/.dev
-	$(BIN)/pytest -n 2
+	$(BIN)/pytest -n 3 --dist loadfile
 
 test-slow: $(VENV)/.dev
 	$(BIN)/pytest -m slow

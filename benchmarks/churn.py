@@ -1,4 +1,4 @@
-"""Memory and disk of an agent and a server while prompts that never return fill and leave caches."""
+"""Memory and disk of an agent and a server while one-off prompts fill and leave the caches."""
 
 import argparse
 import itertools
