@@ -15,6 +15,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+from kvatlas import Client
 from tests.support.engines import Fleet, fetch, free_endpoint
 from tests.support.processes import Processes, free_address, free_port, wait_until
 
@@ -146,9 +147,16 @@ def prestaging():
         print(f"| {name} | {times} ms | {', '.join(f'{share:.0%}' for _, share in runs)} |")
 
 
+def place_ms(atlas, tokens):
+    """The part of the overhead that any router pays."""
+    start = time.perf_counter()
+    with atlas.place("sim", tokens, fallbacks=2):
+        return (time.perf_counter() - start) * 1000
+
+
 def overhead():
     print("One request at a time, 1,000 of each, straight and through the gateway in turn; p50")
-    print("| Request | Straight | /tokenize | Gateway | Added, apart from tokenizing |")
+    print("| Request | Straight | /tokenize | Gateway | Added, apart from tokenizing | place() |")
     chance = random.Random(1)
     system, tokens = words(chance, 2000), [chance.randrange(50_000) for _ in range(2000)]
     ids = {"model": "sim", "prompt": tokens, "max_tokens": 1}
@@ -162,6 +170,7 @@ def overhead():
         running() as processes,
         connect(start_engine(processes, server := processes.server())) as engine,
         connect(start_gateway(processes, server)) as gateway,
+        Client(server.address) as atlas,
     ):
         for name, (path, content) in cases.items():
             rounds = [
@@ -169,11 +178,13 @@ def overhead():
                     post(engine, path, content)[2],
                     post(engine, "/tokenize", content)[2] if path == CHAT else 0,
                     post(gateway, path, content)[2],
+                    place_ms(atlas, tokens),
                 )
                 for _ in range(1000)
             ]
-            straight, tokenize, through = map(statistics.median, zip(*rounds, strict=True))
-            figures = (straight, tokenize, through, through - straight - tokenize)
+            medians = map(statistics.median, zip(*rounds, strict=True))
+            straight, tokenize, through, placing = medians
+            figures = (straight, tokenize, through, through - straight - tokenize, placing)
             print(f"| {name} | {' | '.join(f'{ms:.2f} ms' for ms in figures)} |")
 
 

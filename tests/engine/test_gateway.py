@@ -65,6 +65,7 @@ def test_a_real_stream_is_stored_and_equals_the_engines_whole_answer(gateway):
     assert stored.usage.total_tokens == fresh.usage.total_tokens
 
 
+@pytest.mark.filterwarnings("ignore:deprecated")  # the route is, in the `openai` package
 def test_text_completions_and_the_engines_errors(real_fleet, gateway):
     client = gateway.openai.with_options(api_key=KEY)
     request = {"model": real_fleet.model, "prompt": "One, two, three,", "temperature": 0}
