@@ -7,7 +7,7 @@ from collections import Counter
 from typing import Annotated
 
 from google.protobuf.json_format import MessageToJson
-from typer import Argument, Option
+from typer import Option
 
 from kvatlas import NotFoundError, UnavailableError
 from kvatlas_cli.admin import call, print_json, print_table, printable, some_of
@@ -27,8 +27,8 @@ app = new_app()
 @with_connection
 def status(
     connection: Connection,
-    model: Annotated[str, Argument(help="Only this pool.", show_default=False)] = "",
     *,
+    model: Annotated[str, Option(help="Only this pool.")] = "",
     watch: Annotated[bool, Option("--watch", help="Show it again every 2 seconds.")] = False,
     as_json: Json = False,
 ) -> None:

@@ -63,8 +63,15 @@ class Accounts:
     def __len__(self) -> int:
         return len(self._open)
 
-    def open(self, request: Request, match: Match, placement: Placement, sketch: int = 0) -> None:
-        """Call it once the request is booked, with the match that it was placed by."""
+    def open(
+        self,
+        request: Request,
+        match: Match,
+        placement: Placement,
+        sketch: int,
+        earlier: Entry | None,
+    ) -> None:
+        """Call it once the request is booked. `earlier` is its taken entry, if this is a retry."""
         fleet, tally, sightings = self._fleet, self._tally, self._sightings
         grain, version, best = fleet.grain, request.version, placement.reused_grains
         node, expected = placement.chosen.node, placement.chosen.cached_tokens
@@ -83,6 +90,10 @@ class Accounts:
             entry.invalidated = arrival <= max(marks.get("", 0), marks.get(request.lora, 0))
             entry.distance = distance * grain
         self._open[request.booking_id] = entry
+        if earlier:  # It has been counted, and has not been seen before just because it saw itself.
+            entry.seen = min(entry.seen, earlier.seen)
+            entry.invalidated, entry.distance = earlier.invalidated, earlier.distance
+            return
         if sketch and sightings.see_sketch(sketch) and max(seen, best) * grain < SKETCH_START:
             tally.diverged += 1
         tally.placements += 1
@@ -93,12 +104,6 @@ class Accounts:
     def take(self, booking_id: str) -> Entry | None:
         """Remove an entry without counting it, because its request is being placed anew."""
         return self._open.pop(booking_id, None)
-
-    def repeat(self, booking_id: str, earlier: Entry) -> None:
-        """A request that was placed twice has not thereby been seen before."""
-        entry = self._open[booking_id]
-        entry.seen = min(entry.seen, earlier.seen)
-        entry.invalidated, entry.distance = earlier.invalidated, earlier.distance
 
     def move(self, booking_id: str, entry: Entry, node: Node, expected_tokens: int) -> None:
         """Put a taken entry back, on the node that its router went on to."""

@@ -45,9 +45,7 @@ class Desk:
             message = f"no node of {pool.model!r} may take this request: {error}"
             raise NoEligibleNodeError(message) from None
         pool.placed_at = now
-        pool.accounts.open(request, match, placement, sketch)
-        if earlier:
-            pool.accounts.repeat(request.booking_id, earlier)
+        pool.accounts.open(request, match, placement, sketch, earlier)
         write_placement(out, placement, costs)
         out.booking_id, out.term = request.booking_id, pool.term
         out.stamp.CopyFrom(self._views.stamp)

@@ -9,7 +9,6 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 from itertools import accumulate
 
-from grpc import StatusCode
 from prometheus_client import ProcessCollector, generate_latest
 from prometheus_client.core import (
     CounterMetricFamily,
@@ -19,14 +18,13 @@ from prometheus_client.core import (
 )
 from prometheus_client.registry import Collector
 
+from kvatlas import KvatlasError
 from kvatlas_core.diagnosis import Kind, capacity_tokens
 from kvatlas_core.misses import Bucket
 from kvatlas_core.node import State as NodeState
 from kvatlas_server.meter import BOUNDS_S
 from kvatlas_server.pools import HeldPool
 from kvatlas_server.state import State
-
-_CODE_NAMES = {code.value[0]: code.name.lower() for code in StatusCode}
 
 
 class _Scrape(Collector):
@@ -75,9 +73,9 @@ def _server(scrape: _Scrape, state: State) -> None:
     scrape.gauge("registry_revision", "The revision obeyed here.", view.registry.revision)
     scrape.gauge("index_bytes", "Memory of the index.", intake.index_bytes)
     scrape.gauge("index_limit_bytes", "Its limit.", state.config.limits.index_bytes)
-    for code, name in _CODE_NAMES.items():
-        if failures := state.dispatch.meter.failures[code]:
-            scrape.counter("query_failures", "Queries that failed.", failures, code=name)
+    for code in dict.fromkeys(error.code for error in KvatlasError.__subclasses__()):
+        failures = state.dispatch.meter.failures[code.value[0]]
+        scrape.counter("query_failures", "Queries that failed.", failures, code=code.name.lower())
 
 
 def _durations(state: State) -> Iterator[Metric]:
@@ -95,7 +93,7 @@ def _traffic(scrape: _Scrape, pool: HeldPool) -> None:
     for bucket in Bucket:
         summary, tokens = "Prompt tokens by what became of them.", total.buckets[bucket]
         scrape.counter(
-            "prompt_tokens", summary, tokens, pool=pool.model, bucket=bucket.name.lower()
+            "prompt_tokens", summary, tokens, model=pool.model, bucket=bucket.name.lower()
         )
     for name, summary, value in (
         ("placements", "Requests placed.", total.placements),
@@ -103,7 +101,7 @@ def _traffic(scrape: _Scrape, pool: HeldPool) -> None:
         ("unpredicted_tokens", "Reported hits beyond the prediction.", total.unpredicted_tokens),
         ("resyncs", "Times that a node's keys were loaded or caught up.", pool.resyncs),
     ):
-        scrape.counter(name, summary, value, pool=pool.model)
+        scrape.counter(name, summary, value, model=pool.model)
 
 
 def _home(scrape: _Scrape, pool: HeldPool) -> None:
@@ -111,10 +109,12 @@ def _home(scrape: _Scrape, pool: HeldPool) -> None:
     nodes, recent = pool.fleet.nodes.values(), pool.accounts.recent()
     states = Counter(node.health.describe()[0] for node in nodes)
     for state in NodeState:
-        scrape.gauge("nodes", "Nodes.", states[state], pool=pool.model, state=state.name.lower())
+        scrape.gauge("nodes", "Nodes.", states[state], model=pool.model, state=state.name.lower())
     raised = {finding.kind for finding in pool.findings(time.monotonic())}
     for kind in Kind:
-        scrape.gauge("warning", "1 while it is raised.", kind in raised, pool=pool.model, kind=kind)
+        scrape.gauge(
+            "warning", "1 while it is raised.", kind in raised, model=pool.model, kind=kind
+        )
     busiest = max(recent.by_node.values(), default=0) / max(recent.placements, 1)
     queued = sum(node.load.queued_tokens for node in nodes)
     for name, summary, value in (
@@ -123,4 +123,4 @@ def _home(scrape: _Scrape, pool: HeldPool) -> None:
         ("capacity_tokens", "The size of the GPU caches in use.", capacity_tokens(pool.fleet)),
         ("busiest_node_ratio", "Its share of the last minute's placements.", busiest),
     ):
-        scrape.gauge(name, summary, value, pool=pool.model)
+        scrape.gauge(name, summary, value, model=pool.model)

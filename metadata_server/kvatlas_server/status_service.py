@@ -40,10 +40,10 @@ async def cluster_status(state: State, model: str = "") -> pb.StatusResponse:
     members = list(state.views.current.members)
     if all(member.address != here for member in members):
         members.append(Member(address=here))
-    asking = asyncio.gather(*(_part(state, member.address, model) for member in members))
-    holdings, parts = await asyncio.gather(state.census.nodes(model), asking)
+    holdings = await state.census.nodes(model)
     if model and not holdings:
         raise unknown_model(model, list(state.intake.pools))
+    parts = await asyncio.gather(*(_part(state, member.address, model) for member in members))
 
     response = pb.StatusResponse(stamp=state.views.stamp)
     for member, part in zip(members, parts, strict=True):

@@ -45,10 +45,17 @@ export function nodes(pool) {
       "div",
       { class: "maps" },
       map(pool, "load", "Requests in flight", whole(mostRequests), (node) => requestsOn(node) / mostRequests),
-      map(pool, "cache", "GPU cache", fullest, fullness),
+      map(pool, "cache", "Tokens cached on the GPU", fullest, fullness),
+    ),
+    el(
+      "p",
+      { class: "legend quiet" },
+      "One square a node; point at it for its name.",
+      [el("i", { class: "fair" }), "incomplete, syncing or draining"],
+      [el("i", { class: "bad" }), "down, stale or silent"],
     ),
     rows([...troubled, ...busiest], pool, share),
-    note("Nodes that are not ready come first, then the busiest. Point at a square for its node."),
+    note("Listed are nodes that are not ready, then the busiest. kvatlas status lists them all."),
   ];
 }
 
@@ -60,7 +67,7 @@ function map(pool, kind, title, most, level) {
     return square(`shade${shade} ${severity(node)}`, { title: `${node.node}: ${stateOf(node)}, ${facts}` });
   });
   const scale = Array.from({ length: SHADES }, (_, shade) => square(`shade${shade}`));
-  const legend = el("span", { class: "legend quiet" }, "0", scale, most, square("fair"), "not ready", square("bad"), "out");
+  const legend = el("span", { class: "legend quiet" }, "0", scale, most);
   return el("figure", { class: kind }, el("figcaption", {}, title, legend), el("div", { class: "map" }, squares));
 }
 

@@ -74,14 +74,14 @@ function figures(pool, recent) {
       : figure("Hit rate, last minute", percent(rate, 1), `${rate < TARGET ? "below" : "meets"} the ${percent(TARGET)} target`, rate < TARGET ? "fair" : "good"),
     figure("Requests, last minute", whole(recent?.placements ?? 0), `${whole(sum(pool.nodes, requestsOn))} in flight`),
     figure("Nodes ready", `${whole(ready)} of ${whole(pool.nodes.length)}`, pool.home ? warnings : "warnings unknown"),
-    figure("Tokens on GPUs", short(sum(pool.nodes, (node) => node.cached_tokens)), capacity ? `of ${short(capacity)}` : "capacity unknown"),
+    figure("Tokens cached on GPUs", short(sum(pool.nodes, (node) => node.cached_tokens)), capacity ? `of ${short(capacity)}` : "capacity unknown"),
   ];
 }
 
 function prefixes(pool) {
   if (!pool.prefixes.length) return note("No prefix has been reused yet.");
   return table(
-    ["Key", ">Tokens", ">Hits", ">Saves, tokens/s", ">Last hit", "Held by"],
+    ["Key", ">Tokens", ">Hits", ">Tokens saved a second, over 5 min", ">Last hit", "Held by"],
     pool.prefixes.map((prefix) => [
       el("code", {}, BigInt(prefix.key).toString(16).padStart(16, "0")),
       whole(prefix.tokens),

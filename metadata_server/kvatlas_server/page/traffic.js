@@ -81,7 +81,7 @@ export function buckets(tally) {
   });
   const reported = Math.min(tally.reported_placements / Math.max(tally.placements, 1), 1);
   const source = reported
-    ? `Engines' own counts for ${percent(reported)} of requests; predictions for any others.`
+    ? `By the engines' own counts, reported so far for ${percent(reported)} of requests.`
     : "As predicted: no router reports its engines' counts.";
   return [el("ul", { class: "buckets" }, rows), note(source)];
 }

@@ -1,0 +1,4 @@
+.PHONY: bench-observability
+
+bench-observability: $(VENV)/.dev
+	$(BIN)/python -m benchmarks.observability
