@@ -70,10 +70,13 @@ def test_a_crash_ends_its_stream_with_an_error_and_the_next_request_goes_elsewhe
 def test_a_new_node_is_warmed_before_its_first_request(processes):
     with Fleet(processes, 1) as fleet, Gateway(fleet) as gateway:
         system = [{"role": "system", "content": new_text(2000)}]
+        staying = {"prompt_cache_key": "a session, which keeps to the first node"}
         for _ in range(8):
-            gateway.chat(system + user(new_text(5)))
+            gateway.chat(system + user(new_text(5)), **staying)
         newcomer = fleet.add_engine()
-        wait_until(lambda: gateway.chat(system + user(new_text(5))) and newcomer.completions)
+        wait_until(
+            lambda: gateway.chat(system + user(new_text(5)), **staying) and newcomer.completions
+        )
         wait_until(lambda: gateway.metric("prestages_total", result="sent"))
         tokens = newcomer.post("/tokenize", {"messages": system})["tokens"]
         assert newcomer.completions[0].body["max_tokens"] == 1
