@@ -1,5 +1,6 @@
 """Turns a caller's arguments into queries. Tokens and salts stop here; only keys go on."""
 
+import itertools
 import math
 import os
 from collections.abc import Iterable, Mapping, Sequence
@@ -17,6 +18,8 @@ class _Array(Protocol):
 
 
 Tokens = Sequence[int] | _Array
+
+_TEXT = str | None
 
 
 class OverlapOptions(TypedDict, total=False):
@@ -38,7 +41,11 @@ class PlaceOptions(OverlapOptions, total=False):
 class Queries:
     def __init__(self, secret: bytes, zone: str | None) -> None:
         self._secret = secret
-        self._zone = zone
+        self._zone = zone or ""
+        # Drawing random bytes for each id would release the GIL, and so break up batches. Workers
+        # that are forked from here share the prefix, so ids also hold the process id.
+        self._id_prefix = os.urandom(8).hex()
+        self._bookings = itertools.count()
 
     def overlap(self, model: str, tokens: Tokens, options: OverlapOptions) -> Query:
         _refuse_unknown(options, OverlapOptions)
@@ -52,27 +59,18 @@ class Queries:
     def place(self, model: str, tokens: Tokens, options: PlaceOptions) -> Query:
         _refuse_unknown(options, PlaceOptions)
         try:
-            request = {
-                "model": model,
-                "booking_id": os.urandom(12).hex(),
-                "zone": self._zone,
-                "version": options.get("version"),
-                "session": options.get("session"),
-                "pair": options.get("pair"),
-                "fallbacks": options.get("fallbacks"),
-                "costs": options.get("costs"),
-                "nodes": _subset(options.get("nodes")),
-                "lease_ms": _lease_ms(options.get("lease_s")),
-            }
-            query = Query(place=request)
-            self._fill_prompt(query.place.prompt, tokens, options)
+            query = Query(place=_choices(options)) if options else Query()
+            request = query.place
+            request.model, request.zone = model, self._zone
+            request.booking_id = f"{self._id_prefix}{os.getpid():x}.{next(self._bookings):x}"
+            self._fill_prompt(request.prompt, tokens, options)
         except (TypeError, ValueError) as error:
             raise _invalid(error, model, options) from None
         return query
 
     def _fill_prompt(self, prompt: Prompt, tokens: Tokens, options: OverlapOptions) -> None:
         lora, salt = options.get("lora"), options.get("salt")
-        if not (isinstance(lora, str | None) and isinstance(salt, str | None)):
+        if not (isinstance(lora, _TEXT) and isinstance(salt, _TEXT)):
             raise TypeError
         packed = pack_tokens(tokens)
         length = len(packed) // TOKEN_BYTES
@@ -82,6 +80,18 @@ class Queries:
         prompt.keys = chain_keys(packed, seed, options.get("media", ()))
         prompt.length, prompt.sketch = length, sketch(packed, seed)
         prompt.lora = lora or ""
+
+
+def _choices(options: PlaceOptions) -> dict[str, object]:
+    return {
+        "version": options.get("version"),
+        "session": options.get("session"),
+        "pair": options.get("pair"),
+        "fallbacks": options.get("fallbacks"),
+        "costs": options.get("costs"),
+        "nodes": _subset(options.get("nodes")),
+        "lease_ms": _lease_ms(options.get("lease_s")),
+    }
 
 
 def _subset(nodes: Iterable[str] | None) -> list[str] | None:
@@ -111,6 +121,6 @@ def _invalid(error: Exception, model: str, options: Mapping[str, object]) -> Inv
     """Protobuf does not say which field had the wrong type, so look for it."""
     texts = {name: options.get(name) for name in ("salt", "lora", "version", "session")}
     for name, text in {"model": model, **texts}.items():
-        if not isinstance(text, str | None):
+        if not isinstance(text, str if name == "model" else _TEXT):
             return InvalidRequestError(f"{name} must be a string, not {type(text).__name__}")
     return InvalidRequestError(str(error))

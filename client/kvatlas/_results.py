@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from enum import StrEnum
+from functools import lru_cache
 
 from kvatlas_proto.v1 import router_pb2, types_pb2
 
@@ -98,11 +99,14 @@ _STATES = {
 _ROLES = {number: name.removeprefix("ROLE_").lower() for name, number in types_pb2.Role.items()}
 
 
+_shared_overlap = lru_cache(maxsize=256)(Overlap)  # most nodes have the same answer
+
+
 def read_overlaps(response: router_pb2.OverlapResponse) -> Overlaps:
     overlaps = Overlaps()
     overlaps.partial = response.partial
     for row in response.nodes:
-        overlaps[row.node] = Overlap(
+        overlaps[row.node] = _shared_overlap(
             cached_tokens=row.cached_tokens,
             gpu_tokens=row.gpu_tokens,
             cpu_tokens=row.cpu_tokens,

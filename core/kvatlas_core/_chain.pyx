@@ -5,6 +5,8 @@ from operator import index
 cimport cython
 from cpython.buffer cimport PyObject_CheckBuffer
 from cpython.bytes cimport PyBytes_AS_STRING, PyBytes_FromStringAndSize
+from cpython.list cimport PyList_GET_ITEM
+from cpython.long cimport PyLong_CheckExact
 from libc.stdint cimport int64_t, uint8_t, uint32_t, uint64_t
 from libc.string cimport memcpy
 
@@ -98,18 +100,18 @@ cdef bytes pack_list(list tokens):
     cdef Py_ssize_t i, count = len(tokens)
     cdef bytes packed = PyBytes_FromStringAndSize(NULL, count * 4)
     cdef uint32_t* out = <uint32_t*>PyBytes_AS_STRING(packed)
-    for i in range(count):
-        token = tokens[i]
-        try:
-            if type(token) is int:
-                out[i] = token
+    try:
+        for i in range(count):
+            # Borrowed, since counting a reference would write to every token's memory.
+            if PyLong_CheckExact(<object>PyList_GET_ITEM(tokens, i)):
+                out[i] = <object>PyList_GET_ITEM(tokens, i)
                 continue
-            out[i] = index(token)
-        except (TypeError, OverflowError):
-            raise bad_token(i, token) from None
-        # `index` ran Python code, during which another thread may have cut the list.
-        if len(tokens) != count:
-            raise ValueError("the token list changed while it was read")
+            out[i] = index(tokens[i])
+            # `index` ran Python code, during which another thread may have cut the list.
+            if len(tokens) != count:
+                raise ValueError("the token list changed while it was read")
+    except (TypeError, OverflowError):
+        raise bad_token(i, tokens[i] if i < len(tokens) else None) from None
     return packed
 
 

@@ -14,8 +14,10 @@ cdef extern from *:
 
 cdef enum:
     BANK_SLOTS = 64
-    SEGMENTS = 256
-    LOOKAHEAD = 12  # keys between a prefetch and its probe
+    SEGMENTS = 1024
+    SEGMENT_SHIFT = 54  # the bits of a hash above this choose its segment
+    SMALL = 32  # entries of a segment that are not worth giving back
+    LOOKAHEAD = 20  # keys between a prefetch and its probe
 
 cdef double GROWTH = 1.4
 cdef double MAX_LOAD = 0.75
@@ -50,7 +52,7 @@ cdef inline uint64_t scatter(uint64_t key) noexcept nogil:
 
 
 cdef inline uint32_t home(const Segment* segment, uint64_t hash) noexcept nogil:
-    return <uint32_t>((((hash >> 24) & 0xFFFFFFFFULL) * segment.capacity) >> 32)
+    return <uint64_t><uint32_t>(hash >> (SEGMENT_SHIFT - 32)) * segment.capacity >> 32
 
 
 cdef inline Entry* find(const Segment* segment, uint64_t hash) noexcept nogil:
@@ -65,7 +67,7 @@ cdef inline Entry* find(const Segment* segment, uint64_t hash) noexcept nogil:
 
 cdef inline void prefetch(const Table* table, uint64_t key) noexcept nogil:
     cdef uint64_t hash = scatter(key)
-    cdef const Segment* segment = &table.segments[hash >> 56]
+    cdef const Segment* segment = &table.segments[hash >> SEGMENT_SHIFT]
     cdef const Entry* entry = segment.entries + home(segment, hash)
     __builtin_prefetch(entry)
     __builtin_prefetch(entry + 3)
@@ -73,15 +75,16 @@ cdef inline void prefetch(const Table* table, uint64_t key) noexcept nogil:
 
 cdef inline uint64_t holders(const Table* table, uint64_t key) noexcept nogil:
     cdef uint64_t hash = scatter(key)
-    cdef const Segment* segment = &table.segments[hash >> 56]
+    cdef const Segment* segment = &table.segments[hash >> SEGMENT_SHIFT]
     return find(segment, hash).mask if segment.count else 0
 
 
 cdef int insert(Table* table, int bit, uint64_t key) except -1:
     cdef uint64_t hash = scatter(key)
-    cdef Segment* segment = &table.segments[hash >> 56]
+    cdef int number = hash >> SEGMENT_SHIFT
+    cdef Segment* segment = &table.segments[number]
     if segment.count + 1 > segment.capacity * MAX_LOAD:
-        rebuild(table, hash >> 56, capacity_for(segment.count + 1, hash >> 56), 0)
+        rebuild(table, number, capacity_for(segment.count + 1, number), 0)
     cdef Entry* entry = find(segment, hash)
     if not entry.mask >> bit & 1:
         segment.count += not entry.mask
@@ -94,7 +97,7 @@ cdef int insert(Table* table, int bit, uint64_t key) except -1:
 
 cdef void discard(Table* table, int bit, uint64_t key) noexcept:
     cdef uint64_t hash = scatter(key)
-    cdef Segment* segment = &table.segments[hash >> 56]
+    cdef Segment* segment = &table.segments[hash >> SEGMENT_SHIFT]
     if not segment.count:
         return
     cdef Entry* entry = find(segment, hash)
@@ -155,7 +158,7 @@ cdef Py_ssize_t tidy_segment(Table* table, int number, uint64_t dead) except -1:
     cdef Segment* segment = &table.segments[number]
     cdef uint32_t i, kept = 0, visited = segment.capacity
     cdef uint64_t present = 0
-    if not dead and segment.count * 4 >= segment.capacity:
+    if not dead and (segment.count * 4 >= segment.capacity or segment.capacity <= SMALL):
         return 0
     for i in range(segment.capacity):
         present |= segment.entries[i].mask
