@@ -21,6 +21,7 @@ Handler = TypeVar("Handler", bound=Callable[..., Awaitable[Any]])
 Response = TypeVar("Response", RouteResponse, SyncResponse)
 
 _STEP_S = 0.002  # of work for one stream before the others get a turn
+_BULK_STEP_S = 0.000_5  # a query takes several passes of the loop, and may wait this long in each
 _MOST_OWED = 4096  # replies to a caller who is not reading them
 
 
@@ -54,6 +55,30 @@ def authorization(context: Context) -> str:
 def header(context: Context, name: str) -> str:
     headers = context.invocation_metadata() or ()
     return next((str(value) for key, value in headers if key == name), "")
+
+
+class Turns:
+    """Has many streams share one step's worth of each pass of the loop, so that queries get by.
+
+    Work under `async with` must not wait for anything.
+    """
+
+    def __init__(self) -> None:
+        self._queue = asyncio.Lock()
+        self._began = self._spent_s = 0.0
+
+    async def __aenter__(self) -> None:
+        await self._queue.acquire()
+        self._began = time.monotonic()
+
+    async def __aexit__(self, *_: object) -> None:
+        self._spent_s += time.monotonic() - self._began
+        try:
+            if self._spent_s > _BULK_STEP_S:
+                self._spent_s = 0.0
+                await asyncio.sleep(0)
+        finally:
+            self._queue.release()
 
 
 class Stream(Generic[Response]):
@@ -135,6 +160,8 @@ class Stream(Generic[Response]):
             if self.congested:
                 await self.next_turn()
             await handle(request)
+            if self._next is not None:
+                await asyncio.sleep(0)  # starting the next read would hold up this response
         await asyncio.gather(*self._tasks)
 
     async def _next_request(self) -> Any:

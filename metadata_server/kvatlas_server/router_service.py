@@ -9,6 +9,8 @@ from kvatlas_server.calls import Context, Service, Stream, header, open_to
 from kvatlas_server.dispatch import Asker, Later
 from kvatlas_server.state import State
 
+_BATCH = 64
+
 
 class RouterService(Service):
     @open_to(Caller.ROUTER)
@@ -54,6 +56,20 @@ async def serve_route(state: State, context: Context, asker: Asker) -> None:
         answer = await later
         stream.respond().answers.append(answer)
 
+    async def answer_together(queries: list[pb.Query]) -> None:
+        """A batch that is answered in parts comes back as smaller batches, which cost more."""
+        answers = []
+        for query in queries:
+            if stream.turn_is_over():
+                await stream.next_turn()
+            answer = dispatch.answer(query, asker)
+            if isinstance(answer, pb.Answer):
+                answers.append(answer)
+            else:
+                stream.spawn(respond_later(answer))
+        for answer in answers:
+            stream.respond().answers.append(answer)
+
     async def handle(request: pb.RouteRequest) -> None:
         if request.ping:
             stream.respond()
@@ -61,13 +77,7 @@ async def serve_route(state: State, context: Context, asker: Asker) -> None:
             dispatch.report(report, asker)
             if stream.turn_is_over():
                 await stream.next_turn()
-        for query in request.queries:
-            answer = dispatch.answer(query, asker)
-            if isinstance(answer, pb.Answer):
-                stream.respond().answers.append(answer)
-            else:
-                stream.spawn(respond_later(answer))
-            if stream.turn_is_over():
-                await stream.next_turn()
+        for start in range(0, len(request.queries), _BATCH):
+            await answer_together(request.queries[start : start + _BATCH])
 
     await stream.run(handle)

@@ -5,11 +5,16 @@ from typing import Any
 
 from kvatlas_proto.v1.uplink_pb2 import NodeReply, SyncRequest, SyncResponse
 from kvatlas_server.access import Caller
-from kvatlas_server.calls import Context, Service, Stream, open_to
+from kvatlas_server.calls import Context, Service, Stream, Turns, open_to
 from kvatlas_server.intake import Source
+from kvatlas_server.state import State
 
 
 class UplinkService(Service):
+    def __init__(self, state: State) -> None:
+        super().__init__(state)
+        self._turns = Turns()
+
     @open_to(Caller.AGENT)
     async def Sync(self, _: Any, context: Context) -> None:
         intake = self._state.intake
@@ -24,10 +29,11 @@ class UplinkService(Service):
             if not request.updates:
                 stream.respond()
             for update in request.updates:
-                intake.receive(source, update, time.monotonic())
+                async with self._turns:
+                    intake.receive(source, update, time.monotonic())
                 if update.HasField("heartbeat"):
                     stream.respond()
-                if stream.turn_is_over():
+                if stream.congested:
                     await stream.next_turn()
 
         source = Source(context.peer().partition(":")[2], send)
