@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from kvatlas_core.load import NodeLoad
 from kvatlas_core.node import Node
+from kvatlas_core.prefixes import Prefix
 from kvatlas_core.rates import DEFAULT_TOKENS_PER_MS
 from kvatlas_core.settings import Settings
 
@@ -55,11 +56,13 @@ class Offer(NamedTuple):
 class Demand:
     """What a request asks of the pool, whichever node takes it."""
 
-    grain: int
     tokens: int
-    new_tokens: int  # that no eligible node has
+    grain: int
+    grains: int  # the longest overlap of any eligible node
+    prefix: Prefix | None  # that overlap, if earlier requests reused it too
+    share: float  # of the recent arrivals that did
+    nodes: int  # eligible
     opens_conversation: bool  # nothing is cached of it but what many prompts share
-    nodes_of_traffic: float  # its prefix's share of the arrivals, times the number of nodes
 
 
 @dataclass(slots=True)
@@ -113,10 +116,11 @@ def terms(
 ) -> tuple[float, ...]:
     """Costs to others go by a typical node's rate, or slow nodes would pay for them twice."""
     ms_per_token = 1 / pace.tokens_per_ms
+    new_tokens = demand.tokens - demand.grains * demand.grain
     pressure = 0.0
     if demand.opens_conversation:
         # The less of a prompt is cached, the less there is to lose by spreading it.
-        pressure = _PRESSURE_BASE + _PRESSURE_COLD * (demand.new_tokens / (demand.tokens or 1)) ** 2
+        pressure = _PRESSURE_BASE + _PRESSURE_COLD * (new_tokens / (demand.tokens or 1)) ** 2
     return (
         now * 1000,
         demand.tokens,
@@ -126,10 +130,10 @@ def terms(
         1000 / settings.cpu_tokens_per_s,
         1000 / settings.disk_tokens_per_s,
         1000 / settings.external_tokens_per_s,
-        price(settings, pace.busy, demand.nodes_of_traffic) * ms_per_token,
+        price(settings, pace.busy, demand.share * demand.nodes) * ms_per_token,
         pressure * ms_per_token,
         _PRESSURE_BOUND,
-        _PRESSURE_SLACK * demand.new_tokens,
+        _PRESSURE_SLACK * new_tokens,
         _PRESSURE_GROWTH,
         decode_only,
     )

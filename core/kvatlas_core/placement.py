@@ -11,7 +11,7 @@ from kvatlas_core.index import Match, Survey
 from kvatlas_core.keys import KEY_BYTES, key_at
 from kvatlas_core.ledger import Ledger
 from kvatlas_core.node import Node, Role
-from kvatlas_core.prefixes import Prefix, Prefixes
+from kvatlas_core.prefixes import Prefixes
 from kvatlas_core.prestage import Prestage, for_drain, for_newcomer, worth_staging
 from kvatlas_core.request import Request
 from kvatlas_core.sessions import Sessions
@@ -46,12 +46,9 @@ class Policy:
 
     def choose(self, request: Request, match: Match, now: float) -> Placement:
         """Changes nothing, so it also serves to explain a placement."""
-        eligible = eligible_nodes(self._fleet, request, Role.PREFILL if request.pair else Role.BOTH)
+        eligible = self._filter(request)
 
-        grains = match.longest_expected(eligible.mask)
-        prefix = self._prefixes.find(request.keys, grains)
-        share = prefix.share(self._prefixes.arrivals) if prefix else 0.0
-        demand = self._demand(request, grains, prefix, share * len(eligible.nodes))
+        demand = self._demand(request, match, eligible)
         survey = self._survey(request, match, eligible.mask, demand, now)
 
         slot, reason = self._preferred(request, eligible, demand, survey)
@@ -59,15 +56,13 @@ class Policy:
             slot, reason = self._within_share(slot, survey) or (slot, reason)
 
         chosen = self._offer(slot, match, survey)
-        placement = Placement(chosen, reason, [], eligible.degraded, None, None, grains)
-        if request.fallbacks:
-            others = [other for other in survey.cheapest(request.fallbacks + 1) if other != slot]
-            placement.fallbacks = [
-                self._offer(s, match, survey) for s in others[: request.fallbacks]
-            ]
+        placement = Placement(chosen, reason, [], eligible.degraded, None, None, demand.grains)
+        if count := request.fallbacks:
+            others = [other for other in survey.cheapest(count + 1) if other != slot]
+            placement.fallbacks = [self._offer(other, match, survey) for other in others[:count]]
         if request.pair:
             placement.decode = self._decoder(chosen.node, request, match, demand, now)
-        if prefix and worth_staging(prefix, share, now):
+        if (prefix := demand.prefix) and worth_staging(prefix, demand.share, now):
             node = for_newcomer(self._fleet, self._ledger, prefix, match, eligible.mask, now)
             node = node or for_drain(self._fleet, prefix, match, survey)
             if node and node is not chosen.node:
@@ -77,26 +72,24 @@ class Policy:
     def offers(self, nodes: list[Node], request: Request, match: Match, now: float) -> list[Offer]:
         """What `choose` would reckon for these nodes, eligible or not. Cheapest first."""
         try:
-            role = Role.PREFILL if request.pair else Role.BOTH
-            peers, mask, _ = eligible_nodes(self._fleet, request, role)
+            eligible = self._filter(request)
         except NoEligibleNodeError:
-            peers, mask = nodes, bytes([1]) * self._fleet.index.slots
-        grains = match.longest_expected(mask)
-        prefix = self._prefixes.find(request.keys, grains)
-        share = prefix.share(self._prefixes.arrivals) if prefix else 0.0
-        demand = self._demand(request, grains, prefix, share * len(peers))
-        survey = self._survey(request, match, mask, demand, now)
+            eligible = Eligible([], bytes(self._fleet.index.slots), degraded=False)
+        demand = self._demand(request, match, eligible)
+        survey = self._survey(request, match, eligible.mask, demand, now)
         return sorted((self._offer(node.slot, match, survey) for node in nodes), key=itemgetter(0))
 
-    def _demand(
-        self, request: Request, grains: int, prefix: Prefix | None, nodes_of_traffic: float
-    ) -> Demand:
-        grain = self._fleet.grain
+    def _filter(self, request: Request) -> Eligible:
+        return eligible_nodes(self._fleet, request, Role.PREFILL if request.pair else Role.BOTH)
+
+    def _demand(self, request: Request, match: Match, eligible: Eligible) -> Demand:
+        grain, grains = self._fleet.grain, match.longest_expected(eligible.mask)
+        prefix = self._prefixes.find(request.keys, grains)
+        share = prefix.share(self._prefixes.arrivals) if prefix else 0.0
         opens = not grains or (prefix is not None and prefix.hits >= _SHARED_HITS)
         if request.session and self._sessions.last(request.session):
             opens = False
-        new_tokens = request.tokens - grains * grain
-        return Demand(grain, request.tokens, new_tokens, opens, nodes_of_traffic)
+        return Demand(request.tokens, grain, grains, prefix, share, len(eligible.nodes), opens)
 
     def _survey(
         self,
@@ -116,20 +109,19 @@ class Policy:
     ) -> tuple[int, str]:
         (cheapest,) = survey.cheapest(1)
         tokens_per_ms = self._ledger.pace.tokens_per_ms
-        cached_tokens = demand.tokens - demand.new_tokens
         if request.session and (last := self._sessions.last(request.session)):
             node = self._fleet.nodes.get(last[0])
             if node and node.slot != cheapest and eligible.mask[node.slot]:
                 # Its last prompt may be cached there before any event says so.
-                unseen_tokens = max(min(last[1], request.tokens) - cached_tokens, 0)
+                unseen_tokens = max(min(last[1], request.tokens) - demand.grains * demand.grain, 0)
                 extra_ms = sum(survey.cost(node.slot)) - sum(survey.cost(cheapest))
                 if extra_ms * tokens_per_ms <= _SESSION_MARGIN + unseen_tokens:
                     return node.slot, "its session is there, and moving would save too little"
         elif demand.opens_conversation and request.keys:
-            if cached_tokens and (slot := survey.underused()) != cheapest:
+            if demand.grains and (slot := survey.underused()) != cheapest:
                 return slot, "its cache is underused, so it gets a copy of the shared prefix"
             # What everyone shares says nothing of a prompt's family; the next key does.
-            position = min(cached_tokens // demand.grain, len(request.keys) // KEY_BYTES - 1)
+            position = min(demand.grains, len(request.keys) // KEY_BYTES - 1)
             slot = survey.by_hash(key_at(request.keys, position), _HASH_MARGIN / tokens_per_ms)
             if slot != cheapest:
                 return slot, "several nodes cost about the same, and the prompt hashes to this one"

@@ -194,7 +194,7 @@ def _token_rows(lines: Iterable[Line]) -> Iterator[Row]:
         if timed not in (None, timed := fields.timestamp is not None):
             raise _BadRowError(number, "either every row has a `timestamp`, or none does")
         try:
-            keys = chain_keys(pack_tokens(tokens), 0)
+            keys = chain_keys(pack_tokens(_convert(number, tokens, list[int])), 0)
         except ValueError as error:
             raise _BadRowError(number, error) from None
         time_s = count * _UNTIMED_GAP_S if fields.timestamp is None else fields.timestamp / 1000

@@ -274,3 +274,13 @@ def test_bookings_follow_a_node_to_its_new_slot_and_end_with_a_removed_one():
     rig.book(rig.text(4096), **only("heir"))
     rig.pool.finish(booking_id, rig.now)
     assert rig.choose(b"", **only("heir")).chosen.cost.queue_ms > 400
+
+
+def test_nodes_can_be_costed_when_none_is_eligible():
+    rig = Rig(1)
+    rig.set_health("n0", drained=True)
+    request = rig.request(rig.text(1024))
+    match = rig.pool.fleet.match(request)
+    (offer,) = rig.pool.policy.offers([rig.nodes["n0"]], request, match, rig.now)
+    assert offer.cost.prefill_ms == pytest.approx(102.5)
+    assert offer.cost.prefill_ms < offer.total_ms < 1_000

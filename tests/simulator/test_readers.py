@@ -81,7 +81,9 @@ def test_conversations_keep_their_ids_apart_and_nest_their_subagents(read):
     assert pooled_hit_rate(twice, 10**9) == 3 * 64 / (8 * 64 + 4)
 
 
-@pytest.mark.parametrize("row", [list, lambda ids: {"tokens": ids}, lambda ids: {"prompt": ids}])
+@pytest.mark.parametrize(
+    "row", [list, lambda ids: {"tokens": ids}, lambda ids: {"prompt": [*map(float, ids)]}]
+)
 def test_token_ids_match_by_whole_grains(read, row):
     trace = read(lines([row([*range(50)]), row([*range(40), *range(100, 110)])]))
     assert (trace.block_size, pooled_hit_rate(trace, 10**9)) == (16, 0.32)
