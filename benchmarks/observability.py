@@ -33,15 +33,15 @@ from tests.support.processes import Processes, accepts_connections, free_address
 
 MODEL = "m"
 NODES, PROMPTS, PROMPT_TOKENS = 64, 512, 4_096
-ROUNDS, REQUESTS, IN_FLIGHT = 15, 2_000, 64
+ROUNDS, REQUESTS, IN_FLIGHT = 50, 2_000, 64
 LARGE_POOL = 1_024
 
-# The desk still makes its calls, but to a built-in that does nothing.
+# The desk still calls `open`, but it is a built-in that does nothing.
 BARE = """
 from kvatlas_core.accounts import Accounts
 from kvatlas_core.pool import Pool
 from kvatlas_server import dispatch, pools
-for name in ("open", "take", "served", "tick"):
+for name in ("open", "tick"):
     setattr(Accounts, name, "".format)
 pools.HeldPool._close = Pool._close
 dispatch.Dispatch.answer = lambda self, q, asker: self._answer(q, q.WhichOneof("request"), asker)

@@ -175,7 +175,7 @@ def _over_cap(recent: Tally, max_share: float, fleet: Fleet) -> Iterator[Finding
     if recent.placements < _CAP_PLACEMENTS or peers < 2:
         return
     # The cap applies under load only, so only placements that found the node busy count.
-    for node_id, crowded in recent.crowded.most_common(1):
+    for node_id, crowded in recent.crowded.items():
         if crowded / recent.placements > max(max_share, 1 / peers) + _CAP_SLACK:
             share = recent.by_node[node_id] / recent.placements
             message = (

@@ -16,6 +16,7 @@ cdef extern from *:
     void __builtin_prefetch(const void *)
 
 cdef enum:
+    LINE = 64
     WAYS = 8
     SETS = 1 << 16
     RING = 1 << 18  # arrivals that are remembered
@@ -48,16 +49,18 @@ cdef inline uint64_t scramble(uint64_t value) noexcept:
 
 @cython.final
 cdef class Sightings:
-    cdef Memory *memory
+    cdef void *allocation
+    cdef Memory *memory  # within it, so that each set is one cache line
     cdef readonly uint64_t arrivals
 
     def __cinit__(self):
-        self.memory = <Memory *> calloc(1, sizeof(Memory))
-        if not self.memory:
+        self.allocation = calloc(1, sizeof(Memory) + LINE)
+        if not self.allocation:
             raise MemoryError
+        self.memory = <Memory *> ((<size_t> self.allocation // LINE + 1) * LINE)
 
     def __dealloc__(self):
-        free(self.memory)
+        free(self.allocation)
 
     @property
     def nbytes(self):
@@ -106,12 +109,14 @@ cdef class Sightings:
         cdef Sight *ways = self.set_of(mark)
         cdef uint32_t check = <uint32_t> (mark >> 16) | 1, now = <uint32_t> self.arrivals
         cdef uint32_t age, greatest = 0
-        cdef int way, oldest = 0
+        cdef int way, oldest = 0, found = -1
+        for way in range(WAYS):  # to the end, since an early exit would be mispredicted
+            found = way if ways[way].check == check else found
+        if found >= 0:
+            age, ways[found].arrival = now - ways[found].arrival, now
+            return age if age < RING else 0
         for way in range(WAYS):
             age = now - ways[way].arrival
-            if ways[way].check == check:
-                ways[way].arrival = now
-                return age if age < RING else 0
             if age > greatest:
                 oldest, greatest = way, age
         ways[oldest] = Sight(check, now)
@@ -124,14 +129,17 @@ cdef class Sightings:
         self.memory.run_weights[at // RUN] -= grains
 
     cdef uint64_t weight_since(self, uint32_t age) noexcept:
-        cdef uint64_t weight = 0, arrival = self.arrivals - age
+        cdef uint64_t weight = 0, arrival = self.arrivals - age, count, step
+        cdef const uint32_t *weights
         while arrival < self.arrivals:
-            if arrival % RUN == 0 and arrival + RUN <= self.arrivals:
+            count = min(RUN - arrival % RUN, self.arrivals - arrival)
+            if count == RUN:
                 weight += self.memory.run_weights[arrival % RING // RUN]
-                arrival += RUN
             else:
-                weight += self.memory.weights[arrival % RING]
-                arrival += 1
+                weights = &self.memory.weights[arrival % RING]
+                for step in range(count):
+                    weight += weights[step]
+            arrival += count
         return weight
 
 

@@ -1,9 +1,14 @@
 """What a pool's traffic came to over some stretch of time."""
 
-from collections import Counter
+from collections import defaultdict
 from dataclasses import dataclass, field, fields
+from typing import Any
 
 from kvatlas_core.misses import HITS, Bucket
+
+
+def _counts() -> dict[Any, int]:
+    return defaultdict(int)
 
 
 @dataclass(slots=True)
@@ -18,9 +23,9 @@ class Tally:
     unpredicted_tokens: int = 0  # those that it had neither claimed nor been booked for
     unpredicted: int = 0  # the requests with any such
     diverged: int = 0  # prompts that resemble an earlier one, but start differently
-    by_node: Counter[str] = field(default_factory=Counter)  # placements
-    crowded: Counter[str] = field(default_factory=Counter)  # those that found the node busy
-    evicted_by_distance: Counter[int] = field(default_factory=Counter)  # tokens
+    by_node: dict[str, int] = field(default_factory=_counts)  # placements
+    crowded: dict[str, int] = field(default_factory=_counts)  # those that found the node busy
+    evicted_by_distance: dict[int, int] = field(default_factory=_counts)  # tokens
 
     @property
     def prompt_tokens(self) -> int:
@@ -38,9 +43,10 @@ class Tally:
 
     def add(self, other: "Tally") -> None:
         self.add_counts(other)
-        self.by_node.update(other.by_node)
-        self.crowded.update(other.crowded)
-        self.evicted_by_distance.update(other.evicted_by_distance)
+        for name in ("by_node", "crowded", "evicted_by_distance"):
+            counts = getattr(self, name)
+            for key, count in getattr(other, name).items():
+                counts[key] += count
 
 
 _COUNTS = [counter.name for counter in fields(Tally) if counter.type is int]

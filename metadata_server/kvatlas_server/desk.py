@@ -38,7 +38,7 @@ class Desk:
     ) -> None:
         if refusal := self._past_limit(pool, request.router):
             raise refusal
-        earlier = pool.accounts.take(request.booking_id)
+        earlier = pool.accounts.unsettled.pop(request.booking_id, None)
         try:
             placement = pool.place(request, match, now)
         except eligibility.NoEligibleNodeError as error:
@@ -79,7 +79,8 @@ class Desk:
             pool.first_token(booking_id, now, elapsed_ms if 0 < elapsed_ms < math.inf else None)
         elif kind == "finish":
             self._audit(pool, booking_id, report.finish, now)
-            pool.accounts.served(booking_id, None, now)
+            if booking_id in pool.accounts.unsettled:
+                pool.accounts.served(booking_id, None, now)
             pool.finish(booking_id, now)
         elif kind == "rebook":
             self._rebook(pool, booking_id, report.rebook, router, now)
@@ -93,7 +94,8 @@ class Desk:
     ) -> None:
         if event.HasField("cached_tokens"):
             cached_tokens = event.cached_tokens
-            pool.accounts.served(booking_id, cached_tokens, now)
+            if booking_id in pool.accounts.unsettled:
+                pool.accounts.served(booking_id, cached_tokens, now)
             if dispute := pool.report_cached(booking_id, cached_tokens):
                 self._intake.dispute(pool, dispute)
 
@@ -113,7 +115,7 @@ class Desk:
         )
         booking = Booking(request, node, now, min(rebook.cached_tokens, request.tokens))
         booking.decode_node = pool.fleet.nodes.get(rebook.decode_node)
-        entry = pool.accounts.take(booking_id)
+        entry = pool.accounts.unsettled.pop(booking_id, None)
         pool.rebook(booking)
         if entry:
             pool.accounts.move(booking_id, entry, node, booking.expected_tokens)

@@ -138,8 +138,9 @@ class HeldPool(Pool):
             self.refresh(record)
 
     def _close(self, booking: Booking, now: float) -> None:
-        super()._close(booking, now)
-        self.accounts.settle(booking.request.booking_id)
+        Pool._close(self, booking, now)
+        if booking.request.booking_id in self.accounts.unsettled:
+            self.accounts.lapse(booking.request.booking_id)
 
     def _note_invalidations(self, before: PoolRecord) -> None:
         """Those of a version show in `refresh`, as its nodes go stale."""

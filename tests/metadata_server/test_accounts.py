@@ -129,7 +129,7 @@ def test_the_buckets_only_grow_and_add_up_to_the_prompt_tokens_however_requests_
     rig.wait(200)
     assert sum(rig.buckets.values()) == placed
     assert len(rig.buckets) == 6
-    assert len(rig.pool.accounts) == 0
+    assert not rig.pool.accounts.unsettled
 
 
 def test_the_window_forgets_and_the_totals_and_history_do_not(rig):
