@@ -110,8 +110,10 @@ class EtcdRegistry:
 
 
 def _went_back(known: View, registry: Registry, revision: int) -> bool:
-    older = registry.revision < known.registry.revision or revision < known.members_revision
-    return older and registry.id == known.registry.id
+    # Whatever its id: a member that has just started knows nothing, and may have written first.
+    if registry.revision < known.registry.revision:
+        return True
+    return registry.id == known.registry.id and revision < known.members_revision
 
 
 def _members(entries: dict[str, Entry]) -> list[Member]:

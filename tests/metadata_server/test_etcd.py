@@ -40,6 +40,10 @@ async def follower(processes, settings):
     return views, registry
 
 
+def delete_every_key(etcd):
+    etcd.fetch("/v3/kv/deleterange", json.dumps({"key": "AA==", "range_end": "AA=="}).encode())
+
+
 async def until(condition):
     return await asyncio.to_thread(wait_until, condition)
 
@@ -119,3 +123,12 @@ def test_etcd_is_reached_over_mutual_tls(processes, tmp_path):
     assert EtcdClient(config.Etcd(urls=urls, ca=ca, cert=cert, key=key)).swap("k", b"v", 0)
     with pytest.raises(UnavailableError, match="certificate"):
         EtcdClient(config.Etcd(urls=urls)).read_all()
+
+
+async def test_member_joins_again_when_its_key_is_deleted_under_a_live_lease(etcd, settings):
+    member = Membership(settings, "this:1")
+    await member.join()
+    delete_every_key(etcd)
+    renewing = asyncio.create_task(member.keep_alive())
+    await until(lambda: "members/this:1" in EtcdClient(settings).read_all()[1])
+    renewing.cancel()
