@@ -49,6 +49,11 @@ class EtcdClient:
     def put(self, key: str, value: bytes, lease: int) -> None:
         self._post("kv/put", {"key": self._key(key), "value": _text(value), "lease": lease})
 
+    def lease_of(self, key: str) -> int | None:
+        """None if the key is absent."""
+        pairs = self._post("kv/range", {"key": self._key(key)}).get("kvs")
+        return int(pairs[0].get("lease", 0)) if pairs else None
+
     def swap(self, key: str, value: bytes, modified: int) -> bool:
         """Write only if the key is as it was at `modified`; 0 stands for a key that is absent."""
         unchanged = {"key": self._key(key), "target": "MOD", "mod_revision": modified}

@@ -23,6 +23,7 @@ class Membership:
         self._key = MEMBERS + address
         self._value = SERVING
         self._lease = 0
+        self._displaced = False
         self._lock = asyncio.Lock()
 
     async def join(self) -> None:
@@ -56,6 +57,12 @@ class Membership:
         self._lease = lease
 
     def _renew(self) -> None:
-        if not self._etcd.renew(self._lease):
-            log.warning("this member's lease ran out; joining again")
+        # A lease outlives a key that someone has deleted or written over.
+        holder = self._etcd.lease_of(self._key) if self._etcd.renew(self._lease) else None
+        if holder is None:
+            log.warning("etcd no longer lists this member; joining again")
             self._enter()
+        elif holder != self._lease and not self._displaced:
+            address = self._key.removeprefix(MEMBERS)
+            log.error("another server has joined as %s; give each its own --advertise", address)
+        self._displaced = holder not in (None, self._lease)

@@ -132,3 +132,18 @@ async def test_member_joins_again_when_its_key_is_deleted_under_a_live_lease(etc
     renewing = asyncio.create_task(member.keep_alive())
     await until(lambda: "members/this:1" in EtcdClient(settings).read_all()[1])
     renewing.cancel()
+
+
+async def test_two_members_with_one_address_are_told_so(settings, caplog):
+    first, second = Membership(settings, "this:1"), Membership(settings, "this:1")
+    await first.join()
+    await second.join()
+    renewing = asyncio.create_task(first.keep_alive())
+    await until(lambda: "its own --advertise" in caplog.text)
+    renewing.cancel()
+
+
+def test_etcd_without_its_json_gateway_is_named_as_the_cause(processes):
+    urls = [Etcd(processes, "--enable-grpc-gateway=false").url]
+    with pytest.raises(UnavailableError, match="enable-grpc-gateway"):
+        EtcdClient(config.Etcd(urls=urls)).read_all()
