@@ -20,7 +20,7 @@ class Credentials:
     """
 
     token: str | None = field(default=None, repr=False)
-    token_file: File | None = None  # its first line is the token
+    token_file: File | None = None  # its first token is presented
     tls: bool = False  # use TLS with the system's authorities; implied by the files below
     tls_ca: File | None = None
     tls_cert: File | None = None  # with `tls_key`, for mutual TLS
@@ -78,12 +78,19 @@ def read_tokens(file: File) -> list[str]:
 
 
 def parse_tokens(text: str, source: str) -> list[str]:
-    """One token a line. Errors name the source and never the token."""
-    tokens = [line.strip() for line in text.splitlines() if line.strip()]
+    """One token a line; a line that starts with # is a comment. Errors never show a token."""
+    tokens = []
+    for number, line in enumerate(map(str.strip, text.splitlines()), 1):
+        if not line or line.startswith("#"):
+            continue
+        if not (line.isascii() and line.isprintable()) or " " in line:
+            raise SetupError(
+                f"{source} must hold only printable ASCII without spaces, one token a line; "
+                f"line {number} does not"
+            )
+        tokens.append(line)
     if not tokens:
-        raise SetupError(f"{source} is empty")
-    if not all(token.isascii() and token.isprintable() for token in tokens):
-        raise SetupError(f"{source} must hold only printable ASCII, one token a line")
+        raise SetupError(f"{source} is empty" + " but for comments" * bool(text.strip()))
     return tokens
 
 

@@ -8,9 +8,12 @@ from kvatlas import (
     Credentials,
     NotFoundError,
     PermissionDeniedError,
+    SetupError,
     UnauthenticatedError,
     UnavailableError,
 )
+from kvatlas._credentials import call_metadata
+from kvatlas_server.access import Access, Caller
 from kvatlas_server.listen import SERVICES
 from tests.support.cluster import Cluster
 from tests.support.nodes import MODEL, Nodes, cached, prompt
@@ -95,6 +98,25 @@ def test_token_rotates_under_an_open_stream(processes, tmp_path):
         wait_until(lambda: not reaches(server.address, token="old"))
         with pytest.raises(NotFoundError):
             client.overlap(MODEL, prompt(1))
+
+
+def test_comment_in_a_token_file_is_not_a_token(tmp_path):
+    file = tmp_path / "tokens"
+    file.write_text("#routers\n  # rotated in May\nnew-4f9a\n")
+    access = Access({"router": file})
+    access.check("Bearer new-4f9a", Caller.ROUTER)
+    with pytest.raises(UnauthenticatedError):
+        access.check("Bearer #routers", Caller.ROUTER)
+    assert call_metadata(Credentials(token_file=file)) == (("authorization", "Bearer new-4f9a"),)
+
+
+@pytest.mark.parametrize("line", ["Router tokens", "old-4f9a  # for Mondays", "Bearer old-4f9a"])
+def test_line_that_is_more_than_a_token_is_refused_and_not_shown(tmp_path, line):
+    file = tmp_path / "tokens"
+    file.write_text(f"new-4f9a\n\n{line}\n")
+    with pytest.raises(SetupError, match="line 3") as refusal:
+        Access({"router": file})
+    assert line not in str(refusal.value)
 
 
 def test_mutual_tls_admits_only_its_own_certificates_and_rotates(processes, tmp_path):
