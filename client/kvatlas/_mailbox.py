@@ -19,6 +19,7 @@ class Mailbox:
     async def ask(self, link: Link, query: Query, wait_s: float, deadline: float) -> Outcome | None:
         """None if no answer comes in `wait_s`, or by the deadline from a server that is busy."""
         future: asyncio.Future[Outcome | None] = self.loop.create_future()
+        timer: asyncio.TimerHandle
 
         def time_out() -> None:
             nonlocal timer
