@@ -29,8 +29,8 @@ class Access:
     def __init__(self, sources: Mapping[str, Path | str]) -> None:
         """Each role's source is a file of tokens, or the tokens themselves."""
         self._sources = sources
-        self._roles = self._read()
-        self._complaint = ""
+        self._fingerprints = {role: self._read(role) for role in sources}
+        self._complaints: dict[str, str] = {}
 
     def check(self, authorization: str, *roles: Caller) -> None:
         """Raises unless the value of an `authorization` header has one of these roles."""
@@ -40,31 +40,29 @@ class Access:
         wanted = " or ".join(roles)
         if scheme.lower() != "bearer":
             raise UnauthenticatedError(f"this call needs a bearer token of the {wanted} role")
-        held = self._roles.get(_fingerprint(token.strip()))
+        fingerprint = _fingerprint(token.strip())
+        held = {role for role, known in self._fingerprints.items() if fingerprint in known}
         if not held:
             raise UnauthenticatedError("the server does not know this token")
         if held.isdisjoint(roles):
             raise PermissionDeniedError(f"this call needs the {wanted} role, not {min(held)}")
 
     def reload(self) -> None:
-        """A file caught in the middle of being replaced leaves the old tokens in force."""
-        try:
-            self._roles, self._complaint = self._read(), ""
-        except SetupError as error:
-            if self._complaint != str(error):
-                log.warning("keeping the old tokens: %s", error)
-            self._complaint = str(error)
+        """A file caught in the middle of being replaced leaves its role's old tokens in force."""
+        for role in self._sources:
+            try:
+                self._fingerprints[role] = self._read(role)
+                self._complaints.pop(role, None)
+            except SetupError as error:
+                if self._complaints.get(role) != str(error):
+                    log.warning("keeping the old %s tokens: %s", role, error)
+                self._complaints[role] = str(error)
 
-    def _read(self) -> dict[bytes, set[str]]:
-        roles: dict[bytes, set[str]] = {}
-        for role, source in self._sources.items():
-            if isinstance(source, Path):
-                tokens = read_tokens(source)
-            else:
-                tokens = parse_tokens(source, f"the {role} token")
-            for token in tokens:
-                roles.setdefault(_fingerprint(token), set()).add(role)
-        return roles
+    def _read(self, role: str) -> set[bytes]:
+        source = self._sources[role]
+        if isinstance(source, Path):
+            return set(map(_fingerprint, read_tokens(source)))
+        return set(map(_fingerprint, parse_tokens(source, f"the {role} token")))
 
 
 def _fingerprint(token: str) -> bytes:

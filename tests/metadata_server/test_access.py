@@ -119,6 +119,20 @@ def test_line_that_is_more_than_a_token_is_refused_and_not_shown(tmp_path, line)
     assert line not in str(refusal.value)
 
 
+def test_unreadable_file_of_one_role_does_not_hold_up_another(tmp_path):
+    files = {role: tmp_path / role for role in TOKENS}
+    for role, file in files.items():
+        file.write_text(TOKENS[role])
+    access = Access(files)
+    files["agent"].unlink()
+    files["admin"].write_text("new")
+    access.reload()
+    access.check(f"Bearer {TOKENS['agent']}", Caller.AGENT)
+    access.check("Bearer new", Caller.ADMIN)
+    with pytest.raises(UnauthenticatedError):
+        access.check(f"Bearer {TOKENS['admin']}", Caller.ADMIN)
+
+
 def test_mutual_tls_admits_only_its_own_certificates_and_rotates(processes, tmp_path):
     ours = write_certificates(tmp_path / "ours", trustme.CA())
     theirs = write_certificates(tmp_path / "theirs", trustme.CA())
