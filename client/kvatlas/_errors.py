@@ -62,6 +62,9 @@ _BY_NUMBER: dict[int, type[KvatlasError]] = {
 }
 _BY_NUMBER[StatusCode.DEADLINE_EXCEEDED.value[0]] = UnavailableError
 _BY_NUMBER[StatusCode.CANCELLED.value[0]] = UnavailableError
+# gRPC gives these for a stream that a proxy resets or cuts, and for a fault in the server.
+_BY_NUMBER[StatusCode.INTERNAL.value[0]] = UnavailableError
+_BY_NUMBER[StatusCode.UNKNOWN.value[0]] = UnavailableError
 
 
 def error_for(code: StatusCode | int, message: str) -> KvatlasError:
