@@ -22,6 +22,7 @@ class Header(Struct):
     position: Position
     weights: WeightsState
     mirror: MirrorState
+    dp_rank: int | None = None
 
 
 class _Entry(Struct, array_like=True):

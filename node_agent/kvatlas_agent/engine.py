@@ -97,7 +97,7 @@ class Engine:
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(REPLAY_TIMEOUT_S):
                 for subscriber in self._subscribers:
-                    if subscriber.source.replay and subscriber.stream.nodes[0].mirror.groups:
+                    if subscriber.source.replay and subscriber.stream.first.mirror.groups:
                         await subscriber.caught_up.wait()
         self._serving = True
         self._host.serve(self._nodes())
@@ -105,31 +105,32 @@ class Engine:
         return tasks
 
     def _subscribe(self, layout: Layout, source: Source) -> Subscriber:
+        parallel = len(layout.sources) > 1
+        node = self._open(layout, source, source.rank if parallel and source.rank else None)
         if source.rank is None:
-            stream = Stream(
-                self._open(layout, source, None), lambda rank: self._open(layout, source, rank)
-            )
+            stream = Stream(node, lambda rank: self._open(layout, source, rank))
             for name in self._host.store.saved_nodes():
                 if found := re.fullmatch(re.escape(self._engine.node_id) + r"-dp(\d+)", name):
-                    stream.node_of(int(found[1]))
+                    stream.reopen(int(found[1]))
         else:
-            parallel = len(layout.sources) > 1
-            stream = Stream(self._open(layout, source, source.rank if parallel else None))
-        _log.info("node %s of %s follows %s", stream.nodes[0].name, layout.model, source.events)
+            node.dp_rank = source.rank if parallel else None
+            stream = Stream(node)
+        _log.info("node %s of %s follows %s", node.name, layout.model, source.events)
         if not source.replay:
             _log.warning(
                 "node %s has no replay socket, so a lost batch or a restart of the agent costs its "
                 'claims: set "replay_endpoint" in the engine\'s --kv-events-config%s',
-                stream.nodes[0].name,
+                node.name,
                 ", and give --replay" if self._engine.events else "",
             )
         silence_s = _LONG_PING_TIMEOUT_S if self._probe else _PING_TIMEOUT_S
         return Subscriber(self._context, source, stream, self._host, silence_s)
 
     def _open(self, layout: Layout, source: Source, rank: int | None) -> Node:
+        """`rank` is None for the engine's first node, which has the plain id."""
         config, store = self._config, self._host.store
         spec = NodeSpec(
-            name=self._engine.node_id + (f"-dp{rank}" if rank else ""),
+            name=self._engine.node_id + ("" if rank is None else f"-dp{rank}"),
             model=layout.model,
             agent_id=store.agent_id,
             epoch=store.next_epoch(),
@@ -142,7 +143,9 @@ class Engine:
             secret=config.secret,
         )
         node = Node(spec, store.take(spec.name))
-        node.dp_rank, node.adapters = rank, self._adapters
+        node.adapters = self._adapters
+        if rank is not None:
+            node.dp_rank = rank
         node.ask_version = lambda: self._watch.ask_version_now() if self._watch else None
         if self._serving:
             self._host.serve([node])

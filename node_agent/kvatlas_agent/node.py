@@ -44,6 +44,7 @@ class Node:
     def __init__(self, spec: NodeSpec, saved: list[bytes] | None = None) -> None:
         self.spec, self.name = spec, spec.name
         self._secret_id = stable_hash(str(root_seed(secret=spec.secret)))
+        self.dp_rank: int | None = None
         position, weights, self.mirror = self._restore(saved or [])
         self.weights = Weights(self.name, self.mirror, weights)
         self.follower = Follower(self, position, has_replay=spec.has_replay)
@@ -51,7 +52,6 @@ class Node:
         self.counts: Counter[str] = Counter()
 
         # Whoever watches the engine keeps these up to date.
-        self.dp_rank: int | None = None
         self.adapters: tuple[str, ...] | None = None
         self.load: Load | None = None
         self.down_reason = ""
@@ -191,7 +191,9 @@ class Node:
     def save(self) -> Saved | None:
         """What the store must write to be up to date."""
         position, weights = self.follower.position, self.weights.state
-        header = Header(self.spec.model, self._secret_id, position, weights, self.mirror.state)
+        header = Header(
+            self.spec.model, self._secret_id, position, weights, self.mirror.state, self.dp_rank
+        )
         return self._checkpoints.next(header, self.mirror)
 
     def _describe(self) -> bool:
@@ -236,6 +238,7 @@ class Node:
                 elif header.secret_id != self._secret_id:
                     cause, weights = "the fleet secret changed", header.weights
                 else:
+                    self.dp_rank = header.dp_rank
                     return header.position, header.weights, mirror
             _log.warning("node %s: the saved mirror is discarded, since %s", self.name, cause)
         return Position(), weights, Mirror(spec.secret)

@@ -12,11 +12,16 @@ _log = logging.getLogger(__name__)
 
 
 class Stream:
-    """`open_rank` makes the node of a further rank. Without it, the socket has only one node."""
+    """`node` takes the first rank that is heard, and `open_rank` makes the node of a further one.
+
+    Without `open_rank`, the socket has only one node.
+    """
 
     def __init__(self, node: Node, open_rank: Callable[[int], Node] | None = None) -> None:
-        self.nodes = {0: node}
+        self.first = node
+        self.nodes = {node.dp_rank or 0: node}
         self._open_rank = open_rank
+        self._unheard = node.dp_rank is None and node.follower.position.sequence is None
         self._warned: set[str] = set()
         # Ranks number their batches apart, unless one relay publishes for them all.
         self._numbered_together = True
@@ -29,7 +34,7 @@ class Stream:
             return
         if message.batch.torn:
             if len(self.nodes) == 1:
-                self.nodes[0].follower.live(message)
+                self.first.follower.live(message)
             return
         node, last = self.node_of(message.batch.rank), self._last
         self._last = message
@@ -44,7 +49,9 @@ class Stream:
     def replayed(self, node: Node, frames: Sequence[bytes]) -> bool:
         """Take one reply to `node`'s request. False if the rest is of no use."""
         message = self._read(frames)
-        if message is None or self.node_of(message.batch.rank) is not node:
+        if message is None:
+            return True
+        if (self.first if message.batch.torn else self.node_of(message.batch.rank)) is not node:
             return True
         return node.follower.replayed(message)
 
@@ -57,12 +64,24 @@ class Stream:
         for node in self.nodes.values():
             node.follower.disconnected()
 
+    def reopen(self, rank: int) -> None:
+        """Bring back a further rank that an earlier agent saved."""
+        self._unheard = False
+        self.node_of(rank)
+
     def node_of(self, rank: int) -> Node:
+        first = self.first
         if self._open_rank is None:
-            return self.nodes[0]
-        if rank not in self.nodes:
+            return first
+        unheard, self._unheard = self._unheard, False
+        if rank in self.nodes:
+            return self.nodes[rank]
+        if unheard:
+            # A rank usually has its socket to itself, and then there is no rank 0 to wait for.
+            first.dp_rank, self.nodes = rank, {rank: first}
+        else:
+            first.dp_rank = first.dp_rank or 0
             self.nodes[rank] = self._open_rank(rank)
-            self.nodes[0].dp_rank = 0
         return self.nodes[rank]
 
     def _read(self, frames: Sequence[bytes]) -> Message | None:
@@ -76,7 +95,7 @@ class Stream:
         return message
 
     def _skipped(self, what: str, fault: str) -> None:
-        node = self.nodes[0]
+        node = self.first
         node.counts["unreadable"] += 1
         if fault not in self._warned and len(self._warned) < _MAX_WARNINGS:
             self._warned.add(fault)

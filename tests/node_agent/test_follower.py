@@ -170,3 +170,22 @@ def test_another_ranks_batch_does_not_hide_a_gap():
     for sequence, rank in (0, 0), (0, 1), (1, 1), (2, 0):
         stream.receive(frames(sequence, payload(rank=rank)))
     assert "batches 1 to 1" in stream.nodes[0].incomplete_reason
+
+
+def test_a_socket_that_carries_only_a_higher_rank_has_one_node_also_after_a_restart():
+    stream = Stream(new_node(), lambda rank: new_node(f"n-dp{rank}"))
+    stream.receive(frames(0, payload(chain(1, 2), rank=3)))
+    assert Reader(stream.first).cached(prompt(2)) == 32
+    assert (list(stream.nodes), stream.first.info.dp_rank) == ([3], 3)
+
+    stream = Stream(new_node(saved=stream.first.save().entries), lambda r: new_node(f"n-dp{r}"))
+    for sequence, rank in (0, 0), (1, 3):
+        stream.receive(frames(sequence, payload(rank=rank)))
+    assert {rank: node.name for rank, node in stream.nodes.items()} == {3: "n", 0: "n-dp0"}
+
+
+def test_a_rank_whose_batches_wait_for_replay_keeps_its_node():
+    stream = Stream(new_node(has_replay=True), lambda rank: new_node(f"n-dp{rank}"))
+    for rank in 0, 1:
+        stream.receive(frames(0, payload(rank=rank)))
+    assert [node.name for node in stream.nodes.values()] == ["n", "n-dp1"]
