@@ -42,7 +42,10 @@ class Blocks:
 
     def remove(self, tier: int, hashes: bytes) -> None: ...
     def heal(self, hash: int) -> None:
-        """Claim again whatever was withdrawn of this block and its ancestors."""
+        """Claim again whatever was withdrawn of this block and its ancestors.
+
+        That includes a block that went with its first removal, though `once` had skipped a copy.
+        """
 
     def withdraw_all(self) -> None:
         """Start `claims` anew, and keep the keys of GPU blocks for `heal`."""

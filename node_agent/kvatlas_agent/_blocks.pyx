@@ -29,6 +29,7 @@ cdef class Blocks(Tree):
     cdef readonly Py_ssize_t doubts
     cdef public uint64_t clock
     cdef uint64_t doubted_at
+    cdef bint repeats  # whether a repeated block was ever removed
     cdef Py_ssize_t most_withdrawn
     cdef uint64_t removed[REMEMBERED]
     cdef size_t removals
@@ -92,6 +93,8 @@ cdef class Blocks(Tree):
             if block.key != new.key:
                 # The hash already stands for something else, and so does all that follows it.
                 named = 0
+            if once and tier == GPU and block.copies[GPU]:
+                block.repeated = block.key == new.key
             self.hold(block, tier, once or (block.key and block.key != new.key))
 
     def store_known(self, int tier, bytes hashes not None, list groups not None, bint once):
@@ -124,6 +127,8 @@ cdef class Blocks(Tree):
                 block.copies[tier] -= 1
             if tier == GPU:
                 self.doubt(block, False)
+                if block.repeated:
+                    self.repeats, self.doubted_at = True, self.clock
             self.changed(block, tier)
             if not is_held(block):
                 self.removals = (self.removals + 1) % REMEMBERED
@@ -131,10 +136,10 @@ cdef class Blocks(Tree):
                 self.removed[self.removals] = words(hashes)[i]
 
     def heal(self, uint64_t hash):
-        cdef Block* block = self.find(hash)
+        cdef Block* block = self.find(hash) if self.doubts or self.repeats else NULL
         cdef size_t steps = self.table.count  # an engine's parents could form a loop
-        while self.doubts and steps and block and block.proven_at <= self.doubted_at:
-            if block.doubted:
+        while steps and block and block.proven_at <= self.doubted_at:
+            if block.doubted or block.repeated:
                 self.hold(block, GPU, True)
             elif not block.copies[GPU]:
                 break

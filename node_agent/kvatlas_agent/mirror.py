@@ -87,7 +87,7 @@ class Mirror:
             state.gpu_first = True
 
         on_gpu = event.tier is Tier.GPU
-        if on_gpu and blocks.doubts and self._proves_ancestors(group):
+        if on_gpu and self._proves_ancestors(group):
             blocks.heal(event.parent)
         ending = self._ending(blocks, event.parent) if event.parent else None
         if event.is_dense and (ending or not event.parent) and (on_gpu or not state.gpu_first):

@@ -21,6 +21,7 @@ class Block:
     adapter: int
     copies: Counter = field(default_factory=Counter)
     doubted: bool = False
+    repeated: bool = False
     proven_at: int = 0
 
     @property
@@ -34,6 +35,7 @@ class PlainBlocks:
     def __init__(self):
         self.blocks = {}
         self.clock = self.doubted_at = 0
+        self.repeats = False
 
     def keys(self, tier):
         return {block.key for block in self.blocks.values() if block.key and block.copies[tier]}
@@ -49,6 +51,8 @@ class PlainBlocks:
             block = self.blocks[hash_] = known if kept else Block(parent, key, chain.adapter)
             if block.key != key:
                 named = 0
+            if once and tier == GPU and block.copies[GPU]:
+                block.repeated = block.key == key
             self._hold(block, tier, once or block.key not in (0, key))
             parent = hash_
 
@@ -60,15 +64,19 @@ class PlainBlocks:
 
     def remove(self, tier, hashes):
         for block in filter(None, map(self.blocks.get, split(hashes))):
+            if tier == GPU and block.repeated and (block.copies[GPU] or block.doubted):
+                self.repeats, self.doubted_at = True, self.clock
             block.copies[tier] = max(block.copies[tier] - 1, 0)
             block.doubted = block.doubted and tier != GPU
 
     def heal(self, hash_):
-        while (block := self.blocks.get(hash_)) and (block.doubted or block.copies[GPU]):
-            if block.proven_at > self.doubted_at or not any(
-                b.doubted for b in self.blocks.values()
-            ):
-                return  # its ancestors were healed when it was proven, or none needs it
+        if not (self.repeats or any(block.doubted for block in self.blocks.values())):
+            return
+        while (block := self.blocks.get(hash_)) and (
+            block.doubted or block.repeated or block.copies[GPU]
+        ):
+            if block.proven_at > self.doubted_at:
+                return  # its ancestors were healed when it was proven
             self._hold(block, GPU, once=True)
             hash_ = block.parent
 

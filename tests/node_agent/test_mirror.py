@@ -57,6 +57,15 @@ def test_announcing_resident_blocks_again_adds_no_copy(rig):
     assert rig.send(chain(1, 3), chain(1, 3), removed([3, 2, 1])).claims == 0
 
 
+@pytest.mark.parametrize("copied", [1, 3])
+def test_a_real_copy_that_passed_for_an_announcement_heals_with_the_next_store(rig, copied):
+    rig.send(chain(1, 4)).send(chain(1, copied)).send(chain(5, 5))
+    assert rig.send(removed(range(copied, 0, -1))).cached(prompt(6)) == 0
+    assert rig.send(chain(6, 6)).cached(prompt(6)) == 6 * 16
+    assert not rig.node.incomplete_reason
+    assert rig.send(removed(range(6, 0, -1))).claims == 0
+
+
 def test_announcements_after_a_warm_start_add_no_copy(rig):
     rig.send(chain(1, 2), sequence=90).send(chain(1, 4))
     assert rig.send(removed([4, 3, 2, 1])).claims == 0
