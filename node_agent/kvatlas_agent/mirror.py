@@ -4,11 +4,13 @@ import math
 from typing import NamedTuple
 
 from msgspec import Struct, field
+from msgspec.structs import replace
 
 from kvatlas_agent._blocks import Blocks
 from kvatlas_agent._wire import split_hashes
-from kvatlas_agent.chains import adapter_id, chain_of
+from kvatlas_agent.chains import Chain, adapter_id, chain_of
 from kvatlas_agent.events import Removed, Stored
+from kvatlas_agent.windows import kept_runs
 from kvatlas_core.keys import GRAIN
 from kvatlas_core.planes import MAX_GROUPS, Group, Tier
 
@@ -93,6 +95,10 @@ class Mirror:
         if event.is_dense and (ending or not event.parent) and (on_gpu or not state.gpu_first):
             chain = chain_of(event, ending, blocks.size, self._secret)
             blocks.store(event.tier, hashes, chain, once)
+        elif runs := self._runs(event, group, ending):
+            for run, chain in runs:
+                blocks.store(event.tier, run, chain, once)
+            self._count_orphans(event, (len(hashes) - sum(len(run) for run, _ in runs)) // 8)
         elif unknown := blocks.store_known(event.tier, hashes, self.tables, once):
             self._count_orphans(event, math.ceil(unknown / pieces))
 
@@ -228,6 +234,24 @@ class Mirror:
         return own.ending(parent) or next(
             filter(None, (t.ending(parent) for t in self.tables)), None
         )
+
+    def _runs(
+        self, event: Stored, group: GroupState, ending: tuple[int, bytes] | None
+    ) -> list[tuple[bytes, Chain]]:
+        """A window group's kept blocks, if no other group has a hash for each of them."""
+        size = group.block_size
+        if event.tier is not Tier.GPU or group.kind not in _SLIDING_WINDOW or size % GRAIN:
+            return []
+        others = [g.block_size for g in self.state.groups if g.kind in _FULL_ATTENTION]
+        if not event.tokens or min(others, default=0) <= size or (event.parent and not ending):
+            return []
+
+        def key_of(hash_id: int) -> int:
+            return next((found[0] for t in self.tables if (found := t.ending(hash_id))), 0)
+
+        # The extra keys are those of the kept blocks alone, so they cannot be placed.
+        chain = chain_of(replace(event, extra_keys=None), ending, size, self._secret)
+        return list(kept_runs(event.hashes, chain, size, group.needs.window, key_of))
 
     def _count_orphans(self, event: Stored, count: int) -> None:
         if count and (event.tier is Tier.GPU or not self.state.gpu_first):

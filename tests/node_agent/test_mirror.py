@@ -161,6 +161,16 @@ def test_a_match_ends_where_every_group_can_serve_it(rig, group, kept, after_rem
     assert rig.send(removed([6], group_idx=0)).cached(prompt(8)) == after_removal * 16
 
 
+@pytest.mark.parametrize("salt", [None, "a"])
+def test_a_window_of_smaller_blocks_is_placed_by_the_ends_that_it_shares(rig, salt):
+    extra_keys = [[salt] if salt else None, None, None]
+    full = stored([4, 8, 12], prompt(12), None, 64, extra_keys=extra_keys, **FULL)
+    rig.send(stored([3, 4, 11, 12], prompt(13), **WINDOW), full)
+    cached = [rig.cached(prompt(blocks), salt=salt) for blocks in (4, 8, 13)]
+    assert cached == ([0, 0, 0] if salt else [64, 64, 192])
+    assert rig.send(removed([11], group_idx=0)).cached(prompt(13)) == (0 if salt else 64)
+
+
 def test_groups_are_described_by_what_they_need(rig):
     rig.send(
         chain(1, 2, size=32, **FULL),
