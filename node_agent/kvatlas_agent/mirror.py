@@ -83,7 +83,8 @@ class Mirror:
             return
         hashes = split_hashes(event.hashes, pieces)
         once = not event.parent and self._may_repeat(blocks, event, hashes)
-        if event.lookahead:
+        # A grain may end inside a block, which the engine reuses only whole.
+        if event.lookahead or blocks.size != group.block_size:
             state.slack_tokens = max(state.slack_tokens, group.block_size)
         if event.extra_keys and any(keys and keys != [event.lora] for keys in event.extra_keys):
             state.gpu_first = True

@@ -188,6 +188,11 @@ def test_an_entry_for_part_of_a_block_does_not_set_the_block_size(rig):
     assert (rig.cached(prompt(9)), rig.claims) == (128, 2)
 
 
+@pytest.mark.parametrize(("size", "slack"), [(1, 0), (8, 0), (48, 0), (3, 3), (24, 24)])
+def test_the_audit_allows_for_a_block_that_straddles_grains(rig, size, slack):
+    assert rig.send(chain(1, 8, size=size)).info.slack_tokens == slack
+
+
 def test_a_key_that_several_hashes_share_is_claimed_while_any_is(rig):
     rig.send(stored([1], prompt(1), lookahead_token_ids=[[5]]))
     rig.send(stored([2], prompt(1), lookahead_token_ids=[[6]]))
