@@ -29,7 +29,9 @@ class EngineConfig:
         for url in filter(None, (self.url, self.advertise_url)):
             _check_url(url)
         for endpoint in filter(None, (self.events, self.replay)):
-            if not re.fullmatch(r"tcp://.+:\d{1,5}|ipc://.+", endpoint):
+            # ZeroMQ would wrap a larger port around, and so reach some other socket.
+            form = re.fullmatch(r"tcp://.+:([0-9]{1,5})|ipc://.+", endpoint)
+            if not form or not 0 < int(form[1] or 1) <= 65535:
                 raise SetupError(f"{endpoint!r} is not of the form tcp://HOST:PORT or ipc://PATH")
 
     @property

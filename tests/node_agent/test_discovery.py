@@ -199,3 +199,9 @@ def test_defaults_tell_engines_and_hosts_apart(monkeypatch, tmp_path):
     configs = [AgentConfig(servers=[], engines=[EngineConfig(url=url)]) for url in urls]
     assert [c.engines[0].node_id for c in configs] == ["gpu-3:8000", "gpu-3:8001", "10.0.0.5:8000"]
     assert configs[0].store_dir == tmp_path / "kvatlas/agent/gpu-3_8000"
+
+
+@pytest.mark.parametrize("endpoint", ["127.0.0.1:5557", "tcp://host:99999", "tcp://host:0"])
+def test_a_malformed_socket_address_is_refused(endpoint):
+    with pytest.raises(SetupError, match="tcp://HOST:PORT"):
+        EngineConfig(events=endpoint)
