@@ -48,7 +48,7 @@ class EngineConfig:
                 parts.hostname or "",
                 parts.port or (443 if parts.scheme == "https" else 80),
             )
-            return f"{_unique_host(host)}:{port}{parts.path.rstrip('/')}"
+            return f"{_unique_host(host)}:{port}{parts.path.rstrip('/').removesuffix('/v1')}"
         host, port = split_address(place.removeprefix("tcp://"))
         return f"{_unique_host(host)}:{port}"
 

@@ -195,7 +195,7 @@ def test_a_page_without_the_gauges_gives_no_load():
 def test_defaults_tell_engines_and_hosts_apart(monkeypatch, tmp_path):
     monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path))
     monkeypatch.setattr("socket.gethostname", lambda: "gpu-3")
-    urls = "http://localhost:8000", "http://127.0.0.1:8001/", "http://10.0.0.5:8000"
+    urls = "http://localhost:8000", "http://127.0.0.1:8001/", "http://10.0.0.5:8000/v1"
     configs = [AgentConfig(servers=[], engines=[EngineConfig(url=url)]) for url in urls]
     assert [c.engines[0].node_id for c in configs] == ["gpu-3:8000", "gpu-3:8001", "10.0.0.5:8000"]
     assert configs[0].store_dir == tmp_path / "kvatlas/agent/gpu-3_8000"
