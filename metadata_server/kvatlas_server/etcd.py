@@ -30,6 +30,8 @@ class EtcdClient:
             raise SetupError("--etcd names no endpoint")
         if bool(config.cert) != bool(config.key):
             raise SetupError("--etcd-cert and --etcd-key must be given together")
+        if not config.prefix.strip("/"):
+            raise SetupError("--etcd-prefix is empty; give one such as /kvatlas")
         self._prefix = config.prefix.rstrip("/") + "/"
         self._endpoints = [_connect(url, config) for url in config.urls]
 
@@ -67,9 +69,7 @@ class EtcdClient:
     def renew(self, lease: int) -> bool:
         """False if the lease has run out."""
         reply = self._post("lease/keepalive", {"ID": lease})
-        if "result" not in reply:
-            raise UnavailableError(f"etcd could not renew the lease: {reply.get('error')}")
-        return int(reply["result"].get("TTL", 0)) > 0
+        return int(reply.get("TTL", 0)) > 0
 
     def revoke(self, lease: int) -> None:
         self._post("lease/revoke", {"ID": lease})
@@ -100,7 +100,7 @@ class EtcdClient:
         for _ in range(len(self._endpoints)):
             endpoint = self._endpoints[0]
             try:
-                return dict(endpoint.post(endpoint.get_url(path), json=body))
+                return _unwrap(endpoint.post(endpoint.get_url(path), json=body))
             except (Etcd3Exception, OSError) as error:
                 failures.append(f"{endpoint.base_url}: {_cause(error)}")
                 self._endpoints.append(self._endpoints.pop(0))
@@ -115,6 +115,8 @@ class EtcdClient:
 
 
 def _connect(url: str, config: Etcd) -> Etcd3Client:
+    if "@" in url:
+        raise SetupError("--etcd takes no user or password; use --etcd-cert and --etcd-key")
     try:
         parts = urlsplit(url if "://" in url else f"http://{url}")
         host, port = parts.hostname, parts.port or 2379
@@ -140,11 +142,22 @@ def _connect(url: str, config: Etcd) -> Etcd3Client:
     return client
 
 
+def _unwrap(reply: Any) -> dict[str, Any]:
+    """A streaming call's reply is under `result`, and its failure may come with status 200."""
+    message = reply.get("result", reply) if isinstance(reply, dict) else None
+    if not (isinstance(message, dict) and "header" in message):
+        raise Etcd3Exception(f"it replied {json.dumps(reply)}")
+    return message
+
+
 def _cause(error: BaseException) -> str:
     """The innermost reason, without the wrappers that `requests` puts around it."""
     while inner := error.__cause__ or error.__context__:
         error = inner
-    return str(getattr(error, "detail_text", None) or error).strip()[:200]
+    cause = str(getattr(error, "detail_text", None) or error).strip()[:200]
+    if cause.startswith("404"):
+        return f"{cause}; it must be etcd's client port, with enable-grpc-gateway on"
+    return cause
 
 
 def _text(data: bytes) -> str:

@@ -7,6 +7,7 @@ import ssl
 
 import pytest
 import trustme
+from aiohttp import test_utils, web
 
 from kvatlas import SetupError, UnavailableError
 from kvatlas_server import config
@@ -147,3 +148,28 @@ def test_etcd_without_its_json_gateway_is_named_as_the_cause(processes):
     urls = [Etcd(processes, "--enable-grpc-gateway=false").url]
     with pytest.raises(UnavailableError, match="enable-grpc-gateway"):
         EtcdClient(config.Etcd(urls=urls)).read_all()
+
+
+@pytest.mark.parametrize(
+    "url", ["http://root:4f9a@127.0.0.1:1", "root:4f9a@127.0.0.1:1", "tcp://root:4f9a@127.0.0.1:x"]
+)
+def test_password_in_a_url_is_refused_and_not_shown(url):
+    with pytest.raises(SetupError, match="password") as refusal:
+        EtcdClient(config.Etcd(urls=[url]))
+    assert "4f9a" not in str(refusal.value)
+
+
+def test_prefix_that_spans_all_of_etcd_is_refused():
+    with pytest.raises(SetupError, match="--etcd-prefix"):
+        EtcdClient(config.Etcd(urls=[free_address()], prefix="/"))
+
+
+async def test_endpoint_that_is_not_etcd_is_passed_over(etcd):
+    async def reply(_):
+        return web.json_response({"status": "ok"})
+
+    app = web.Application()
+    app.router.add_post("/{path:.*}", reply)
+    async with test_utils.TestServer(app) as other:
+        client = EtcdClient(config.Etcd(urls=[str(other.make_url("")), etcd.url]))
+        assert await asyncio.to_thread(client.read_all) == (1, {})
