@@ -15,6 +15,8 @@ from kvatlas_server.listen import Ports, check_free
 from kvatlas_server.local_registry import LocalRegistry
 from kvatlas_server.state import State
 
+Chores = list[asyncio.Task[None]]
+
 _LINGER_S = 0.3  # for clients and members to hear that this member has left
 
 log = logging.getLogger(__name__)
@@ -30,7 +32,8 @@ async def serve(config: ServerConfig, stop: asyncio.Event) -> None:
     stopped = asyncio.create_task(stop.wait())
     try:
         await ports.open_http()
-        async with registry:
+        async with registry as more_chores:
+            chores += more_chores
             if not stop.is_set():
                 await ports.open_grpc()
                 gc.freeze()  # what start-up allocated lives for good; collections need not walk it
@@ -49,15 +52,15 @@ async def serve(config: ServerConfig, stop: asyncio.Event) -> None:
 
 
 @contextlib.asynccontextmanager
-async def _alone(state: State) -> AsyncIterator[None]:
+async def _alone(state: State) -> AsyncIterator[Chores]:
     with contextlib.closing(LocalRegistry(state.config.data_dir)) as local:
         state.store = local
         state.views.adopt(View(registry=local.registry))
-        yield
+        yield []
 
 
 @contextlib.asynccontextmanager
-async def _as_member(state: State, etcd: Etcd, stop: asyncio.Event) -> AsyncIterator[None]:
+async def _as_member(state: State, etcd: Etcd, stop: asyncio.Event) -> AsyncIterator[Chores]:
     # Imported here, so that a lone server does not carry an HTTP client.
     from kvatlas_server.etcd_registry import EtcdRegistry
     from kvatlas_server.membership import Membership
@@ -82,7 +85,7 @@ async def _as_member(state: State, etcd: Etcd, stop: asyncio.Event) -> AsyncIter
     registry.follow()
     renewing = asyncio.create_task(membership.keep_alive())
     try:
-        yield
+        yield [renewing]
         if state.peers.links and await membership.announce_leaving():
             await state.homes.hand_over()
     finally:

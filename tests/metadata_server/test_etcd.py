@@ -14,6 +14,7 @@ from kvatlas_server import config
 from kvatlas_server.etcd import EtcdClient
 from kvatlas_server.etcd_registry import EtcdRegistry
 from kvatlas_server.membership import Membership
+from kvatlas_server.serve import serve
 from kvatlas_server.views import Views
 from tests.support.cluster import Etcd
 from tests.support.processes import free_address, wait_until
@@ -173,3 +174,11 @@ async def test_endpoint_that_is_not_etcd_is_passed_over(etcd):
     async with test_utils.TestServer(app) as other:
         client = EtcdClient(config.Etcd(urls=[str(other.make_url("")), etcd.url]))
         assert await asyncio.to_thread(client.read_all) == (1, {})
+
+
+async def test_member_stops_rather_than_serve_without_renewing(settings, tmp_path, monkeypatch):
+    monkeypatch.setattr(Membership, "_renew", lambda _: 1 / 0)
+    monkeypatch.setattr("gc.freeze", lambda: None)
+    member = config.ServerConfig(listen=free_address(), http=None, data_dir=tmp_path, etcd=settings)
+    with pytest.raises(ZeroDivisionError):
+        await asyncio.wait_for(serve(member, asyncio.Event()), 30)
