@@ -87,6 +87,18 @@ async def test_wiped_etcd_gets_the_registry_back_under_a_new_id(processes, etcd,
     assert views.current.registry.pools == before.pools
 
 
+async def test_member_that_starts_first_on_a_wiped_etcd_undoes_no_change(etcd, settings):
+    views = Views()
+    running = EtcdRegistry(settings, views)
+    before = await running.update(drain("a"))
+    delete_every_key(etcd)
+    await EtcdRegistry(settings, Views()).refresh()
+    await running.refresh()
+    later = Views()
+    await EtcdRegistry(settings, later).refresh()
+    assert views.current.registry.pools == later.current.registry.pools == before.pools
+
+
 async def test_member_joins_again_when_its_lease_has_run_out(processes, etcd, settings):
     views, _ = await follower(processes, settings)
     await Membership(settings, "other:1").join()
