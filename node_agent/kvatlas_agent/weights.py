@@ -22,6 +22,7 @@ class WeightsState(Struct):
     awaits_clear: bool = False
     registry_id: int = 0
     revision: int = 0
+    last_move: tuple[str, int] | None = None  # its version and revision
 
 
 class Weights:
@@ -84,6 +85,10 @@ class Weights:
         move = record.moves.get(self._node)
         if move is None or move.agent_id != agent_id or move.revision <= applied:
             return
+        # A registry that is written back to etcd has a new id, and the same moves.
+        if state.last_move == (move.version, move.revision):
+            return
+        state.last_move = move.version, move.revision
         # A move is also the way back to an invalidated version, whose old blocks must not return.
         if move.version != state.version or move.version in record.invalidated_versions:
             self._change(move.version, flushed=move.flushed or (current and self._is_empty()))

@@ -142,6 +142,14 @@ def test_our_own_flush_frees_the_node_and_credits_only_what_follows_the_clear(ri
     assert rig.send(CLEARED, chain(1, 1)).claims == 1
 
 
+def test_a_move_is_not_repeated_when_its_registry_comes_back_under_a_new_id(rig):
+    rig.node.obey(move("v2", flushed=True))
+    rig.node.report_version("v3")
+    rig.send(CLEARED, chain(1, 2))
+    rig.node.obey(move("v2", flushed=True, registry_id=2))
+    assert (rig.claims, rig.info.version) == (2, "v3")
+
+
 def test_an_invalidated_adapter_loses_its_blocks_their_copies_and_descendants(rig):
     rig.send(chain(1, 2, 500, lora_name="a"), chain(1, 2, 700, lora_name="b"))
     rig.node.obey(registry(2, invalidated_adapters={"a": 2}))
