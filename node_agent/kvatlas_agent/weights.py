@@ -73,11 +73,10 @@ class Weights:
         state = self.state
         fresh = not state.registry_id
         applied = state.revision if registry.id == state.registry_id else 0
-        if registry.id == state.registry_id and registry.revision <= applied:
-            return
+        # After a restart the revision may go back, to a backup's. Later changes count from there.
         state.registry_id, state.revision = registry.id, registry.revision
         record = registry.pools.get(model)
-        if record is None:
+        if record is None or registry.revision <= applied:
             return
         for adapter, revision in record.invalidated_adapters.items():
             if revision > applied and not fresh:

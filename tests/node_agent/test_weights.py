@@ -165,3 +165,13 @@ def test_a_fresh_mirror_only_notes_old_adapter_invalidations():
     rig = Rig().send(chain(1, 2, lora_name="a"))
     rig.node.obey(registry(2, invalidated_adapters={"a": 2}))
     assert (rig.claims, rig.info.applied.revision) == (2, 2)
+
+
+def test_changes_to_a_registry_restored_from_a_backup_are_obeyed(rig):
+    rig.node.obey(registry(9))
+    rig = rig.send(chain(1, 2, 500, lora_name="a")).restarted(configured_version="v1")
+    rig.replay()
+    rig.node.obey(registry(3))
+    assert (rig.claims, rig.info.applied.revision) == (9 + 2, 3)
+    rig.node.obey(registry(4, invalidated_adapters={"a": 4}))
+    assert rig.claims == 9
