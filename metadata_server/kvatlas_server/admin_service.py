@@ -65,7 +65,7 @@ class AdminService(Service):
             raise NotFoundError(f"{request.model!r} has no nodes to move")
 
         def edit(rules: PoolRecord, revision: int) -> None:
-            changes.move(rules, revision, request, list(moved.values()))
+            changes.move(rules, revision, request, list(moved.values()), nodes.keys())
 
         return await commit(self._state, request.model, edit, moved)
 
@@ -99,7 +99,12 @@ class AdminService(Service):
     @open_to(Caller.ADMIN)
     async def DrainNode(self, request: pb.NodeRequest, _: Context) -> pb.ChangeResponse:
         model = (await self._node(request)).status.model
-        return await self._drain(model, request.node, True)
+        present = {holding.status.node for holding in await self._pool(model)}
+
+        def edit(rules: PoolRecord, _: int) -> None:
+            changes.drain(rules, request.node, present)
+
+        return await commit(self._state, model, edit, [request.node])
 
     @open_to(Caller.ADMIN)
     async def UndrainNode(self, request: pb.NodeRequest, _: Context) -> pb.ChangeResponse:
@@ -108,7 +113,12 @@ class AdminService(Service):
         drained = [model for model, rules in pools.items() if request.node in rules.drained_nodes]
         drained = [model for model in drained if request.model in ("", model)]
         model = drained[0] if len(drained) == 1 else (await self._node(request)).status.model
-        return await self._drain(model, request.node, False)
+        return await commit(
+            self._state,
+            model,
+            lambda rules, _: changes.undrain(rules, request.node),
+            [request.node],
+        )
 
     @open_to(Caller.ADMIN)
     async def RemoveNode(self, request: pb.NodeRequest, _: Context) -> pb.ChangeResponse:
@@ -169,8 +179,3 @@ class AdminService(Service):
             models = ", ".join(repr(holding.status.model) for holding in found)
             raise InvalidRequestError(f"{models} each have a node {node!r}; name the model")
         return found[0]
-
-    async def _drain(self, model: str, node: str, drained: bool) -> pb.ChangeResponse:
-        return await commit(
-            self._state, model, lambda rules, _: changes.drain(rules, node, drained), [node]
-        )

@@ -1,7 +1,7 @@
 """Operators' edits to a pool's entry in the registry."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence, Set
 
 from kvatlas import InvalidRequestError
 from kvatlas_proto.v1.admin_pb2 import ConfigurePoolRequest, InvalidateRequest, MoveVersionRequest
@@ -10,8 +10,8 @@ from kvatlas_proto.v1.registry_pb2 import Move, PoolRecord, PoolSettings
 from kvatlas_server.wire import required_name
 
 MAX_SHARDS = 256
-_KEPT_MOVES = 12_000
-_KEPT_REMOVALS = 1_000
+# Of each kind of record. Pods come and go, and a full registry would refuse an invalidation.
+_KEPT_ABSENT_NODES = 1_000
 
 # The lowest and the highest value of each setting.
 _RANGES = {
@@ -26,8 +26,13 @@ _RANGES = {
 
 
 def move(
-    rules: PoolRecord, revision: int, request: MoveVersionRequest, nodes: Sequence[Holding]
+    rules: PoolRecord,
+    revision: int,
+    request: MoveVersionRequest,
+    nodes: Sequence[Holding],
+    present: Set[str],
 ) -> None:
+    """`present` names all of the pool's nodes, here and below."""
     for holding in nodes:
         order = Move(
             version=request.version,
@@ -36,7 +41,7 @@ def move(
             flushed=request.flushed,
         )
         rules.moves[holding.status.node].CopyFrom(order)
-    for node in sorted(rules.moves, key=lambda node: -rules.moves[node].revision)[_KEPT_MOVES:]:
+    for node in _long_gone(sorted(rules.moves, key=lambda n: rules.moves[n].revision), present):
         del rules.moves[node]
     # A whole pool on a version that does not serve would take no traffic at all.
     if not request.nodes and rules.serving_versions:
@@ -52,17 +57,21 @@ def invalidate(rules: PoolRecord, revision: int, request: InvalidateRequest) -> 
     rules.invalidated_at = revision
 
 
-def drain(rules: PoolRecord, node: str, drained: bool) -> None:
-    others = set(rules.drained_nodes) - {node}
-    rules.drained_nodes[:] = sorted(others | {node} if drained else others)
+def drain(rules: PoolRecord, node: str, present: Set[str]) -> None:
+    dropped = {node, *_long_gone(rules.drained_nodes, present)}
+    rules.drained_nodes[:] = [*(n for n in rules.drained_nodes if n not in dropped), node]
+
+
+def undrain(rules: PoolRecord, node: str) -> None:
+    rules.drained_nodes[:] = [other for other in rules.drained_nodes if other != node]
 
 
 def remove(rules: PoolRecord, holding: Holding) -> None:
     removed = rules.removed_nodes
-    for node in sorted(removed, key=lambda node: -removed[node])[_KEPT_REMOVALS:]:
+    for node in sorted(removed, key=lambda node: -removed[node])[_KEPT_ABSENT_NODES:]:
         del removed[node]
     removed[holding.status.node] = holding.epoch
-    drain(rules, holding.status.node, False)
+    undrain(rules, holding.status.node)
 
 
 def configure(rules: PoolRecord, request: ConfigurePoolRequest) -> None:
@@ -78,6 +87,10 @@ def configure(rules: PoolRecord, request: ConfigurePoolRequest) -> None:
     del settings.zone_latencies[:]
     for zone, other_zone, ms in latest.values():
         settings.zone_latencies.add(zone=zone, other_zone=other_zone, ms=ms)
+
+
+def _long_gone(oldest_first: Iterable[str], present: Set[str]) -> list[str]:
+    return [node for node in oldest_first if node not in present][:-_KEPT_ABSENT_NODES]
 
 
 def _check(settings: PoolSettings) -> None:
