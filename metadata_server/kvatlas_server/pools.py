@@ -71,8 +71,10 @@ class HeldPool(Pool):
         self._note_invalidations(before)
         if self.rules.invalidated_at == before.invalidated_at:
             return self._apply(view)
-        attributes = {"kvatlas.model": self.model, "kvatlas.revision": view.registry.revision}
-        with spanning("kvatlas.invalidate", attributes):
+        revision = view.registry.revision
+        with spanning(
+            "kvatlas.invalidate", {"kvatlas.model": self.model, "kvatlas.revision": revision}
+        ):
             return self._apply(view)
 
     def findings(self, now: float) -> list[Finding]:
