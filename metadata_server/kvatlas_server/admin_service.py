@@ -75,11 +75,15 @@ class AdminService(Service):
     ) -> pb.ChangeResponse:
         versions = sorted({required_name(name, "a version") for name in request.versions})
         statuses = [holding.status for holding in await self._pool(request.model)]
-        serving = [status.node for status in statuses if status.version in versions or not versions]
-        if statuses and not serving:
-            raise NotFoundError(
-                f"no node runs {' or '.join(map(repr, versions))}, so none would serve"
-            )
+        barred = rules_of(self._state.views.current.registry, request.model).invalidated_versions
+        running = [status for status in statuses if status.version in versions or not versions]
+        serving = [
+            s.node for s in running if s.state != NODE_STATE_STALE or s.version not in barred
+        ]
+        if statuses and versions and not serving:
+            names = " or ".join(map(repr, versions))
+            cause = f"the nodes on {names} are invalidated" if running else f"no node runs {names}"
+            raise NotFoundError(f"{cause}, so none would serve")
 
         def edit(rules: PoolRecord, _: int) -> None:
             rules.serving_versions[:] = versions

@@ -88,6 +88,14 @@ def test_rollout_serves_two_versions_and_then_one(rig):
     assert "no node runs 'v3'" in rig.run("version", "serve", "v3").stderr
 
 
+def test_serving_only_an_invalidated_version_is_refused(rig):
+    rig.ok("version", "move", "v2", "--node", "b", "--flushed")
+    rig.ok("version", "invalidate", "v1")
+    rig.wait_for(a="stale v1", b="ready v2")
+    assert "'v1' are invalidated, so none would serve" in rig.run("version", "serve", "v1").stderr
+    assert rig.chosen() == {"b"}
+
+
 def test_adapter_is_invalidated_alone(rig):
     rig.nodes.store("a", WARM, lora="sql")
     rig.nodes.store("a", WARM, lora="poetry")
