@@ -84,12 +84,16 @@ def server(
             ca=tls_ca,
             server_name=tls_server_name,
         )
-    elif tls_cert or tls_key or tls_client_ca:
+    elif tls_cert or tls_key or tls_client_ca or tls_ca:
         raise SetupError("TLS needs both --tls-cert and --tls-key")
     cluster = None
-    if etcd:
+    if etcd is not None:
         urls = [url.strip() for url in etcd.split(",") if url.strip()]
+        if not urls:
+            raise SetupError("--etcd names no endpoint")
         cluster = Etcd(urls=urls, prefix=etcd_prefix, ca=etcd_ca, cert=etcd_cert, key=etcd_key)
+    elif etcd_ca or etcd_cert or etcd_key or etcd_prefix != Etcd.prefix:
+        raise SetupError("the --etcd-* flags need --etcd; without it this server would run alone")
     files = {"agent": agent_token_file, "router": router_token_file, "admin": admin_token_file}
     config = ServerConfig(
         listen=listen,

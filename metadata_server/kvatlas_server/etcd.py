@@ -26,8 +26,6 @@ class EtcdClient:
     """Keys are relative to the cluster's prefix. Use one client for each thread."""
 
     def __init__(self, config: Etcd) -> None:
-        if not config.urls:
-            raise SetupError("--etcd names no endpoint")
         if bool(config.cert) != bool(config.key):
             raise SetupError("--etcd-cert and --etcd-key must be given together")
         if not config.prefix.strip("/"):
