@@ -17,6 +17,7 @@ from kvatlas_proto.v1.admin_pb2 import Candidate
 from kvatlas_proto.v1.router_pb2 import Cost
 
 _TERMS = [field.name for field in Cost.DESCRIPTOR.fields]
+_FIELDS = ("tokens", "prompt_token_ids", "input_ids", "prompt")
 
 app = new_app()
 
@@ -70,19 +71,20 @@ def _row(candidate: Candidate, winner: str) -> list[object]:
 def read_tokens(content: bytes) -> list[int]:
     text = content.decode(json.detect_encoding(content), errors="replace").strip()
     if not text.startswith(("[", "{")):
-        words = [word for word in re.split(r"[\s,;]+", text) if word]
-        if odd := next((word for word in words if not re.fullmatch(r"-?[0-9]{1,20}", word)), None):
+        words = [word.strip('"') for word in re.split(r"[\s,;]+", text) if word]
+        # A leading zero is the tail of a number whose digits were grouped, as in 128 000.
+        if odd := [word for word in words if not re.fullmatch(r"0|-?[1-9][0-9]{0,19}", word)]:
             raise InvalidRequestError(
-                f"{odd[:40]!r} is not a token id; to tokenize text, use the engine's /tokenize"
+                f"{odd[0][:40]!r} is not a token id; to tokenize text, use the engine's /tokenize"
             )
         tokens = [int(word) for word in words]
     else:
         try:
             tokens = json.loads(text)
-        except ValueError as error:
+        except (ValueError, RecursionError) as error:
             raise InvalidRequestError(f"the tokens are not valid JSON: {error}") from None
     if isinstance(tokens, dict):
-        tokens = tokens.get("tokens") or tokens.get("prompt_token_ids") or tokens.get("prompt")
+        tokens = next(filter(None, map(tokens.get, _FIELDS)), None)
     if not (tokens and isinstance(tokens, list)):
         raise InvalidRequestError("there are no token ids; give a list, or one under 'tokens'")
     return tokens

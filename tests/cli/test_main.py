@@ -34,6 +34,8 @@ def test_unknown_command_lists_the_known_ones():
         "[1, 20, 300]".encode("utf-16"),
         b"1 20\r\n300\n",
         b"1,20,300,",
+        b'"1","20","300"',
+        b'{"input_ids": [1, 20, 300]}',
     ],
 )
 def test_tokens_are_read_however_they_were_saved(content):
@@ -42,7 +44,13 @@ def test_tokens_are_read_however_they_were_saved(content):
 
 @pytest.mark.parametrize(
     ("content", "cause"),
-    [(b"Hello there", "/tokenize"), (b"[1, 2", "not valid JSON"), (b"", "no token ids")],
+    [
+        (b"Hello there", "/tokenize"),
+        (b"[1, 2", "not valid JSON"),
+        (b"", "no token ids"),
+        (b"1;128 000", "'000' is not"),
+        pytest.param(b"[" * 100_000, "not valid JSON", id="deep"),
+    ],
 )
 def test_file_without_tokens_names_the_cause(content, cause):
     with pytest.raises(InvalidRequestError, match=cause):
