@@ -148,6 +148,8 @@ class Node:
     def publish(self) -> None:
         """Turn all that changed into deltas."""
         self._catching_up = self._catching_up and self.follower.repairing
+        if self.weights.state.due_bans:
+            self.weights.ban_adapters(caught_up=not self.follower.repairing)
         clear, changes = self.mirror.publish()
         info_changed = self._describe()
         hidden = self.follower.unproven

@@ -22,6 +22,8 @@ class WeightsState(Struct):
     awaits_clear: bool = False
     registry_id: int = 0
     revision: int = 0
+    # Invalidated adapters whose old blocks a replay may still bring.
+    due_bans: frozenset[str] = frozenset()
     last_move: tuple[str, int] | None = None  # its version and revision
 
 
@@ -71,16 +73,15 @@ class Weights:
     def obey(self, registry: Registry, model: str, agent_id: int, *, current: bool) -> None:
         """Apply the move and the adapter invalidations that are new to us."""
         state = self.state
-        fresh = not state.registry_id
         applied = state.revision if registry.id == state.registry_id else 0
         # After a restart the revision may go back, to a backup's. Later changes count from there.
         state.registry_id, state.revision = registry.id, registry.revision
         record = registry.pools.get(model)
         if record is None or registry.revision <= applied:
             return
-        for adapter, revision in record.invalidated_adapters.items():
-            if revision > applied and not fresh:
-                self._mirror.ban(adapter)
+        adapters = record.invalidated_adapters
+        state.due_bans |= {adapter for adapter in adapters if adapters[adapter] > applied}
+        self.ban_adapters(caught_up=current)
         move = record.moves.get(self._node)
         if move is None or move.agent_id != agent_id or move.revision <= applied:
             return
@@ -94,6 +95,13 @@ class Weights:
         elif move.flushed and state.stale_reason:
             state.stale_reason = ""
             self._mirror.clear()
+
+    def ban_adapters(self, *, caught_up: bool) -> None:
+        """Until the mirror has caught up, what it learns may be older than an invalidation."""
+        for adapter in self.state.due_bans if self._mirror.groups else ():
+            self._mirror.ban(adapter)
+        if caught_up:
+            self.state.due_bans = frozenset()
 
     def flush_confirmed(self, version: str) -> None:
         """The engine answered a flush that was asked for while it ran `version`."""

@@ -161,10 +161,22 @@ def test_an_invalidated_adapter_loses_its_blocks_their_copies_and_descendants(ri
     assert rig.send(chain(1, 2, 500, lora_name="a")).cached(prompt(2, 500), lora="a") == 32
 
 
-def test_a_fresh_mirror_only_notes_old_adapter_invalidations():
-    rig = Rig().send(chain(1, 2, lora_name="a"))
+@pytest.mark.parametrize("store_is_lost", [False, True])
+def test_a_replay_does_not_bring_back_an_invalidated_adapter(rig, store_is_lost):
+    rig.send(chain(1, 2, 500, lora_name="a"), chain(1, 2, 700, lora_name="b"), lost=True)
+    if store_is_lost:
+        rig.save = list
+    rig = rig.restarted(configured_version="v1")
     rig.node.obey(registry(2, invalidated_adapters={"a": 2}))
-    assert (rig.claims, rig.info.applied.revision) == (2, 2)
+    rig.catch_up().replay()
+    assert (rig.cached(prompt(2, 500), lora="a"), rig.cached(prompt(2, 700), lora="b")) == (0, 32)
+    assert rig.send(chain(1, 2, 900, lora_name="a")).cached(prompt(2, 900), lora="a") == 32
+
+
+def test_old_adapter_invalidations_cost_a_new_engine_nothing():
+    rig = rig_with_replay()
+    rig.node.obey(registry(2, invalidated_adapters={"a": 2}))
+    assert rig.send(chain(1, 2, lora_name="a"), chain(1, 2, 500, medium="CPU")).claims == 4
 
 
 def test_changes_to_a_registry_restored_from_a_backup_are_obeyed(rig):
