@@ -11,7 +11,7 @@ from benchmarks.versus.dynamo import SETTINGS
 from benchmarks.versus.ingest import measure_ingest
 from benchmarks.versus.placement import measure_placement
 from benchmarks.versus.table import print_rows
-from benchmarks.versus.workload import NODES, load_workload
+from benchmarks.versus.workload import BATCHES_PER_S, NODES, load_workload
 
 PARTS = {"placement": (measure_placement, 5), "ingest": (measure_ingest, 3)}  # and their runs
 
@@ -21,6 +21,7 @@ def main():
     parser.add_argument("python", help="a Python that has ai-dynamo-runtime")
     parser.add_argument("--trace", type=Path, help="in the Mooncake format; by default generated")
     parser.add_argument("--requests", type=positive, help="use only the first so many")
+    parser.add_argument("--batches-per-s", type=positive, default=BATCHES_PER_S)
     parser.add_argument("--only", choices=PARTS)
     parser.add_argument("--runs", type=positive)
     parser.add_argument("--every-setting", action="store_true", help="list Dynamo's other figures")
@@ -35,6 +36,7 @@ def main():
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
 
     workload = load_workload(options.trace, options.requests)
+    workload.batches_per_s = options.batches_per_s
     print(
         f"{workload.name}: {workload.changed_blocks:,} blocks stored or removed, "
         f"{workload.held_blocks:,} held by {NODES} nodes; {os.cpu_count()} cores\n",

@@ -40,7 +40,9 @@ class _Service:
         self.name = str(threads)
         self.engines = start_engines(stack)
         self._port = port = free_port()
-        env = {"DYN_LOG": "error"} | ({"TOKIO_WORKER_THREADS": "1"} if threads.io else {})
+        env = {"DYN_LOG": "error"} | (
+            {"TOKIO_WORKER_THREADS": str(threads.io)} if threads.io else {}
+        )
         command = [python, "-m", module, "--port", port, "--threads", threads.index]
         self.server = server = Process(command, folder / "log", env)
         stack.callback(server.kill)

@@ -5,7 +5,6 @@ import time
 from benchmarks.versus.workload import LAST_PROMPT, NODES
 from tests.support.publisher import Publisher
 
-BATCHES_PER_S = 1000  # slow enough that no system builds a backlog, which would count as memory
 _CATCH_UP_S = 120
 
 
@@ -17,7 +16,7 @@ def feed(system, workload):
     """Returns once the system's answers reflect the last batch."""
     started = time.monotonic()
     for count, (node, batch) in enumerate(workload.batches):
-        if (early_s := started + count / BATCHES_PER_S - time.monotonic()) > 0:
+        if (early_s := started + count / workload.batches_per_s - time.monotonic()) > 0:
             time.sleep(early_s)
         system.engines[node].send_payload(batch)
     deadline = time.monotonic() + _CATCH_UP_S

@@ -12,10 +12,10 @@ from benchmarks.versus.engines import check, feed
 from benchmarks.versus.table import Row
 
 IN_FLIGHT = 64
-_ROUTED = 3000
-_WARM_UP = 10
+_ROUTED = 2000
+_WARM_UP = 5
 # Tokens in a prompt, calls in a run, and the goal.
-_SIZES = ((12_000, 200, 0.6), (100_000, 40, 0.25), (1_000, 300, None))
+_SIZES = ((12_000, 150, 0.6), (100_000, 25, 0.25), (1_000, 300, None))
 
 
 def measure_placement(workload, python, settings, runs):
@@ -35,16 +35,17 @@ def measure_placement(workload, python, settings, runs):
 def _latency(workload, atlas, selectors, echo, runs):
     for tokens, calls, goal in _SIZES:
         prompts = workload.prompts(tokens, calls)
-        row = Row(f"One placement from a {tokens // 1000}k-token list, caller's p50", "µs", goal)
-        free = Row("The same, if Dynamo's client hashed in no time", "µs", ours=row.ours)
+        sent = Row(f"One placement from a {tokens // 1000}k-token list, caller's p50", "µs", goal)
+        hashed = Row("The same, if Dynamo's client sends hashes", "µs", goal, ours=sent.ours)
+        free = Row("The same, if it also hashed in no time", "µs", ours=sent.ours)
         for _ in range(runs):
-            row.ours.append(_p50(atlas.time_placement, prompts, calls))
-            row.floor.append(_p50(echo.time_round_trip, prompts, calls))
+            sent.ours.append(_p50(atlas.time_placement, prompts, calls))
+            sent.floor.append(_p50(echo.time_round_trip, prompts, calls))
             for each in selectors:
-                row.theirs[f"tokens, {each.name}"].append(_p50(each.time_tokens, prompts, calls))
-                row.theirs[f"hashes, {each.name}"].append(_p50(each.time_hashes, prompts, calls))
+                sent.theirs[each.name].append(_p50(each.time_tokens, prompts, calls))
+                hashed.theirs[each.name].append(_p50(each.time_hashes, prompts, calls))
                 free.theirs[each.name].append(_p50(each.time_ready_hashes, prompts, calls))
-        yield from (row, free)
+        yield from (sent, hashed, free)
 
 
 def _cpu(workload, atlas, selectors, echo, runs):
@@ -75,7 +76,7 @@ def _overlap(workload, atlas, selectors, runs):
     for _ in range(runs):
         row.ours.append(_p50(atlas.time_overlap, prompts, 100))
         for each in selectors:
-            row.theirs[f"hashes, {each.name}"].append(_p50(each.time_overlap, prompts, 100))
+            row.theirs[each.name].append(_p50(each.time_overlap, prompts, 100))
     return row
 
 

@@ -24,6 +24,7 @@ PAGE = 512  # tokens that one id stands for
 VOCABULARY = 128_000
 GENERATED_REQUESTS = 12_000
 SAMPLES = 200
+BATCHES_PER_S = 1000  # slow enough that no system builds a backlog, which would count as memory
 
 # Every node stores this last, so that one query shows whether a system has read everything.
 LAST_PROMPT = [VOCABULARY] * (BLOCK + 1)
@@ -39,6 +40,7 @@ class Workload:
     held_blocks: int
     samples: list[tuple[np.ndarray, list[int]]]  # a prompt, and the blocks that each node has of it
     cached: list[np.ndarray]  # prefixes that some node holds whole, longest first
+    batches_per_s: int = BATCHES_PER_S
 
     def prompts(self, tokens, most):
         """Distinct prompts whose first half is cached, as far as the workload has any so long."""
