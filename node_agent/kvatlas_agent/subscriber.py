@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import logging
 import time
 
 import zmq
@@ -24,6 +25,8 @@ _OPENED = zmq.EVENT_CONNECTED | zmq.EVENT_ACCEPTED
 _NOW, _EVENTS, _POLLIN = int(zmq.NOBLOCK), zmq.EVENTS, int(zmq.POLLIN)
 
 Socket = zmq.Socket[bytes]
+
+_log = logging.getLogger(__name__)
 
 
 class Subscriber:
@@ -50,6 +53,7 @@ class Subscriber:
         self._newest_peer = -1
         self._replay_due = asyncio.Event()
         self._dealer: zmq.asyncio.Socket | None = None
+        self._replay_is_untried = True
 
         self._socket = context.socket(zmq.SUB)
         self._socket.linger, self._socket.rcvhwm = 0, 10_000
@@ -180,10 +184,10 @@ class Subscriber:
             self._dealer = self._context.socket(zmq.DEALER)
             self._dealer.linger, self._dealer.ipv6 = 0, "[" in endpoint
             _connect(self._dealer, endpoint)
-        dealer, replies = self._dealer, 0
+        dealer, replies, connected = self._dealer, 0, self.is_connected
         await dealer.send_multipart([b"", node.follower.ask().to_bytes(8, "big")])
         while await dealer.poll(int(REPLAY_TIMEOUT_S * 1000)) or await dealer.poll(0):
-            frames = await dealer.recv_multipart()
+            frames, self._replay_is_untried = await dealer.recv_multipart(), False
             if frames[-2:] == [_END_OF_REPLAY, b""]:
                 self.stream.replay_ended(node)
                 return
@@ -193,6 +197,9 @@ class Subscriber:
             if replies % _BATCHES_AT_ONCE == 0:
                 self._host.changed([node])
                 await asyncio.sleep(0)
+        if self._replay_is_untried and connected and self.is_connected:
+            self._replay_is_untried = False
+            _log.warning("the engine's replay socket %s does not answer: check --replay", endpoint)
         node.follower.replay_ended(whole=False)
         # Replies carry no request id, so late ones must not reach the next request.
         self._close_dealer()

@@ -104,6 +104,12 @@ def test_ranks_that_connect_to_one_socket_are_named_and_cleared_apart(pool):
         assert (pool.cached(prompt(4)), pool.cached(prompt(4), "n-dp1")) == (0, 48)
 
 
+def test_a_replay_socket_that_never_answers_is_named_before_it_is_needed(pool, publisher):
+    publisher.answers_replay = False
+    agent = pool.follow(publisher)
+    wait_until(lambda: f"{publisher.replay} does not answer" in agent.log)
+
+
 def test_lost_batches_are_repaired_or_withdrawn_and_a_restart_is_noticed(pool, publisher):
     pool.follow(publisher)
     publisher.send(chain(1, 4))
