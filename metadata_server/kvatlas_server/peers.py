@@ -1,6 +1,7 @@
 """The other members of the cluster. A lone server has none."""
 
 import asyncio
+import logging
 import time
 from collections.abc import Awaitable, Callable
 from typing import TypeVar
@@ -26,6 +27,9 @@ PATIENCE_S = 0.25
 _BUSY_S = 0.75  # the longest wait for one that goes on answering other queries
 _PING_S = 0.1
 _MAX_ORDERS = 4096
+_COMPLAIN_AFTER_S = 10.0  # by then a member that has died has lost its lease
+
+log = logging.getLogger(__name__)
 
 
 class Peers:
@@ -36,6 +40,7 @@ class Peers:
         self._views = views
         self._mailbox = Mailbox()
         self._orders: dict[tuple[str, int], list[str]] = {}
+        self._complain_at: dict[str, float] = {}
         views.listeners[self._follow] = None
 
     def order(self, model: str, shard: int) -> list[str]:
@@ -56,6 +61,16 @@ class Peers:
         """Why each member that does not answer does not."""
         silent = (link for address, link in self.links.items() if not self.responsive(address))
         return [str(link.error or f"{link.address} does not answer") for link in silent]
+
+    def complain(self, now: float) -> None:
+        """Warn, once for each outage, of a member that keeps its lease and cannot be reached."""
+        errors = {address: link.error for address, link in self.links.items() if link.error}
+        self._complain_at = {a: self._complain_at.get(a, now + _COMPLAIN_AFTER_S) for a in errors}
+        for address, error in errors.items():
+            if now >= self._complain_at[address]:
+                self._complain_at[address] = float("inf")
+                hint = "check its --advertise, and that members share admin tokens and authorities"
+                log.warning("cannot reach member %s; %s: %s", address, hint, error)
 
     async def ask(self, address: str, query: Query, wait_s: float) -> Answer | None:
         """None if the member is silent for `wait_s`, or far too busy."""

@@ -76,6 +76,7 @@ class State:
                 for pool in self.intake.pools.values():
                     pool.accounts.tick(now)
                 self.access.reload()
+                self.peers.complain(now)
                 if not untidy:
                     self.intake.limit_memory()
 
