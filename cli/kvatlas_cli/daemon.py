@@ -52,6 +52,25 @@ class _Formatter(logging.Formatter):
         return f"{moment} {record.levelname:<7} {message}\n{trace}".rstrip()
 
 
+class _NotHttp(logging.Filter):
+    """aiohttp logs a traceback, with the bytes it got, for each connection that is not HTTP."""
+
+    _told = False
+
+    def filter(self, record: logging.LogRecord) -> bool:
+        from aiohttp.http_exceptions import HttpProcessingError
+
+        if not (record.exc_info and isinstance(record.exc_info[1], HttpProcessingError)):
+            return True
+        if not self._told:
+            self._told = True
+            logging.getLogger(__name__).warning(
+                "the HTTP port got something that is not plain HTTP; is a gRPC or TLS client "
+                "pointed at it?"
+            )
+        return False
+
+
 def run_daemon(
     serve: Callable[[asyncio.Event], Awaitable[None]], level: Level, log_format: Format
 ) -> None:
@@ -59,6 +78,7 @@ def run_daemon(
     handler = logging.StreamHandler()
     handler.setFormatter(_Formatter(log_format))
     logging.basicConfig(level=level.upper(), handlers=[handler])
+    logging.getLogger("aiohttp.server").addFilter(_NotHttp())
 
     async def until_signalled() -> None:
         stop = asyncio.Event()

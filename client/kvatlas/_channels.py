@@ -37,7 +37,10 @@ def split_address(address: str) -> tuple[str, int]:
 def parse_addresses(addresses: str | Iterable[str]) -> list[str]:
     """Checked server addresses, from a list or from one string with commas."""
     parts = addresses.split(",") if isinstance(addresses, str) else addresses
-    parsed = list(dict.fromkeys(part.strip() for part in parts if part.strip()))
+    try:
+        parsed = list(dict.fromkeys(filter(None, map(str.strip, parts))))
+    except TypeError:
+        raise SetupError(f"servers must be strings like 'HOST:PORT', not {addresses!r}") from None
     if not parsed:
         raise SetupError("no server address was given")
     for address in parsed:

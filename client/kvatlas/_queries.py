@@ -4,6 +4,7 @@ import itertools
 import math
 import os
 from collections.abc import Iterable, Mapping, Sequence
+from operator import index
 from typing import Any, Protocol, TypedDict
 
 from kvatlas._errors import InvalidRequestError, LimitError
@@ -77,7 +78,7 @@ class Queries:
         if length > MAX_PROMPT_TOKENS:
             raise LimitError(f"the prompt has {length:,} tokens; at most {MAX_PROMPT_TOKENS:,} fit")
         seed = root_seed(lora, salt, self._secret)
-        prompt.keys = chain_keys(packed, seed, options.get("media", ()))
+        prompt.keys = chain_keys(packed, seed, _media(options.get("media")))
         prompt.length, prompt.sketch = length, sketch(packed, seed)
         prompt.lora = lora or ""
 
@@ -87,11 +88,24 @@ def _choices(options: PlaceOptions) -> dict[str, object]:
         "version": options.get("version"),
         "session": options.get("session"),
         "pair": options.get("pair"),
-        "fallbacks": options.get("fallbacks"),
+        "fallbacks": _fallbacks(options.get("fallbacks")),
         "costs": options.get("costs"),
         "nodes": _subset(options.get("nodes")),
         "lease_ms": _lease_ms(options.get("lease_s")),
     }
+
+
+def _media(media: Iterable[tuple[int, str]] | None) -> list[tuple[int, str]]:
+    try:
+        return [(index(position), str.__str__(media_id)) for position, media_id in media or ()]
+    except (TypeError, ValueError):
+        raise ValueError("media must be pairs of a token position and a string id") from None
+
+
+def _fallbacks(count: int | None) -> int | None:
+    if count is not None and not (isinstance(count, int) and 0 <= count < 2**32):
+        raise ValueError(f"fallbacks is {count!r}, not a number of nodes")
+    return count
 
 
 def _subset(nodes: Iterable[str] | None) -> list[str] | None:

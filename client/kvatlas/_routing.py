@@ -12,7 +12,7 @@ from kvatlas._attempts import Attempts
 from kvatlas._channels import parse_addresses
 from kvatlas._credentials import Credentials, call_metadata, channel_credentials, key_secret
 from kvatlas._directory import Directory
-from kvatlas._errors import SetupError
+from kvatlas._errors import InvalidRequestError, SetupError
 from kvatlas._fallback import place_blind
 from kvatlas._link import Link
 from kvatlas._placement import Placement
@@ -48,8 +48,15 @@ class Routing:
         credentials: by default from the environment; see `Credentials.from_env`.
         secret: the fleet secret; by default KVATLAS_KEY_SECRET_FILE or KVATLAS_KEY_SECRET.
         """
-        if not 0 < timeout_s < threading.TIMEOUT_MAX:
-            raise SetupError(f"timeout_s must be a positive number of seconds, not {timeout_s}")
+        if not (isinstance(timeout_s, int | float) and 0 < timeout_s < threading.TIMEOUT_MAX):
+            raise SetupError(f"timeout_s must be a positive number of seconds, not {timeout_s!r}")
+        for name, given, kind in (
+            ("zone", zone, str),
+            ("credentials", credentials, Credentials),
+            ("secret", secret, (bytes, str)),
+        ):
+            if given is not None and not isinstance(given, kind):
+                raise SetupError(f"{name} cannot be of type {type(given).__name__}")
         credentials = credentials or Credentials.from_env()
         call_metadata(credentials)  # a missing file should fail here, not on some later request
         channel_credentials(credentials)
@@ -132,6 +139,8 @@ class Routing:
             return list(self._open.values())
 
     def _nodes(self, model: str | None) -> list[NodeStatus]:
+        if not isinstance(model, str | None):
+            raise InvalidRequestError(f"model must be a string, not {type(model).__name__}")
         request = ListNodesRequest(model=model)
         response = self._directory.call(
             request.model,

@@ -117,6 +117,9 @@ def test_closing_delivers_the_last_reports(address, client):
         ({"session": 7}, InvalidRequestError, "session must be a string"),
         ({"nodes": []}, InvalidRequestError, "at least one node"),
         ({"lease_s": 0}, InvalidRequestError, "lease_s is 0"),
+        ({"media": ["a"]}, InvalidRequestError, "media must be pairs"),
+        ({"media": [(0, 5)]}, InvalidRequestError, "media must be pairs"),
+        ({"fallbacks": -1}, InvalidRequestError, "fallbacks is -1"),
         ({"sesion": "s"}, TypeError, "sesion"),
         ({"model": "typo"}, NotFoundError, "known models: 'm'"),
         ({"version": "v9"}, NoEligibleNodeError, "4 at version 'default'"),
@@ -126,6 +129,31 @@ def test_bad_call_gets_a_typed_error_and_the_next_one_works(client, arguments, e
     with pytest.raises(error, match=cause):
         client.place(**{"model": MODEL, "tokens": [1]} | arguments)
     assert cached(client, prompt(0, blocks=64)) == {"a": 1024}
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        ({"servers": 7400}, "HOST:PORT"),
+        ({"servers": [("host", 7400)]}, "HOST:PORT"),
+        ({"servers": "http://host:7400"}, "HOST:PORT"),
+        ({"timeout_s": None}, "timeout_s must be"),
+        ({"credentials": "a token"}, "credentials cannot be of type str"),
+    ],
+)
+def test_bad_setting_is_refused_at_once(arguments, cause):
+    with pytest.raises(SetupError, match=cause):
+        Client(**arguments)
+
+
+def test_client_pointed_at_the_http_port_costs_the_server_one_log_line(fleet):
+    server, _ = fleet
+    with Client(server.http) as lost:
+        for _ in range(3):
+            with pytest.raises(UnavailableError):
+                lost.overlap(MODEL, [1])
+    wait_until(lambda: "not plain HTTP" in server.log)
+    assert (server.log.count("not plain HTTP"), server.log.count("Traceback")) == (1, 0)
 
 
 def test_unreachable_server_is_named():
