@@ -11,6 +11,7 @@ from kvatlas_gateway.calls import CHAT, Call, Json, digest, text_of
 MAX_QUESTION_CHARACTERS = 1000
 
 _DELIVERY_FIELDS = ("stream", "stream_options")
+_QUOTING_FIELDS = ("echo", "return_token_ids", "return_prompt_text")
 
 
 @dataclass(frozen=True, slots=True)
@@ -83,7 +84,7 @@ def question_of(call: Call) -> Question | None:
     body = call.body
     if call.path != CHAT or body.get("tools") or body.get("functions"):
         return None
-    if body.get("echo") or body.get("return_token_ids") or not call.reads_prefix_cache:
+    if any(map(body.get, _QUOTING_FIELDS)) or not call.reads_prefix_cache:
         return None  # the response would quote the other question
     *opening, last = body["messages"]
     if last.get("role") != "user":

@@ -67,6 +67,7 @@ def test_greedy_and_seeded_requests_are_deterministic():
         text(prompt="hi"),
         chat(tools=[1]),
         chat(return_token_ids=True),
+        chat(return_prompt_text=True),
         chat(messages=[*user("hi"), {"role": "assistant", "content": "yes"}, *user("hi")]),
         chat(messages=user([{"type": "text", "text": "hi"}, IMAGE])),
         chat(messages=user("long " * 300)),
