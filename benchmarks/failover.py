@@ -89,6 +89,11 @@ def faults(processes):
         time.sleep(30)
         pool.etcd.process.start()
 
+    def etcd_frozen():
+        pool.etcd.process.freeze()
+        time.sleep(30)
+        pool.etcd.process.thaw()
+
     router = Router(pool.addresses)
     router.start()
     print("| Fault | Calls | Raised | Degraded | Partial | Slowest | Whole and prompt after |")
@@ -101,7 +106,8 @@ def faults(processes):
             observe(f"SIGSTOP of the {role}", router, server.freeze, 7 if role == "home" else 2.5)
             observe("and its waking", router, lambda server=server: revive(server.thaw), 1.5)
         observe("Rolling restart", router, rolling_restart, 1)
-        observe("etcd down for 30 s", router, etcd_away, 7)
+        observe("etcd killed for 30 s", router, etcd_away, 7)
+        observe("etcd frozen for 30 s", router, etcd_frozen, 12)
     finally:
         router.stopping.set()
         router.join()

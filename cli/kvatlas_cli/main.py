@@ -51,6 +51,8 @@ def main() -> None:
     # gRPC's own log lines would repeat, less clearly, the errors that we report.
     os.environ.setdefault("GRPC_VERBOSITY", "NONE")
     name, *arguments = sys.argv[1:] or ["--help"]
+    if garbled := next((word for word in arguments if not _is_text(word)), None):
+        sys.exit(f"Error: the argument {os.fsencode(garbled)!r} is not valid UTF-8")
     if name in ("--help", "-h"):
         print(usage())
     elif name == "--version":
@@ -62,6 +64,11 @@ def main() -> None:
     else:
         print(f"Error: no such command {name!r}.\n\n{usage()}", file=sys.stderr)
         sys.exit(2)
+
+
+def _is_text(word: str) -> bool:
+    """Python keeps undecodable bytes as surrogates, which no message can carry."""
+    return not any("\ud800" <= character <= "\udfff" for character in word)
 
 
 def _run(name: str, arguments: list[str]) -> None:

@@ -6,6 +6,7 @@ Under the cluster's prefix, `registry` holds the registry and `members/ADDRESS` 
 import asyncio
 import logging
 import threading
+import time
 
 from kvatlas import KvatlasError, UnavailableError
 from kvatlas_proto.v1.registry_pb2 import Member, Registry, View
@@ -20,6 +21,7 @@ SERVING, LEAVING = b"serving", b"leaving"
 _REGISTRY = "registry"
 _SWAP_ATTEMPTS = 50
 _RETRY_S = 0.5
+_REJOIN_S = 8.0  # after etcd was away, for members to take new leases
 
 log = logging.getLogger(__name__)
 
@@ -32,6 +34,7 @@ class EtcdRegistry:
         self._etcd = EtcdClient(config)
         self._writing = asyncio.Lock()
         self._closed = threading.Event()
+        self._failed_at = float("-inf")
 
     async def refresh(self) -> None:
         async with self._writing:
@@ -95,16 +98,22 @@ class EtcdRegistry:
             except KvatlasError as error:
                 if not complaint:
                     log.warning("going on with the last registry and members: %s", error)
-                complaint = str(error)
+                complaint, self._failed_at = str(error), time.monotonic()
                 self._closed.wait(_RETRY_S)
             except RuntimeError:
                 return  # the loop has closed
 
     def _publish(self, view: View) -> None:
         known = self._views.current
-        if not view.members:
-            # Every lease ran out, as when etcd was cut off. No members would mean a lone server.
-            view.members.extend(known.members)
+        # When etcd was frozen or cut off, every lease runs out though every member is well. Shards
+        # should not move for that, and a list without members would mean a lone server.
+        if not view.members or time.monotonic() - self._failed_at < _REJOIN_S:
+            members = {member.address: member for member in (*known.members, *view.members)}
+            view = View(
+                registry=view.registry,
+                members=[members[address] for address in sorted(members)],
+                members_revision=view.members_revision,
+            )
         if view.registry != known.registry or view.members != known.members:
             self._views.adopt(view)
 

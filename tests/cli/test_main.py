@@ -20,6 +20,11 @@ def test_flags_are_read_from_the_environment_and_errors_are_one_line():
     assert line.startswith(f"Error: {address} is unavailable")
 
 
+def test_argument_that_is_not_text_is_named():
+    result = run_kvatlas("node", "drain", "\udcff", "--server", free_address())
+    assert result.stderr == "Error: the argument b'\\xff' is not valid UTF-8\n"
+
+
 def test_unknown_command_lists_the_known_ones():
     result = run_kvatlas("serve")
     assert result.returncode == 2

@@ -112,6 +112,23 @@ async def test_member_joins_again_when_its_lease_has_run_out(processes, etcd, se
     renewing.cancel()
 
 
+async def test_members_stay_listed_while_they_rejoin_after_an_outage(
+    processes, etcd, settings, caplog
+):
+    views, registry = await follower(processes, settings)
+    await Membership(settings, "quick:1").join()
+    slow = Membership(settings, "slow:1")
+    await slow.join()
+    await until(lambda: len(views.current.members) == 2)
+    etcd.process.kill()
+    await until(lambda: "going on with the last" in caplog.text)
+    etcd.process.start()
+    await asyncio.to_thread(etcd.wait_until_up)
+    await slow.leave()
+    await registry.refresh()
+    assert [member.address for member in views.current.members] == ["quick:1", "slow:1"]
+
+
 async def test_clusters_with_other_prefixes_do_not_meet(etcd):
     await Membership(config.Etcd(urls=[etcd.url], prefix="/kvatlas-b"), "b:1").join()
     assert EtcdClient(config.Etcd(urls=[etcd.url])).read_all()[1] == {}
