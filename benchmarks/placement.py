@@ -24,7 +24,7 @@ from kvatlas_sim.workloads import generate
 
 BASELINES = [name for name in reversed(POLICIES) if name != OURS]  # likely winners first
 JUDGED_LOADS = ("0.5", "0.9")
-PLOTTED_LOADS = (*JUDGED_LOADS, "0.7", "1.0", "1.1")
+PLOTTED_LOADS = (*JUDGED_LOADS, "1.1")
 TOLERANCE = 1.02
 
 
