@@ -2,6 +2,7 @@
 
 import hashlib
 from dataclasses import dataclass, field
+from itertools import takewhile
 from typing import Any
 
 import msgspec
@@ -25,6 +26,7 @@ _CHAT_FIELDS = (
     "media_io_kwargs",
     "mm_processor_kwargs",
 )
+_TEXT_PARTS = ("text", "input_text", "output_text", "refusal", "thinking", "tool_reference")
 _TYPES = {
     "model": (str, "a string"),
     "messages": (list, "an array"),
@@ -82,8 +84,7 @@ class Call:
 
     @property
     def has_media(self) -> bool:
-        contents = (m.get("content") for m in self.body["messages"]) if self.path == CHAT else ()
-        return any(isinstance(content, list) and text_of(content) is None for content in contents)
+        return self.path == CHAT and any(map(_has_media, self.body["messages"]))
 
     @property
     def reads_prefix_cache(self) -> bool:
@@ -96,6 +97,10 @@ class Call:
     @property
     def is_one_sequence(self) -> bool:
         return len(self.prompts) == 1 and not self.body.get("use_beam_search")
+
+    def is_all(self, tokens: list[int]) -> bool:
+        """Whether the tokens that were found for this call are its whole prompt."""
+        return bool(tokens) and not self.has_media
 
     def given_tokens(self) -> list[int] | None:
         """The tokens that need no tokenizer. Empty if no tokenizer could tell them either."""
@@ -119,6 +124,11 @@ class Call:
         if "reasoning_effort" in implied and "enable_thinking" not in given:
             implied["enable_thinking"] = implied["reasoning_effort"] != "none"
         request = {name: body[name] for name in _CHAT_FIELDS if name in body}
+        if self.has_media:
+            # Keys from there on depend on ids that only the engine knows, and would never match.
+            opening = takewhile(lambda message: not _has_media(message), body["messages"])
+            request["messages"] = [*opening, {"role": "user", "content": ""}]
+            request.pop("continue_final_message", None)
         return request | {"chat_template_kwargs": given | implied} if given or implied else request
 
     def engine_body(self) -> Json:
@@ -134,7 +144,7 @@ class Call:
         return body
 
     def session_id(self, *, tokenized: bool) -> str | None:
-        """Without tokens or a named session, a conversation is known by how it opens."""
+        """Without all its tokens or a named session, a conversation is known by how it opens."""
         name: object = self.session or self.body.get("prompt_cache_key")
         if not name and not tokenized and self.path == CHAT:
             roles = [message.get("role") for message in self.body["messages"]]
@@ -149,6 +159,14 @@ def text_of(content: object) -> str | None:
     texts = [p.get("text") for p in content if isinstance(p, dict) and p.get("type") == "text"]
     plain = [text for text in texts if isinstance(text, str)]
     return "\n".join(plain) if len(plain) == len(content) else None
+
+
+def _has_media(message: Json) -> bool:
+    content = message.get("content")
+    return isinstance(content, list) and any(
+        isinstance(part, dict) and (part.get("type") not in _TEXT_PARTS or "uuid" in part)
+        for part in content
+    )
 
 
 def digest(value: object) -> bytes:

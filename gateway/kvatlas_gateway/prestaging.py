@@ -39,8 +39,7 @@ class Prestager:
     def offer(self, call: Call, tokens: list[int], hint: Prestage) -> None:
         """Returns at once. A node gets one such request at a time, so real ones are not crowded."""
         node = hint.target.node
-        # Token ids alone would cache the placeholders of an image as if they were text.
-        if node in self._sending or call.has_media:
+        if node in self._sending:
             self._metrics.count("prestages", call.pool, "skipped")
         elif not self._budget.spend(hint.tokens, time.monotonic()):
             self._metrics.count("prestages", call.pool, "over_budget")

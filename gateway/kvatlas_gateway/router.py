@@ -54,7 +54,7 @@ class Router:
                 self._prestager.offer(call, tokens, placement.prestage)
             answer = await self._send_with_fallbacks(call, tokens, placement, relay, keep)
             # The count audits the index, so give it only if it is about the tokens we placed.
-            comparable = tokens and call.reads_prefix_cache and call.is_one_sequence
+            comparable = call.is_all(tokens) and call.reads_prefix_cache and call.is_one_sequence
             placement.finish(cached_tokens=answer.cached_tokens if comparable else None)
         self._metrics.count_routed(call.pool, answer)
         return answer
@@ -75,7 +75,7 @@ class Router:
                 tokens,
                 salt=call.salt,
                 lora=call.lora,
-                session=call.session_id(tokenized=bool(tokens)),
+                session=call.session_id(tokenized=call.is_all(tokens)),
                 fallbacks=_FALLBACKS,
             )
         except kvatlas.InvalidRequestError as error:
@@ -91,7 +91,7 @@ class Router:
                 node=placement.node,
                 version=placement.version,
                 degraded=placement.degraded,
-                prompt_tokens=len(tokens) or None,
+                prompt_tokens=len(tokens) if call.is_all(tokens) else None,
                 expected_tokens=placement.cached_tokens if call.reads_prefix_cache else 0,
             )
             try:

@@ -29,7 +29,8 @@ async def rig(engine):
     def target(rank):
         return {"node": f"rank{rank}", "endpoint": engine.url, "dp_rank": rank}
 
-    async def place(model, tokens, **_):
+    async def place(model, tokens, session, **_):
+        rig.placed.append((tokens, session))
         hint = {"target": target(1), "tokens": 64} if rig.hints else None
         response = PlaceResponse(target=target(0), prestage=hint)
         return Placement(PlaceRequest(model=model), response, rig.reports.append)
@@ -50,6 +51,7 @@ async def rig(engine):
         prestager = Prestager(engines, 0.01, metrics)
         router = Router(SimpleNamespace(place=place), catalog, engines, prestager, metrics)
         rig = SimpleNamespace(serve=serve, reports=[], hints=False, metrics=metrics, text=text)
+        rig.placed = []
         yield rig
         await prestager.close()
 
@@ -88,3 +90,17 @@ def test_the_budget_holds_its_rate_and_zero_allows_nothing():
     spent = sum(5000 for second in range(1000) if budget.spend(5000, now=second))
     assert 100_000 <= spent <= 106_000
     assert not Budget(0, now=0).spend(1, now=100)
+
+
+async def test_a_chat_with_media_is_placed_by_its_opening_and_is_no_mismatch(rig):
+    system = [{"role": "system", "content": new_text()}]
+    image = {"type": "image_url", "image_url": {"url": "data:,"}}
+    first = system + user([image, {"type": "text", "text": rig.text}])
+    second = [*first, {"role": "assistant", "content": "a cat"}, *user("and?")]
+    for messages in (first, second):
+        (report,) = await rig.serve(messages=messages)
+        assert not report.finish.HasField("cached_tokens")
+    (tokens, session), again = rig.placed
+    assert 100 < len(tokens) < 130
+    assert session
+    assert again == (tokens, session)
