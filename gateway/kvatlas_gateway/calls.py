@@ -26,6 +26,8 @@ _CHAT_FIELDS = (
     "media_io_kwargs",
     "mm_processor_kwargs",
 )
+# These point an engine at cached data directly, where no salt keeps tenants apart.
+_TRANSFER_FIELDS = ("kv_transfer_params", "ec_transfer_params")
 _TEXT_PARTS = ("text", "input_text", "output_text", "refusal", "thinking", "tool_reference")
 _TYPES = {
     "model": (str, "a string"),
@@ -37,7 +39,7 @@ _TYPES = {
 }
 
 
-def read_body(path: str, content: bytes) -> Json:
+def read_body(path: str, content: bytes, tenant: str) -> Json:
     """Checks the fields that the gateway acts on. The rest are the engine's to judge."""
     try:
         body = msgspec.json.decode(content, type=Json)
@@ -53,6 +55,9 @@ def read_body(path: str, content: bytes) -> Json:
         raise ApiError(400, "`cache_salt` must not be empty.", param="cache_salt")
     if path == CHAT and not all(isinstance(message, dict) for message in body["messages"]):
         raise ApiError(400, "Each of `messages` must be an object.", param="messages")
+    for name in _TRANSFER_FIELDS if tenant else ():
+        if body.get(name):
+            raise ApiError(400, f"`{name}` is not allowed behind API keys.", param=name)
     return body
 
 
@@ -135,6 +140,8 @@ class Call:
         body = dict(self.body)
         if self.salt:
             body["cache_salt"] = self.salt
+        if self.tenant and self.has_media:
+            body["messages"] = [self._with_own_media(message) for message in body["messages"]]
         if self.streams and not self.wants_usage:
             # Only the usage chunk tells how much was cached. Asking for it would also wake
             # `continuous_usage_stats`, which the caller's own request left without effect.
@@ -150,6 +157,18 @@ class Call:
             roles = [message.get("role") for message in self.body["messages"]]
             name = "user" in roles and self.body["messages"][: roles.index("user") + 1]
         return digest([self.tenant, self.salt, name])[:12].hex() if name else None
+
+    def _with_own_media(self, message: Json) -> Json:
+        """vLLM caches a media item under the caller's `uuid` alone, whatever the salt."""
+        if not _has_media(message):
+            return message
+        parts = [
+            part | {"uuid": digest([self.salt, part["uuid"]])[:16].hex()}
+            if isinstance(part, dict) and part.get("uuid") is not None
+            else part
+            for part in message["content"]
+        ]
+        return message | {"content": parts}
 
 
 def text_of(content: object) -> str | None:

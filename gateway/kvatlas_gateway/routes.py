@@ -105,7 +105,7 @@ class Routes:
     async def _read_call(self, request: web.Request) -> Call:
         tenant = self._identify(request)
         try:
-            body = read_body(request.path, await request.read())
+            body = read_body(request.path, await request.read(), tenant)
         except (web.RequestPayloadError, ConnectionError):
             raise ApiError(400, "The body is cut off or wrongly encoded.") from None
         pool = await self._catalog.pool_of(body["model"])

@@ -1,7 +1,8 @@
 import pytest
 
 from kvatlas_gateway.cache_rules import exact_key, is_deterministic, question_of
-from kvatlas_gateway.calls import CHAT, TEXT, Call
+from kvatlas_gateway.calls import CHAT, TEXT, Call, read_body
+from kvatlas_gateway.errors import ApiError
 from tests.gateway.rig import user
 
 IMAGE = {"type": "image_url", "image_url": {"url": "data:,"}}
@@ -76,3 +77,20 @@ def test_greedy_and_seeded_requests_are_deterministic():
 def test_only_a_single_short_text_turn_is_a_question(call):
     assert question_of(chat(messages=user([{"type": "text", "text": "hi"}]))).text == "hi"
     assert question_of(call) is None
+
+
+def test_a_tenant_cannot_name_the_media_of_another():
+    def sent(tenant):
+        body = {"messages": user([{"type": "text", "text": "hi"}, IMAGE | {"uuid": "photo-1"}])}
+        call = Call(path=CHAT, body=body, pool="m", tenant=tenant, salt=tenant)
+        assert "photo-1" not in str(call.tokenize_body())
+        return call.engine_body()["messages"][0]["content"][1]["uuid"]
+
+    assert sent("") == "photo-1" != sent("red") == sent("red") != sent("blue")
+
+
+def test_a_tenant_cannot_point_an_engine_at_cached_blocks():
+    content = b'{"model": "m", "kv_transfer_params": {"remote_block_ids": [1]}}'
+    assert "kv_transfer_params" in read_body(TEXT, content, "")
+    with pytest.raises(ApiError, match="kv_transfer_params"):
+        read_body(TEXT, content, "red")
