@@ -36,8 +36,8 @@ class _Placing(Coroutine[Any, Any, Placement]):
         self._placement = await self._placing
         return self._placement
 
-    async def __aexit__(self, *_: object) -> None:
-        self._placement.finish()
+    async def __aexit__(self, *error: object) -> None:
+        self._placement.__exit__(*error)
 
 
 class AsyncClient(Routing):

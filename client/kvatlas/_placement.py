@@ -75,14 +75,17 @@ class Placement:
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, *_: object) -> None:
+    def __exit__(self, error: object, *_: object) -> None:
+        if error and not (self._decoding or self._finished):
+            self._finished = True
+            self._report(finish={"failed": True})
         self.finish()
 
     async def __aenter__(self) -> Self:
         return self
 
-    async def __aexit__(self, *_: object) -> None:
-        self.finish()
+    async def __aexit__(self, *error: object) -> None:
+        self.__exit__(*error)
 
     def __repr__(self) -> str:
         fields = ("node", "endpoint", "dp_rank", "cached_tokens", "degraded")

@@ -109,6 +109,11 @@ class Accounts:
         """Settle a request whose booking ended without a word from its router."""
         self.unsettled.pop(booking_id).settle(self._tally, None)
 
+    def failed(self, booking_id: str) -> None:
+        """Settle a request that no engine ran. Its repeats are no sign of evictions."""
+        self.unsettled[booking_id].seen = 0
+        self.lapse(booking_id)
+
     def served(self, booking_id: str, cached_tokens: int | None, now: float) -> None:
         """Settle a request that its router saw run, and expect its node to tell of it."""
         entry = self.unsettled.pop(booking_id)

@@ -80,7 +80,10 @@ class Desk:
         elif kind == "finish":
             self._audit(pool, booking_id, report.finish, now)
             if booking_id in pool.accounts.unsettled:
-                pool.accounts.served(booking_id, None, now)
+                if report.finish.failed:
+                    pool.accounts.failed(booking_id)
+                else:
+                    pool.accounts.served(booking_id, None, now)
             pool.finish(booking_id, now)
         elif kind == "rebook":
             self._rebook(pool, booking_id, report.rebook, router, now)

@@ -8,6 +8,7 @@ import pytest
 from kvatlas import Placement
 from kvatlas_gateway.calls import CHAT, Call
 from kvatlas_gateway.engines import Engines, open_session
+from kvatlas_gateway.errors import ApiError
 from kvatlas_gateway.keyfiles import Bearer
 from kvatlas_gateway.metrics import Metrics
 from kvatlas_gateway.prestaging import Budget, Prestager
@@ -104,3 +105,11 @@ async def test_a_chat_with_media_is_placed_by_its_opening_and_is_no_mismatch(rig
     assert 100 < len(tokens) < 130
     assert session
     assert again == (tokens, session)
+
+
+async def test_a_refused_request_is_reported_as_failed(rig, engine):
+    assert not (await rig.serve())[-1].finish.failed
+    engine.failures[CHAT] = 400
+    with pytest.raises(ApiError):
+        await rig.serve()
+    assert [report.finish.failed for report in rig.reports] == [True]

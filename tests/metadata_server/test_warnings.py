@@ -146,3 +146,16 @@ def test_a_healthy_fleet_raises_none_from_its_cold_start_on(traffic, options, no
         assert not rig.warnings
     rig.wait(10)
     assert not rig.warnings
+
+
+@pytest.mark.parametrize("failed", [True, False])
+def test_requests_that_an_engine_refuses_raise_nothing_if_the_router_says_so(failed):
+    rig = Rig(nodes=1)
+    rig.serve(rig.text(100))
+    tokens = rig.text(600)
+    for _ in range(30):
+        rig.place(tokens)
+        rig.report(finish={"failed": failed})
+    rig.wait(5)
+    assert sum(rig.buckets.values()) == 100 + 30 * 600
+    assert (not rig.warnings, "evicted" not in rig.buckets) == (failed, failed)

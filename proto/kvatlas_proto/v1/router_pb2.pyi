@@ -182,10 +182,12 @@ class FirstToken(_message.Message):
     def __init__(self, cached_tokens: _Optional[int] = ..., elapsed_ms: _Optional[float] = ...) -> None: ...
 
 class Finish(_message.Message):
-    __slots__ = ("cached_tokens",)
+    __slots__ = ("cached_tokens", "failed")
     CACHED_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    FAILED_FIELD_NUMBER: _ClassVar[int]
     cached_tokens: int
-    def __init__(self, cached_tokens: _Optional[int] = ...) -> None: ...
+    failed: bool
+    def __init__(self, cached_tokens: _Optional[int] = ..., failed: bool = ...) -> None: ...
 
 class Rebook(_message.Message):
     __slots__ = ("node", "decode_node", "prompt_tokens", "cached_tokens", "decoding", "lease_ms", "session")
