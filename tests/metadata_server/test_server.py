@@ -37,6 +37,10 @@ def bookings(client):
     return sum(node.bookings for node in client.nodes(MODEL))
 
 
+def cached_by_node(overlap):
+    return {node.node: node.cached_tokens for node in overlap.nodes}
+
+
 def test_plain_stub_places_by_tokens_and_reports(server, channel):
     stub = RouterStub(channel)
     placed = stub.Place(pb.PlaceRequest(model=MODEL, prompt={"tokens": WARM}, costs=True))
@@ -80,7 +84,7 @@ def test_bad_request_gets_its_status_and_costs_no_other(channel, fields, code, c
     batch = pb.RouteRequest(queries=[{"id": 1, "place": bad}, {"id": 2, "overlap": good}])
     first, second = (a for r in RouterStub(channel).Route(iter([batch])) for a in r.answers)
     assert first.error.code == grpc.StatusCode[code].value[0]
-    assert cached_by_node(second.overlap.nodes) == {"a": 0, "b": 128}
+    assert cached_by_node(second.overlap) == {"a": 0, "b": 128}
 
 
 def test_prompt_of_four_million_tokens_is_placed(server, channel):
@@ -89,7 +93,7 @@ def test_prompt_of_four_million_tokens_is_placed(server, channel):
         assert not placement.degraded
         assert client.overlap(MODEL, tokens)["b"].cached_tokens == 128
     answer = RouterStub(channel).Overlap(pb.OverlapRequest(model=MODEL, prompt={"tokens": tokens}))
-    assert cached_by_node(answer.nodes) == {"a": 0, "b": 128}
+    assert cached_by_node(answer) == {"a": 0, "b": 128}
 
 
 def test_bookings_that_are_never_finished_end_with_their_leases(server):
