@@ -27,6 +27,7 @@ _DIVERGED_SHARE = 0.25
 
 class Kind(StrEnum):
     PROMPT_MISMATCH = "prompt_mismatch"
+    NO_TOKENS = "no_tokens"
     NO_EVENTS = "no_events"
     INCOMPLETE_NODE = "incomplete_node"
     CACHE_TOO_SMALL = "cache_too_small"
@@ -38,6 +39,10 @@ REMEDIES = {
     Kind.PROMPT_MISMATCH: (
         "Give the router the engine's own tokenizer and chat template, with the same special "
         "tokens. Pass each request's cache salt and LoRA name, and use one key secret everywhere."
+    ),
+    Kind.NO_TOKENS: (
+        "Have the router pass each prompt's token ids. The gateway gets them from the engines' "
+        "/tokenize, and logs why that fails."
     ),
     Kind.NO_EVENTS: (
         "Start the engine with prefix caching and KV events on (vLLM: --kv-events-config), and "
@@ -81,6 +86,7 @@ def diagnose(fleet: Fleet, accounts: Accounts, max_share: float, now: float) -> 
     # Under a mismatch, prompts that look new are not, so an engine may rightly tell nothing.
     mismatch = any(finding.kind is Kind.PROMPT_MISMATCH for finding in findings)
     findings += _no_events([node for node in mute if not (mismatch and node.info.groups)])
+    findings += _no_tokens(recent)
     findings += _incomplete(incomplete)
     findings += _over_cap(recent, max_share, fleet)
     findings += _diverging(recent)
@@ -122,6 +128,13 @@ def _never_found(recent: Tally, capacity: int) -> list[Finding]:
 def _mismatch(symptom: str) -> Finding:
     causes = "a tokenizer or template mismatch, or a different key secret or salt"
     return Finding(Kind.PROMPT_MISMATCH, f"{symptom}: {causes}.")
+
+
+def _no_tokens(recent: Tally) -> Iterator[Finding]:
+    """Such requests fill no bucket, so not even a low hit rate would give them away."""
+    if recent.settled >= _ENOUGH_REQUESTS and not recent.prompt_tokens:
+        message = "Requests come without their tokens, so they are placed by session and load only."
+        yield Finding(Kind.NO_TOKENS, message)
 
 
 def _cache_too_small(recent: Tally, capacity: int) -> list[Finding]:

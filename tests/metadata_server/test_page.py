@@ -50,6 +50,8 @@ def test_the_page_follows_a_server_from_empty_to_busy_to_gone(processes, page):
 
     feed(processes, server, MARKUP, [MARKUP, "b", "c", "__proto__"], version=MARKUP)
     with Client(server.address, timeout_s=30) as client:
+        client.place(MARKUP, []).finish()
+        expect(page.locator("#figures")).to_contain_text("no tokens counted")
         for _ in range(60):
             client.place(MARKUP, prompt(MARKUP), nodes=[MARKUP]).first_token(cached_tokens=128)
     expect(page.locator("#figures")).to_contain_text("99.2%")

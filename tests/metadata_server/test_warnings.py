@@ -36,6 +36,14 @@ def test_a_template_that_differs_only_after_the_system_prompt_is_a_mismatch_too(
     assert list(rig.warnings) == ["prompt_mismatch"]
 
 
+def test_requests_without_tokens_are_named_unless_others_have_them():
+    rig = Rig()
+    cycle(rig, [[]], 30, counts=False)
+    assert list(rig.warnings) == ["no_tokens"]
+    rig.serve(rig.text(100))
+    assert not rig.warnings
+
+
 def test_an_engine_that_serves_without_events_is_named_until_it_sends_one():
     rig = Rig()
     rig.mute.add("n1")

@@ -70,7 +70,7 @@ function figures(pool, recent) {
   const warnings = ["no warnings", "1 warning"][pool.warnings.length] ?? `${pool.warnings.length} warnings`;
   return [
     rate === undefined
-      ? figure("Hit rate, last minute", "–", "no traffic")
+      ? figure("Hit rate, last minute", "–", Number(recent?.placements ?? 0) ? "no tokens counted" : "no traffic")
       : figure("Hit rate, last minute", percent(rate, 1), `${rate < TARGET ? "below" : "meets"} the ${percent(TARGET)} target`, rate < TARGET ? "fair" : "good"),
     figure("Requests, last minute", whole(recent?.placements ?? 0), `${whole(sum(pool.nodes, requestsOn))} in flight`),
     figure("Nodes ready", `${whole(ready)} of ${whole(pool.nodes.length)}`, pool.home ? warnings : "warnings unknown"),
