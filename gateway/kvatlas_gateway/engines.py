@@ -2,6 +2,8 @@
 
 import asyncio
 import itertools
+import logging
+import math
 import time
 from collections.abc import Iterable
 from contextlib import AbstractAsyncContextManager
@@ -21,6 +23,9 @@ _CONNECT_S = 3.0
 _TOKENIZE_S = 3.0
 _TOKENIZE_TRIES = 2
 _SHUN_S = 5.0
+_COMPLAIN_EVERY_S = 60.0
+
+log = logging.getLogger("kvatlas.gateway")
 
 
 class _Tokenized(msgspec.Struct):
@@ -44,6 +49,7 @@ class Engines:
         self._timeout = aiohttp.ClientTimeout(sock_connect=_CONNECT_S, sock_read=timeout_s)
         self._turns = itertools.count()
         self._shunned_until: dict[str, float] = {}
+        self._complained_at: dict[str, float] = {}  # by pool
 
     def post(
         self,
@@ -66,7 +72,7 @@ class Engines:
 
     async def tokenize(self, call: Call, nodes: Iterable[NodeStatus]) -> list[int] | None:
         """The prompt as the engines will see it, or None if they do not tell."""
-        body = call.tokenize_body()
+        body, problem = call.tokenize_body(), ""
         for node in self._tokenizers(nodes, call.lora):
             try:
                 async with (
@@ -76,13 +82,24 @@ class Engines:
                     content = await response.read()
                 if response.status == 200:
                     return msgspec.json.decode(content, type=_Tokenized).tokens
+                # Not the engine's own words, which may quote the prompt.
+                problem = f"{node.node} answered with status {response.status}"
                 if response.status in (400, 422):
-                    return None  # any other node would refuse it too
-            except HTTP_FAILURES:
+                    break  # any other node would refuse it too
+            except HTTP_FAILURES as failure:
+                problem = f"{node.node} did not answer ({type(failure).__name__})"
                 self._shunned_until[node.endpoint] = time.monotonic() + _SHUN_S
             except ValueError:
-                continue
+                problem = f"{node.node} answered without token ids"
+        if problem:
+            self._complain(call.pool, problem)
         return None
+
+    def _complain(self, pool: str, problem: str) -> None:
+        now = time.monotonic()
+        if now - self._complained_at.get(pool, -math.inf) >= _COMPLAIN_EVERY_S:
+            self._complained_at[pool] = now
+            log.warning("/tokenize failed, so placing %s by session or load: %s", pool, problem)
 
     def _tokenizers(self, nodes: Iterable[NodeStatus], lora: str | None) -> list[NodeStatus]:
         """Nodes in turn, leaving out those that have just kept a request waiting."""

@@ -100,6 +100,14 @@ def test_without_tokens_a_conversation_is_served_and_stays_on_its_node(fleet, ga
     assert gateway.metric("tokenize_failures_total") >= 6
 
 
+def test_why_tokenizing_fails_is_logged_once_for_many_requests(fleet, caplog):
+    with Gateway(fleet) as gateway, failing(fleet.engines, "/tokenize", 404):
+        for _ in range(3):
+            gateway.chat(new_text())
+    (line,) = (message for message in caplog.messages if "/tokenize failed" in message)
+    assert "status 404" in line
+
+
 @pytest.mark.parametrize("stream", [False, True])
 def test_a_failing_node_is_retried_on_the_fallback(fleet, gateway, stream):
     text = new_text()
