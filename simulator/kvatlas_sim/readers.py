@@ -110,6 +110,7 @@ def _parse(lines: Iterator[Line], block_size: int | None, seed: int) -> Trace:
     if isinstance(first, dict) and "hash_ids" in first:
         rows = [(number, _convert(number, row, _MooncakeRow)) for number, row in lines]
         block_size = block_size or _guess_block_size(row for _, row in rows)
+        _check_block_size(rows, block_size)
         return build_trace(block_size, _mooncake_rows(rows, block_size))
     if _tokens_of(first) is not None:
         return build_trace(GRAIN, _token_rows(lines))
@@ -128,9 +129,24 @@ def _guess_block_size(rows: Iterable[_MooncakeRow]) -> int:
     votes = Counter({MOONCAKE_BLOCK_SIZE: 0})
     sizes = [2**power for power in range(13)]
     for row in rows:
-        tokens, ids = row.input_length, len(row.hash_ids)
-        votes.update(size for size in sizes if tokens // size <= ids <= -(-tokens // size))
+        votes.update(size for size in sizes if _explains(size, row))
     return votes.most_common(1)[0][0]
+
+
+def _check_block_size(rows: list[tuple[int, _MooncakeRow]], block_size: int) -> None:
+    """A few rows may lack ids. If most are off, the size is wrong, and so would be every hit."""
+    misfits = [(number, row) for number, row in rows if not _explains(block_size, row)]
+    if 2 * len(misfits) > len(rows):
+        number, row = misfits[0]
+        cause = (
+            f"{len(row.hash_ids)} hash_ids do not fit {row.input_length} tokens in blocks of "
+            f"{block_size}, and most rows are alike; give the tokens for each id as --block-size"
+        )
+        raise _BadRowError(number, cause)
+
+
+def _explains(block_size: int, row: _MooncakeRow) -> bool:
+    return row.input_length // block_size <= len(row.hash_ids) <= -(-row.input_length // block_size)
 
 
 def _mooncake_rows(rows: list[tuple[int, _MooncakeRow]], block_size: int) -> Iterator[Row]:

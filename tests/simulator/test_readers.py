@@ -62,7 +62,17 @@ def test_a_trace_reads_the_same_however_it_was_saved(read, content):
 
 def test_the_block_size_is_inferred_or_given(read):
     text = lines([mooncake(0, 100, [*range(7)]), mooncake(1, 160, [*range(10)])])
-    assert (read(text).block_size, read(text, block_size=10).block_size) == (16, 10)
+    assert (read(text).block_size, read(text, block_size=15).block_size) == (16, 15)
+
+
+def test_a_block_size_that_most_rows_contradict_is_refused(read):
+    with pytest.raises(SetupError, match=r"line 1: 3 hash_ids do not fit 1100 .* --block-size"):
+        read(TEXT, block_size=16)
+    odd = lines([mooncake(0, 7_840, [*range(10)]), mooncake(1, 15_680, [*range(20)])])
+    with pytest.raises(SetupError, match="--block-size"):
+        read(odd)
+    assert read(odd, block_size=784).block_size == 784
+    assert len(read(TEXT + lines([mooncake(0, 9_000, [0])])).jobs) == 4
 
 
 def test_an_id_matches_only_after_the_same_ids(read):
