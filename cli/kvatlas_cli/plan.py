@@ -1,6 +1,7 @@
 """`kvatlas plan`."""
 
 import json
+from math import ceil
 from typing import Annotated
 
 import typer
@@ -74,11 +75,12 @@ def _parse_traffic(entries: list[str]) -> dict[str, float]:
 
 
 def _describe(sizing: Sizing, result: Plan) -> dict[str, str]:
+    least_mb = ceil(round(result.least_cache_gb * 1e3, 6))  # any less would hold a copy too few
     return {
         "One preamble": f"{result.prefix_mb:,g} MB",
         "Copies that fit on a node": f"{result.copies_per_node:,} in {sizing.cache_gb:g} GB",
         "Families on a node": f"{result.families_per_node:,}",
-        "Least cache a node needs": f"{result.least_cache_gb:,.2f} GB",
+        "Least cache a node needs": f"{least_mb / 1e3:,.3f} GB",
         "Hit rate, with even traffic": (
             f"{result.hit_rate:.1%} ({result.hit_rate_without_affinity:.1%} without affinity)"
         ),

@@ -2,6 +2,7 @@
 
 import json
 from functools import partial
+from math import inf
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -76,7 +77,10 @@ def main(
     """Replay a trace on a simulated fleet, under kvatlas's placement and published ones."""
     if more_policies and not policy:
         raise SetupError(f"expected one trace, but also got {more_policies[0]!r}")
-    policies = _parse_policies([*(policy or POLICIES), *(more_policies or [])])
+    more_policies = more_policies or []
+    if source in POLICIES and more_policies:  # the trace came last, after the names
+        *more_policies, source = source, *more_policies
+    policies = _parse_policies([*(policy or POLICIES), *more_policies])
     if eviction not in EVICTIONS:
         raise SetupError(f"no eviction {eviction!r}; there are {', '.join(EVICTIONS)}")
     _number("--speedup", speedup, 1e-6, 1e9)
@@ -113,7 +117,7 @@ def main(
         if capacity_p90_s:
             for name in bar.track(policies, description="Finding capacities"):
                 found = capacity(trace, setup, name, capacity_p90_s, speedup)
-                results[name]["capacity_speedup"] = found
+                results[name]["capacity_speedup"] = None if found == inf else found
 
     rate = trace.requests_per_s * speedup
     report = {
@@ -162,9 +166,13 @@ def _load(source: str, block_size: int | None, seed: int, hot_share: float) -> T
     return read_trace(Path(source), block_size, seed)
 
 
+def _rounded(value: float) -> str:
+    return f"{value:,.0f}" if value >= 100 else f"{value:.3g}"
+
+
 def _print_table(report: dict[str, Any]) -> None:
     print(
-        f"{report['requests']:,} requests at {report['requests_per_s']:,.1f} a second, "
+        f"{report['requests']:,} requests at {_rounded(report['requests_per_s'])} a second, "
         f"in blocks of {report['block_size']} tokens."
     )
     if oversized := report["oversized_requests"]:
@@ -177,7 +185,8 @@ def _print_table(report: dict[str, Any]) -> None:
         row["ITL"] = f"{result['itl_mean_s'] * 1000:,.1f}"
         row["busiest"] = f"{result['busiest_node_share']:.0%}"
         if "capacity_speedup" in result:
-            row["capacity"] = f"{result['capacity_speedup']:.3g}x"
+            found = result["capacity_speedup"]
+            row["capacity"] = "any" if found is None else f"{_rounded(found)}x"
         rows.append((name, row))
     table = Table("policy", box=None, pad_edge=False)
     for label in rows[0][1]:

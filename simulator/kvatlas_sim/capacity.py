@@ -1,7 +1,7 @@
 """The highest arrival rate at which a policy holds a stated time to first token."""
 
 from collections.abc import Callable
-from math import sqrt
+from math import inf, sqrt
 
 from kvatlas_sim.replay import Setup, replay
 from kvatlas_sim.trace import Trace
@@ -16,13 +16,16 @@ def capacity(trace: Trace, setup: Setup, policy: str, p90_s: float, start: float
 
 
 def highest_speedup(holds: Callable[[float], bool], start: float = 1.0) -> float:
-    """Within 1%, taking latency to grow with load. 0 if even a nearly idle fleet fails."""
+    """Within 1%, taking latency to grow with load.
+
+    0 if even a nearly idle fleet fails, and infinite if the trace is too short to overload it.
+    """
     step = 1.1 if holds(start) else 1 / 1.1
     near = start
     while holds(near * step) == (step > 1):
         near, step = near * step, step**2
         if not 1 / _LIMIT < near / start < _LIMIT:
-            return near if step > 1 else 0.0
+            return inf if step > 1 else 0.0
     low, high = sorted((near, near * step))
     while high > low * _PRECISION:
         middle = sqrt(low * high)

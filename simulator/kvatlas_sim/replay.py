@@ -144,7 +144,6 @@ class _Simulation:
                 self._pool.scraped(fleet.by_slot[slot], engine.load(), now)
 
     def _first_token(self, slot: int, run: Run, now: float) -> None:
-        self._pool.report_cached(str(run.number), run.cached_tokens)
         self._pool.first_token(str(run.number), now)
         self._router.first_token(self._pool.fleet.by_slot[slot])
         self._ttfts.append(now - run.arrived_s)

@@ -48,6 +48,20 @@ def test_simulate_prints_a_table_and_draws_a_plot(trace, tmp_path):
     assert "llm-d" in (tmp_path / "a.svg").read_text()
 
 
+def test_a_trace_too_short_to_overload_the_fleet_has_no_capacity_figure(trace):
+    flags = "--policy", "kvatlas", "--capacity-p90-s", 100
+    assert output("simulate", trace, *flags).splitlines()[3].split()[-1] == "any"
+    report = json.loads(output("simulate", trace, *flags, "--json"))
+    assert report["policies"]["kvatlas"]["capacity_speedup"] is None
+
+
+def test_a_slow_trace_shows_its_rate_and_may_follow_the_policies(trace):
+    text = output("simulate", "--speedup", 0.01, "--policy", "kvatlas", "llm-d", "sglang", trace)
+    lines = text.splitlines()
+    assert lines[0].startswith("50 requests at 0.02 a second")
+    assert [line.split()[0] for line in lines[3:6]] == ["kvatlas", "llm-d", "sglang"]
+
+
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
@@ -73,6 +87,13 @@ def test_plan_sizes_the_worked_example():
     assert plan["busiest_node_share"] == pytest.approx(0.289, abs=0.0005)
     text = output("plan", "--cache-gb", 2)
     assert all(part in text for part in ("5 in 2 GB", "62.5%", "$23,302"))
+
+
+@pytest.mark.parametrize("prefix_tokens", [1, 1_200, 1_201])
+def test_the_least_cache_that_plan_prints_is_enough(prefix_tokens):
+    flags = "plan", "--prefix-tokens", prefix_tokens
+    least_gb = output(*flags).splitlines()[3].split()[-2]
+    assert json.loads(output(*flags, "--cache-gb", least_gb, "--json"))["hit_rate"] == 1
 
 
 def test_nodes_split_by_traffic_and_every_model_gets_one():

@@ -1,8 +1,10 @@
+import math
 import random
 from dataclasses import replace
 
 import pytest
 
+from kvatlas_core.pool import Pool
 from kvatlas_sim.cache import pooled_hit_rate
 from kvatlas_sim.capacity import highest_speedup
 from kvatlas_sim.replay import Setup, replay
@@ -94,4 +96,17 @@ def test_the_capacity_search_comes_within_one_percent(limit):
 
 def test_the_capacity_search_ends_when_nothing_or_everything_holds():
     assert highest_speedup(lambda _: False) == 0
-    assert highest_speedup(lambda _: True) > 1_000
+    assert highest_speedup(lambda _: True) == math.inf
+
+
+def test_the_policy_does_not_learn_an_engines_hit_count_with_the_first_token(monkeypatch):
+    """Engines report usage only with the end of a reply."""
+    found, first_token = [], Pool.first_token
+
+    def spy(pool, booking_id, now):
+        found.append(pool.bookings.get(booking_id).found_tokens)
+        first_token(pool, booking_id, now)
+
+    monkeypatch.setattr(Pool, "first_token", spy)
+    run((0, "a", 1_000, 5), (5, "a", 1_000, 5))
+    assert found == [None, None]
