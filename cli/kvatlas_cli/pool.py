@@ -24,7 +24,7 @@ def show(connection: Connection, *, model: Model, as_json: Json = False) -> None
     if as_json:
         return print_json(settings)
     rows = [
-        (field.name.replace("_", "-"), f"{value:g}")
+        (field.name.replace("_", "-"), f"{value:.12g}")
         for field, value in settings.ListFields()
         if field.name != "zone_latencies"
     ]
@@ -107,7 +107,7 @@ def rank(
 
 
 def _zone_latency(text: str) -> ZoneLatency:
-    parts = re.fullmatch(r"([^,]+),([^=]+)=\s*(\d+(?:\.\d*)?)\s*", text)
+    parts = re.fullmatch(r"([^,]+),([^,=]+)=\s*(\d+\.?\d*|\.\d+)\s*", text)
     if not parts:
         raise InvalidRequestError(f"--zone-latency {text!r} is not of the form east,west=12")
     return ZoneLatency(zone=parts[1].strip(), other_zone=parts[2].strip(), ms=float(parts[3]))
