@@ -84,3 +84,6 @@ def test_scale_down_advice_names_the_node_whose_blocks_all_exist_elsewhere(pool)
     ranking = json.loads(done.stdout)
     assert (ranking["nodes"][0]["node"], ranking["nodes"][-1]["node"]) == ("n0", "n1")
     assert ranking["prefixes"][0]["holders"] == ["n1"]
+    # The order alone could come from how ties are broken.
+    spare, *needed = [node["lost_tokens_per_s"] for node in ranking["nodes"]]
+    assert spare == 0 < min(needed)
