@@ -13,16 +13,18 @@ cdef struct Row:
 @cython.final
 cdef class Match:
     cdef list banks
+    cdef Promises promises
     cdef bytes keys
     cdef const uint8_t* packed
     cdef readonly Py_ssize_t grains
     cdef Py_ssize_t slots
     cdef Reach* reaches
+    cdef uint32_t* expectations  # by slot; NULL until they are asked for
 
-    def __cinit__(self, list banks, bytes keys, Py_ssize_t grains):
+    def __cinit__(self, list banks, Promises promises, bytes keys, Py_ssize_t grains):
         cdef Bank bank
         cdef Py_ssize_t number
-        self.banks, self.keys, self.grains = banks, keys, grains
+        self.banks, self.promises, self.keys, self.grains = banks, promises, keys, grains
         self.packed = keys
         self.slots = len(banks) * BANK_SLOTS
         self.reaches = <Reach*>calloc(self.slots + 1, sizeof(Reach))
@@ -34,6 +36,7 @@ cdef class Match:
 
     def __dealloc__(self):
         free(self.reaches)
+        free(self.expectations)
 
     def reach(self, Py_ssize_t slot):
         cdef uint32_t* grains = self.at(slot).grains
@@ -41,7 +44,7 @@ cdef class Match:
 
     def expected(self, Py_ssize_t slot):
         self.at(slot)
-        return self.with_bookings(slot)
+        return self.expect()[slot]
 
     def longest(self, const uint8_t[::1] among):
         cdef Py_ssize_t slot
@@ -52,10 +55,12 @@ cdef class Match:
         return longest
 
     def longest_expected(self, const uint8_t[::1] among):
-        cdef Py_ssize_t slot, longest = 0
+        cdef Py_ssize_t slot
+        cdef const uint32_t* expected = self.expect()
+        cdef uint32_t longest = 0
         for slot in range(min(among.shape[0], self.slots)):
             if among[slot]:
-                longest = max(longest, self.with_bookings(slot))
+                longest = max(longest, expected[slot])
         return longest
 
     def holders(self, uint32_t grains):
@@ -125,7 +130,7 @@ cdef class Match:
             while ahead <= min(self.grains, end + min(end + stride, LOOKAHEAD * stride)):
                 for level in range(tier + 1):
                     if tables[level]:
-                        prefetch(tables[level], key_at(self.packed, ahead - 1))
+                        prefetch(tables[level], key_at(self.packed, ahead - 1), False)
                 ahead += stride
             lost = alive & ~any_tier(tables, tier, key_at(self.packed, end + stride - 1))
             alive ^= lost
@@ -156,23 +161,28 @@ cdef class Match:
                 group += 1
         return end
 
-    cdef Py_ssize_t with_bookings(self, Py_ssize_t slot) noexcept:
-        """Booked keys continue a slot's own in one run, so bisection finds their end."""
-        cdef Bank bank = <Bank>self.banks[slot // BANK_SLOTS]
-        cdef Table* booked = bank.tables[<int>BOOKED]
-        cdef int bit = slot % BANK_SLOTS
-        cdef Py_ssize_t confirmed = self.reaches[slot].grains[TIERS - 1]
-        if not booked or not booked.counts[bit]:
-            return confirmed
-        cdef Py_ssize_t step = bank.steps[bit]
-        cdef Py_ssize_t low = confirmed // step, high = self.grains // step, middle = low + 1
-        while low < high:
-            if holders(booked, key_at(self.packed, middle * step - 1)) >> bit & 1:
-                low = middle
-            else:
-                high = middle - 1
-            middle = (low + high + 1) // 2
-        return max(confirmed, low * step)
+    cdef const uint32_t* expect(self) except NULL:
+        """Each slot's reach, continued by the promises that join on to it."""
+        if self.expectations:
+            return self.expectations
+        cdef Stretch* promised = <Stretch*>malloc((self.promises.room + 1) * sizeof(Stretch))
+        cdef uint32_t* ends = <uint32_t*>malloc((self.slots + 1) * sizeof(uint32_t))
+        cdef Py_ssize_t slot, step
+        cdef Stretch stretch
+        if not (promised and ends):
+            free(promised)
+            free(ends)
+            raise MemoryError()
+        for slot in range(self.slots):
+            ends[slot] = self.reaches[slot].grains[TIERS - 1]
+        for stretch in promised[:self.promises.find(self.packed, self.grains, promised)]:
+            slot = stretch.slot
+            if slot < self.slots and stretch.start <= ends[slot]:
+                step = (<Bank>self.banks[slot // BANK_SLOTS]).steps[slot % BANK_SLOTS]
+                ends[slot] = max(ends[slot], stretch.end - stretch.end % step)
+        free(promised)
+        self.expectations = ends
+        return ends
 
 
 cdef inline uint64_t any_tier(Table** tables, int tier, uint64_t key) noexcept:

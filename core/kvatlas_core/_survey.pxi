@@ -1,7 +1,6 @@
 # Every slot's cost for one request. cost.py sets the rates; this only multiplies them out.
 
 from libc.math cimport INFINITY
-from libc.stdlib cimport malloc, realloc
 
 cdef enum:
     MAX_CHEAPEST = 32
@@ -70,6 +69,7 @@ cdef class Quotes:
 cdef class Survey:
     cdef Quotes quotes
     cdef Match match
+    cdef const uint32_t* expected  # the match's
     cdef bytes among
     cdef const double[::1] network
     cdef Terms terms
@@ -94,6 +94,7 @@ cdef class Survey:
             t.pressure_growth, t.decode_only,
         ) = terms
         self.quotes, self.match, self.among, self.network = quotes, match, among, network
+        self.expected = match.expect()
         self.slots = min(len(among), quotes.slots, match.slots, network.shape[0])
         self.totals = <double*>malloc((self.slots + 1) * sizeof(double))
         if not self.totals:
@@ -133,14 +134,14 @@ cdef class Survey:
         cdef const uint8_t* among = self.among
         cdef Cost cost, best = self.cost_of(self.best)
         cdef double limit = self.totals[self.best] + tolerance_ms
-        cdef Py_ssize_t slot, chosen = self.best, grains = self.match.with_bookings(self.best)
+        cdef Py_ssize_t slot, chosen = self.best, grains = self.expected[self.best]
         cdef uint64_t score, highest = 0
         family = scatter(family)
         for slot in range(self.slots):
             if not among[slot] or self.totals[slot] > limit:
                 continue
             score = scatter(self.quotes.rows[slot].tag ^ family)
-            if score < highest or self.excess(slot) or self.match.with_bookings(slot) < grains:
+            if score < highest or self.excess(slot) or self.expected[slot] < grains:
                 continue
             cost = self.cost_of(slot)
             if cost.reload <= best.reload and cost.network <= best.network:
@@ -151,7 +152,7 @@ cdef class Survey:
         if self.best < 0:
             raise IndexError("the survey has no slots")
         cdef const uint8_t* among = self.among
-        cdef Py_ssize_t slot, chosen = self.best, grains = self.match.with_bookings(self.best)
+        cdef Py_ssize_t slot, chosen = self.best, grains = self.expected[self.best]
         cdef double fair, total, lowest = self.totals[self.best]
         cdef Quote* quote
         for slot in range(self.slots):
@@ -161,7 +162,7 @@ cdef class Survey:
                 continue
             total = self.totals[slot] - self.pressure_ms(quote, fair - quote.stored_tokens)
             if total < lowest and self.network[slot] <= self.network[self.best]:
-                if self.match.with_bookings(slot) < grains:
+                if self.expected[slot] < grains:
                     chosen, lowest = slot, total
         return chosen
 
@@ -209,7 +210,7 @@ cdef class Survey:
         cdef Quote* q = self.quotes.rows + slot
         cdef Terms* t = &self.terms
         cdef uint32_t* reach = self.match.reaches[slot].grains
-        cdef double new = t.tokens - self.match.with_bookings(slot) * t.grain
+        cdef double new = t.tokens - self.expected[slot] * t.grain
         cdef Cost c
         c.queue = 0
         if t.tokens > q.free_tokens:

@@ -5,11 +5,15 @@
 
 from libc.math cimport pow
 from libc.stdint cimport uint8_t, uint32_t, uint64_t
-from libc.stdlib cimport calloc, free
+from libc.stdlib cimport calloc, free, malloc, qsort, realloc
 from libc.string cimport memcpy
 
 cdef extern from *:
-    void __builtin_prefetch(const void*) noexcept nogil
+    """
+    /* The empty statement keeps GCC from dropping calls to a function that only prefetches. */
+    #define fetch(address) do { __builtin_prefetch(address); __asm__ volatile(""); } while (0)
+    """
+    void fetch(const void*) noexcept nogil
     int __builtin_ctzll(unsigned long long) noexcept nogil
 
 cdef enum:
@@ -65,12 +69,15 @@ cdef inline Entry* find(const Segment* segment, uint64_t hash) noexcept nogil:
     return entry
 
 
-cdef inline void prefetch(const Table* table, uint64_t key) noexcept nogil:
+cdef inline void prefetch(const Table* table, uint64_t key, bint changing) noexcept nogil:
+    """A lookup stops at its key, but a change reads on to the end of the run."""
     cdef uint64_t hash = scatter(key)
     cdef const Segment* segment = &table.segments[hash >> SEGMENT_SHIFT]
     cdef const Entry* entry = segment.entries + home(segment, hash)
-    __builtin_prefetch(entry)
-    __builtin_prefetch(entry + 3)
+    fetch(entry)
+    fetch(entry + 4)
+    if changing:
+        fetch(entry + 8)
 
 
 cdef inline uint64_t holders(const Table* table, uint64_t key) noexcept nogil:

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from sortedcontainers import SortedDict
 
 from kvatlas_core.fleet import Fleet
+from kvatlas_core.index import Promise
 from kvatlas_core.node import Node
 from kvatlas_core.request import Request
 
@@ -27,8 +28,8 @@ class Booking:
     timed: bool = True  # its first token will tell the node's speed
     found_tokens: int | None = None  # cached, by the engine's own count
     first_token_at: float | None = None
-    slot: int = 0  # the node's slot and sequence when it was placed
-    sequence: int = 0
+    sequence: int = 0  # of the node's keys when it was placed
+    promise: Promise | None = None  # of the keys that nothing before it covers
     lease_end: int = 0
 
     @property
@@ -65,7 +66,7 @@ class Bookings:
         self._open[request.booking_id] = booking
         self._weigh(request.router, booking.weight)
         self._lease(booking, booking.placed_at)
-        booking.slot, booking.sequence = node.slot, node.sequence
+        booking.sequence = node.sequence
         if booking.decode_node:
             booking.decode_node.load.book(request.tokens)
         if not (booking.decoding and booking.decode_node):
@@ -73,7 +74,8 @@ class Bookings:
         if not booking.decoding:
             self.queues += not node.load.queued_tokens and booking.prefill_tokens > 0
             node.load.enqueue(request.tokens, booking.prefill_tokens, booking.placed_at)
-        self._mark_keys(booking, True)
+        start = booking.expected_tokens // self._fleet.grain
+        booking.promise = self._fleet.index.promise(node.slot, request.keys, start)
 
     def start_decoding(self, booking: Booking, now: float) -> None:
         self._unlease(booking)
@@ -87,7 +89,8 @@ class Bookings:
         self._unlease(booking)
         self._end_prefill(booking, now)
         (booking.decode_node or booking.node).load.release(request.tokens)
-        self._mark_keys(booking, False)
+        if booking.promise:
+            self._fleet.index.retract(booking.promise)
 
     def first_expired(self, now: float) -> Booking | None:
         if self._ending:
@@ -104,13 +107,6 @@ class Bookings:
             self.queues -= not load.queued_tokens and prefill_tokens > 0
             if booking.decode_node:
                 load.release(booking.request.tokens)
-
-    def _mark_keys(self, booking: Booking, booked: bool) -> None:
-        """A booking marks only the keys that nothing before it covers, so marks need no counts."""
-        fleet = self._fleet
-        if fleet.by_slot.get(booking.slot) is booking.node:
-            start = booking.expected_tokens // fleet.grain
-            fleet.index.book(booking.slot, booking.request.keys, start, booked)
 
     def _weigh(self, router: str, weight: int) -> None:
         self.weight += weight

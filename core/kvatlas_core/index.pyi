@@ -4,6 +4,8 @@ from array import array
 
 from kvatlas_core.planes import Group
 
+class Promise: ...
+
 class Index:
     @property
     def slots(self) -> int:
@@ -22,8 +24,11 @@ class Index:
 
     def add(self, slot: int, tier: int, group: int, keys: bytes) -> None: ...
     def remove(self, slot: int, tier: int, group: int, keys: bytes) -> None: ...
-    def book(self, slot: int, keys: bytes, start: int, booked: bool) -> None:
-        """Mark or unmark a prompt's keys from grain `start` on as about to be stored."""
+    def promise(self, slot: int, keys: bytes, start: int) -> Promise | None:
+        """Say that a slot is about to store a prompt's keys from `start` on. None if it has none."""
+
+    def retract(self, promise: Promise) -> None:
+        """Do this once for each promise. Closing its slot voids one, but does not free it."""
 
     def planes(self, slot: int) -> list[tuple[int, int, int, int]]:
         """(tier, group, number of keys, their XOR) of each plane where the slot has keys."""
@@ -43,7 +48,10 @@ class Match:
         """The longest prefix that the slot's engine can reuse, using tiers up to each one."""
 
     def expected(self, slot: int) -> int:
-        """The reach over all tiers, continued by the keys booked on the slot."""
+        """The reach over all tiers, continued by the keys promised on the slot.
+
+        The first use settles it for every slot, so `hide` and `merge` must come before.
+        """
 
     def longest(self, among: bytes) -> int:
         """The best reach over all tiers."""

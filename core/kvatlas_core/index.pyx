@@ -9,12 +9,12 @@ from math import lcm
 cimport cython
 
 include "_table.pxi"
+include "_promises.pxi"
 
 cdef enum:
     TIERS = 4
     MAX_GROUPS = 64
-    BOOKED = TIERS * MAX_GROUPS  # the plane of keys that bookings are about to store
-    PLANES = BOOKED + 1
+    PLANES = TIERS * MAX_GROUPS
     MAX_STEP = 1 << 20
 
 
@@ -94,9 +94,11 @@ cdef class Bank:
 @cython.final
 cdef class Index:
     cdef list banks
+    cdef Promises promises
 
     def __cinit__(self):
         self.banks = []
+        self.promises = Promises()
 
     @property
     def slots(self):
@@ -128,6 +130,7 @@ cdef class Index:
         cdef Bank bank = self.bank(slot)
         cdef int plane, bit = slot % BANK_SLOTS
         bank.hide(bit)
+        self.promises.void_slot(slot)
         for plane in bank.planes:
             if bank.tables[plane].counts[bit]:
                 bank.closed |= 1ULL << bit
@@ -145,27 +148,30 @@ cdef class Index:
             layout.slots |= 1ULL << slot % BANK_SLOTS
 
     def add(self, Py_ssize_t slot, tier, group, bytes keys not None):
-        self.change(slot, plane_of(tier, group), keys, 0, 1, True)
+        self.change(slot, plane_of(tier, group), keys, True)
 
     def remove(self, Py_ssize_t slot, tier, group, bytes keys not None):
-        self.change(slot, plane_of(tier, group), keys, 0, 1, False)
+        self.change(slot, plane_of(tier, group), keys, False)
 
-    def book(self, Py_ssize_t slot, bytes keys not None, size_t start, bint booked):
-        cdef Py_ssize_t step = self.bank(slot).steps[slot % BANK_SLOTS]
-        self.change(slot, BOOKED, keys, start // step * step + step - 1, step, booked)
+    def promise(self, Py_ssize_t slot, bytes keys not None, size_t start):
+        self.bank(slot)
+        return self.promises.add(slot, keys, start) if start < <size_t>len(keys) // 8 else None
+
+    def retract(self, Promise promise not None):
+        self.promises.remove(promise)
 
     def planes(self, Py_ssize_t slot):
         cdef Bank bank = self.bank(slot)
         cdef int plane, bit = slot % BANK_SLOTS
         held = []
         for plane in bank.planes:
-            if plane != BOOKED and bank.tables[plane].counts[bit]:
+            if bank.tables[plane].counts[bit]:
                 count, folded = bank.tables[plane].counts[bit], bank.tables[plane].folds[bit]
                 held.append((plane % TIERS, plane // TIERS, count, folded))
         return held
 
     def match(self, bytes keys not None, size_t grains):
-        return Match(self.banks, keys, min(grains, <size_t>len(keys) // 8))
+        return Match(self.banks, self.promises, keys, min(grains, <size_t>len(keys) // 8))
 
     def tidy(self, Py_ssize_t budget):
         cdef Bank bank
@@ -183,23 +189,21 @@ cdef class Index:
                 return bank
         raise IndexError(f"slot {slot} is not open")
 
-    cdef change(
-        self, Py_ssize_t slot, int plane, bytes keys, Py_ssize_t at, Py_ssize_t step, bint adding
-    ):
+    cdef change(self, Py_ssize_t slot, int plane, bytes keys, bint adding):
         if len(keys) % 8:
             raise ValueError(f"{len(keys)} bytes are not a whole number of keys")
         cdef Table* table = self.bank(slot).table(plane)
         cdef const uint8_t* packed = keys
-        cdef Py_ssize_t ahead = at, count = len(keys) // 8
-        while at < count:
-            while ahead < min(count, at + LOOKAHEAD * step):
-                prefetch(table, key_at(packed, ahead))
-                ahead += step
+        cdef Py_ssize_t at, count = len(keys) // 8
+        for at in range(min(LOOKAHEAD, count)):
+            prefetch(table, key_at(packed, at), True)
+        for at in range(count):
+            if at + LOOKAHEAD < count:
+                prefetch(table, key_at(packed, at + LOOKAHEAD), True)
             if adding:
                 insert(table, slot % BANK_SLOTS, key_at(packed, at))
             else:
                 discard(table, slot % BANK_SLOTS, key_at(packed, at))
-            at += step
 
 
 cdef int plane_of(tier, group) except -1:

@@ -1,6 +1,7 @@
 import random
 from array import array
 from collections import defaultdict
+from itertools import takewhile
 from math import lcm
 
 import pytest
@@ -140,16 +141,47 @@ def test_closed_slot_is_reused_only_once_it_is_swept():
     assert index.match(pack(range(10)), 10).reach(slot) == (0, 0, 0, 0)
 
 
-def test_booked_keys_continue_the_confirmed_ones():
+def test_promised_keys_continue_the_confirmed_ones():
     index = Index()
     slot = open_slot(index, (Group(2),))
     keys = pack(range(20))
     index.add(slot, Tier.GPU, 0, pack(range(4)))
-    index.book(slot, keys, 4, True)
+    promise = index.promise(slot, keys, 4)
     branch = index.match(pack([*range(13), *range(100, 107)]), 20)
     assert (branch.reach(slot)[-1], branch.expected(slot)) == (4, 12)
-    index.book(slot, keys, 4, False)
+    index.retract(promise)
     assert index.match(keys, 20).expected(slot) == 4
+    with pytest.raises(ValueError, match="does not hold"):
+        index.retract(promise)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_promises_agree_with_plain_sets(seed):
+    rng = random.Random(seed)
+    prompts = [[rng.getrandbits(64) for _ in range(24)]]
+    for _ in range(20):
+        stem = rng.choice(prompts)[: rng.randrange(24)]
+        prompts.append(stem + [rng.getrandbits(64) for _ in range(24 - len(stem))])
+    index, promised, longest = Index(), {}, 0
+    slots = [open_slot(index) for _ in range(70)][-8:]
+    for step in range(3000):
+        slot, prompt, start = rng.choice(slots), rng.choice(prompts), rng.choice([0, *range(24)])
+        if step % 97 == 0:
+            index.close(slot)
+            assert open_slot(index) == slot
+            promised |= {promise: (None, []) for promise, (on, _) in promised.items() if on == slot}
+        elif promised and rng.random() < (0.2 if step < 1200 else 0.7):
+            index.retract(promise := rng.choice(list(promised)))
+            del promised[promise]
+        else:
+            keys = prompt[: rng.randint(start + 1, 24)]
+            promised[index.promise(slot, pack(keys), start)] = slot, keys[start:]
+        grains = rng.randrange(25)
+        held = {key for on, keys in promised.values() if on == slot for key in keys}
+        expected = len(list(takewhile(held.__contains__, prompt[:grains])))
+        assert index.match(pack(prompt), grains).expected(slot) == expected
+        longest = max(longest, expected)
+    assert longest > 16
 
 
 def test_reaches_travel_between_indexes_by_tag():
