@@ -24,7 +24,7 @@ cdef enum:
     LOOKAHEAD = 20  # keys between a prefetch and its probe
 
 cdef double GROWTH = 1.4
-cdef double MAX_LOAD = 0.75
+cdef double MAX_LOAD = 0.65
 
 cdef struct Entry:
     uint64_t hash
@@ -75,9 +75,9 @@ cdef inline void prefetch(const Table* table, uint64_t key, bint changing) noexc
     cdef const Segment* segment = &table.segments[hash >> SEGMENT_SHIFT]
     cdef const Entry* entry = segment.entries + home(segment, hash)
     fetch(entry)
-    fetch(entry + 4)
+    fetch(entry + 2)
     if changing:
-        fetch(entry + 8)
+        fetch(entry + 6)
 
 
 cdef inline uint64_t holders(const Table* table, uint64_t key) noexcept nogil:

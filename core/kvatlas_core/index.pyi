@@ -25,7 +25,7 @@ class Index:
     def add(self, slot: int, tier: int, group: int, keys: bytes) -> None: ...
     def remove(self, slot: int, tier: int, group: int, keys: bytes) -> None: ...
     def promise(self, slot: int, keys: bytes, start: int) -> Promise | None:
-        """Say that a slot is about to store a prompt's keys from `start` on. None if it has none."""
+        """Say that a slot is about to store a prompt's keys from `start` on, if it has any."""
 
     def retract(self, promise: Promise) -> None:
         """Do this once for each promise. Closing its slot voids one, but does not free it."""
