@@ -5,7 +5,7 @@ import time
 
 _PAUSE_PER_BATCH_S = 0.02
 _LONGEST_PAUSE_S = 0.1
-_BURST_S = 4.0  # so much of the pauses is waived after a quiet spell
+_BURST_S = 1.0  # so much of the pauses is waived after a quiet spell
 
 
 class Pace:
