@@ -31,7 +31,7 @@ def main():
     if options.trace and not options.trace.is_file():
         parser.error(f"{options.trace} is not a file")
     confine()
-    # Four systems have 64 engines each, and an engine takes several descriptors.
+    # Five systems have 64 engines each, and an engine takes several descriptors.
     _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
 

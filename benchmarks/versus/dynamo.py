@@ -72,6 +72,12 @@ class Indexer(_Service):
         scores = self._post("/query", _by_tokens(tokens))["scores"]
         return [scores.get(str(node), {}).get("0", 0) // BLOCK for node in range(NODES)]
 
+    def time_tokens(self, tokens):
+        return self._time("/query", _by_tokens, tokens)
+
+    def time_hashes(self, tokens):
+        return self._time("/query_by_hash", _by_block_hashes, tokens)
+
 
 class Selector(_Service):
     def __init__(self, stack, python, threads):
@@ -90,9 +96,6 @@ class Selector(_Service):
             for reply in [self._post("/overlap_scores", fields_of(tokens))]
         )
         return [by_tokens.get(n, 0) for n in range(NODES)] if by_tokens == by_hashes else None
-
-    def time_overlap(self, tokens):
-        return self._time("/overlap_scores", _by_hashes, tokens)
 
     def time_tokens(self, tokens):
         return self._time("/select", _by_tokens, tokens)
@@ -154,16 +157,28 @@ def _by_tokens(tokens):
     return {"model_name": MODEL, "token_ids": tokens}
 
 
+def _by_block_hashes(tokens):
+    return {"model_name": MODEL, "block_hashes": _signed(_digests(tokens))}
+
+
 def _by_hashes(tokens):
-    """Dynamo's own hashes, with kvatlas's compiled packing lent to it. Digests are big-endian."""
-    packed, size, seed = pack_tokens(tokens), BLOCK * TOKEN_BYTES, _HASH_SEED
-    starts = range(0, len(packed) - size + 1, size)
-    blocks = [xxh3_64_digest(packed[at : at + size], seed) for at in starts]
+    blocks, seed = _digests(tokens), _HASH_SEED
     last = blocks[0]
     chained = [last] + [last := xxh3_64_digest((b + last)[::-1], seed) for b in blocks[1:]]
     return {
         "model_name": MODEL,
         "isl_tokens": len(tokens),
-        "block_hashes": np.frombuffer(b"".join(blocks), ">i8").tolist(),
-        "sequence_hashes": np.frombuffer(b"".join(chained), ">i8").tolist(),
+        "block_hashes": _signed(blocks),
+        "sequence_hashes": _signed(chained),
     }
+
+
+def _digests(tokens):
+    """Dynamo's own hashes, with kvatlas's compiled packing lent to it. They are big-endian."""
+    packed, size, seed = pack_tokens(tokens), BLOCK * TOKEN_BYTES, _HASH_SEED
+    starts = range(0, len(packed) - size + 1, size)
+    return [xxh3_64_digest(packed[at : at + size], seed) for at in starts]
+
+
+def _signed(digests):
+    return np.frombuffer(b"".join(digests), ">i8").tolist()

@@ -31,6 +31,11 @@ class Echo:
         next(self._replies)
         return time.perf_counter() - started
 
+    def route(self, prompts, in_flight, count):
+        assert in_flight == 1
+        for _ in range(count):
+            self.time_round_trip(prompts[0])
+
 
 async def _serve(address):
     async def echo(_, context):

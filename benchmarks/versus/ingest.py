@@ -6,7 +6,7 @@ from benchmarks.meters import cpu_s, resident_bytes
 from benchmarks.versus.atlas import Atlas
 from benchmarks.versus.dynamo import Indexer
 from benchmarks.versus.engines import check, feed
-from benchmarks.versus.table import Row
+from benchmarks.versus.table import Row, alternating
 
 
 def measure_ingest(workload, python, settings, runs):
@@ -16,17 +16,14 @@ def measure_ingest(workload, python, settings, runs):
         Row("Server memory per block held", "B", 0.4),
         Row("The same for agents and server together", "B"),
         Row("Server memory in all", "MB"),
+        Row("The same for agents and server together", "MB"),
     ]
-    for _ in range(runs):
+    for threads in alternating([None, *settings], runs):
         with ExitStack() as stack:
-            atlas = Atlas(stack)
-            for row, figure in zip(rows, _figures(atlas, atlas.agents, workload), strict=True):
-                row.ours.append(figure)
-        for threads in settings:
-            with ExitStack() as stack:
-                indexer = Indexer(stack, python, threads)
-                for row, figure in zip(rows, _figures(indexer, [], workload), strict=True):
-                    row.theirs[indexer.name].append(figure)
+            system = Indexer(stack, python, threads) if threads else Atlas(stack)
+            figures = _figures(system, [] if threads else system.agents, workload)
+            for row, figure in zip(rows, figures, strict=True):
+                (row.theirs[system.name] if threads else row.ours).append(figure)
     return rows
 
 
@@ -41,5 +38,5 @@ def _figures(system, agents, workload):
     return [
         *(workload.changed_blocks / seconds / 1e6 for seconds in cpu),
         *((b - a) / workload.held_blocks for a, b in zip(empty, full, strict=True)),
-        full[0] / 1e6,
+        *(size / 1e6 for size in full),
     ]

@@ -40,6 +40,12 @@ class Row:
         return f"{value:,.{0 if value >= 20 else 2}f} {self.unit}"
 
 
+def alternating(turns, runs):
+    """Every second run is backwards, so that no system always goes first."""
+    for run in range(runs):
+        yield from reversed(turns) if run % 2 else turns
+
+
 def print_rows(rows, every_setting):
     heads = [
         "Measure",
