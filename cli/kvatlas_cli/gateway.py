@@ -94,6 +94,12 @@ def gateway(
             api_key=os.environ.get("KVATLAS_EMBEDDINGS_API_KEY"),
             api_key_file=embeddings_api_key_file,
         )
+    elif (
+        any((embeddings_url, embeddings_model, embeddings_api_key_file))
+        or semantic_threshold is not None
+        or semantic_check_share != SemanticConfig.check_share
+    ):
+        raise SetupError("the --embeddings-* and --semantic-* flags need --semantic-cache")
     config = GatewayConfig(
         servers=connection.addresses,
         credentials=connection.credentials,

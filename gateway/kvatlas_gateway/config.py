@@ -66,8 +66,12 @@ class GatewayConfig:
             "--cache-ttl-s": self.cache_ttl_s,
         }
         for flag, amount in amounts.items():
-            if not 0 < amount < math.inf:
-                raise SetupError(f"{flag} must be a positive number, not {amount}")
+            if not 0 < amount * MIB < math.inf:
+                raise SetupError(f"{flag} must be a positive, finite number, not {amount}")
+        defaults = GatewayConfig.cache_mib, GatewayConfig.cache_ttl_s
+        tuned = self.cache_sampled or (self.cache_mib, self.cache_ttl_s) != defaults
+        if tuned and not (self.exact_cache or self.semantic):
+            raise SetupError("the --cache-* flags need --exact-cache or --semantic-cache")
         if not 0 <= self.prestage_tokens_per_s < math.inf:
             raise SetupError("--prestage-tokens-per-s must be 0 or a positive number")
 

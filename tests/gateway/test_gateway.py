@@ -6,6 +6,7 @@ import openai
 import pytest
 
 from kvatlas import SetupError
+from kvatlas_cli.main import load_command
 from kvatlas_gateway.config import GatewayConfig, SemanticConfig
 from kvatlas_gateway.layers import Semantic
 from tests.gateway.rig import Caller, Gateway, new_text, seen_by, user
@@ -129,7 +130,22 @@ def test_listening_beyond_loopback_takes_keys_or_consent(tmp_path):
     assert GatewayConfig(servers=[], listen="0.0.0.0:7402", api_keys_file=tmp_path)
 
 
-@pytest.mark.parametrize("amount", [0, -1, float("nan"), float("inf")])
+@pytest.mark.parametrize("amount", [0, -1, float("nan"), float("inf"), 1e308])
 def test_amounts_must_be_positive(amount):
-    with pytest.raises(SetupError, match="--cache-ttl-s"):
-        GatewayConfig(servers=[], cache_ttl_s=amount)
+    with pytest.raises(SetupError, match="--cache-mib must be"):
+        GatewayConfig(servers=[], exact_cache=True, cache_mib=amount)
+
+
+@pytest.mark.parametrize(
+    ("flags", "cause"),
+    [
+        (["--exact-cache", "--semantic-threshold", "0.9"], "need --semantic-cache"),
+        (["--embeddings-model", "m"], "need --semantic-cache"),
+        (["--cache-sampled"], "need --exact-cache"),
+        (["--cache-ttl-s", "5"], "need --exact-cache"),
+    ],
+)
+def test_a_flag_that_would_have_no_effect_is_refused(flags, cause, monkeypatch):
+    monkeypatch.setattr("kvatlas_cli.gateway.run_daemon", lambda *_: None)
+    with pytest.raises(SetupError, match=cause):
+        load_command("gateway").main(flags, standalone_mode=False)
