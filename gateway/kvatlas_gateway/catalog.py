@@ -47,10 +47,14 @@ class Catalog:
             await self._refreshed.wait()  # it may have been loaded a moment ago
         if pool := self.names().get(model):
             return pool
-        if self.problem and not self.pools:
-            raise ApiError(503, f"No model is known yet: {self.problem}")
+        self.require_listing()
         message = f"The model `{model[:200]}` does not exist."
         raise ApiError(404, message, code="model_not_found", param="model")
+
+    def require_listing(self) -> None:
+        """Tells a server that cannot be asked from one that has no models."""
+        if self.problem and not self.pools:
+            raise ApiError(503, f"No model is known yet: {self.problem}")
 
     def nodes(self, pool: str) -> list[NodeStatus]:
         """Those that take traffic."""

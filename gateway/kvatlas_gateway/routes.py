@@ -136,6 +136,7 @@ class Routes:
 
     async def _list_models(self, request: web.Request) -> web.Response:
         self._identify(request)
+        self._catalog.require_listing()
         cards = [self._card(name, pool) for name, pool in sorted(self._catalog.names().items())]
         return web.json_response({"object": "list", "data": cards})
 

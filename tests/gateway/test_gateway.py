@@ -105,6 +105,7 @@ def test_it_starts_before_any_server_and_says_why_it_is_not_ready(processes):
     wait_until(lambda: fetch(f"{caller.url}/healthz")[0] == 200, retry_on=OSError)
     with pytest.raises(openai.InternalServerError, match="No model is known yet"):
         caller.chat("hello")
+    assert fetch(f"{caller.url}/v1/models")[0] == 503
     status, reason = fetch(f"{caller.url}/readyz")
     assert (status, server in reason) == (503, True)
 
