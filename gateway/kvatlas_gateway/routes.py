@@ -178,9 +178,14 @@ async def _shape_errors(request: web.Request, handler: Handler) -> web.StreamRes
     except (ApiError, web.HTTPException) as failure:
         error = _as_api_error(request, failure)
     headers = {"WWW-Authenticate": "Bearer"} if error.status == 401 else None
-    return web.Response(
+    response = web.Response(
         status=error.status, body=error.body, content_type="application/json", headers=headers
     )
+    if request.content.exception():
+        # aiohttp would go on to drain the broken body, and log a traceback.
+        request.content.feed_eof()
+        response.force_close()
+    return response
 
 
 def _as_api_error(

@@ -173,6 +173,13 @@ def test_bad_requests_get_an_error_in_openais_shape(gateway, path, body, status,
     assert "other" not in fetch(f"{gateway.url}/metrics")[1]
 
 
+def test_a_wrongly_compressed_body_is_refused_without_a_traceback(fleet, caplog):
+    with Gateway(fleet) as gateway:
+        status, text = fetch(gateway.url + CHAT, b"not gzip", {"Content-Encoding": "gzip"})
+    assert (status, "wrongly encoded" in text) == (400, True)
+    assert "Traceback" not in caplog.text
+
+
 def test_tenants_share_no_prefix_and_keys_rotate_without_a_restart(fleet, tmp_path):
     keys, text = tmp_path / "keys", new_text()
     keys.write_text("".join(f"{tenant} {key}\n" for tenant, key in KEYS.items()))
