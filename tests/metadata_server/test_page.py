@@ -64,6 +64,9 @@ def test_the_page_follows_a_server_from_empty_to_busy_to_gone(processes, page):
     assert "NaN" not in page.content()
     assert all(url.startswith(f"http://{server.http}/") for url in fetched)
 
+    page.set_viewport_size({"width": 400, "height": 800})
+    assert page.locator("#nodes tbody tr").last.bounding_box()["height"] < 40
+
     light = background(page)
     page.emulate_media(color_scheme="dark")
     assert background(page) != light
