@@ -50,3 +50,7 @@ def test_salts_agree_between_replicas_and_differ_in_every_other_way():
     assert len({tenants.salt(*pair) for tenants in (one, other) for pair in asked}) == 12
     assert one.salt("a", "@/" * 200).isalnum()
     assert one.salt("", "own") == "own"
+
+
+def test_a_salt_is_what_the_manuals_openssl_command_prints():
+    assert Tenants(None, b"secret").salt("search", None) == "10c2d0ea67d3f7c90ef3984f4460252b"
