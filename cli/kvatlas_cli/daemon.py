@@ -59,8 +59,12 @@ class _NotHttp(logging.Filter):
 
     def filter(self, record: logging.LogRecord) -> bool:
         from aiohttp.http_exceptions import HttpProcessingError
+        from aiohttp.web import RequestPayloadError
 
-        if not (record.exc_info and isinstance(record.exc_info[1], HttpProcessingError)):
+        error = record.exc_info and record.exc_info[1]
+        if isinstance(error, RequestPayloadError):  # of a body that no handler wanted
+            return False
+        if not isinstance(error, HttpProcessingError):
             return True
         if not self._told:
             self._told = True

@@ -1,5 +1,8 @@
 """A lone server, as a plain generated stub and an operator meet it."""
 
+from http.client import HTTPConnection
+from urllib.request import urlopen
+
 import grpc
 import pytest
 from grpc_health.v1 import health_pb2, health_pb2_grpc
@@ -133,3 +136,13 @@ def test_sigterm_stops_cleanly_with_streams_open(processes):
     client.place(MODEL, WARM)
     assert server.stop() == 0
     assert server.log.splitlines()[-1].endswith("stopped")
+
+
+def test_a_body_that_cannot_be_unpacked_logs_no_traceback(server):
+    connection = HTTPConnection(server.http)
+    connection.request("GET", "/healthz", b"not gzip", {"Content-Encoding": "gzip"})
+    assert connection.getresponse().status in (200, 400)
+    connection.close()
+    with urlopen(f"http://{server.http}/healthz") as again:
+        assert again.status == 200
+    assert "Traceback" not in server.log
