@@ -5,13 +5,15 @@ The result is the same on any machine. It prints Markdown, and marks each miss w
 """
 
 import argparse
-import json
 from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
 from dataclasses import replace
 from functools import cache, partial
+from math import inf
 from pathlib import Path
 from typing import NamedTuple
 
+from kvatlas import SetupError
 from kvatlas_sim.cache import pooled_hit_rate
 from kvatlas_sim.capacity import highest_speedup
 from kvatlas_sim.eviction import EVICTIONS
@@ -52,8 +54,8 @@ def cases(flags):
 
 
 def measure(case, seed):
-    trace = case.load()
-    setup = Setup(case.nodes, Hardware(case.cache_tokens), seed=seed)
+    whole, setup = case.load(), Setup(case.nodes, Hardware(case.cache_tokens), seed=seed)
+    trace = whole._replace(jobs=list(filter(setup.fits, whole.jobs)))
     run = cache(partial(replay, trace, setup))
 
     def holds(policy, speedup):
@@ -65,6 +67,8 @@ def measure(case, seed):
         if not best or holds(policy, best):
             found = highest_speedup(partial(holds, policy), best or case.start)
             leader, best = (policy, found) if found > best else (leader, best)
+    if not 0 < best < inf:
+        raise SetupError(f"{case.title}: no arrival rate brings the p90 to {case.p90_s} s")
     half = best / 2
     return {
         "requests_per_s": trace.requests_per_s,
@@ -145,20 +149,17 @@ def main():
     parser.add_argument("--coding", type=Path, help="coding-agent conversations, one a line")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--plot", type=Path)
-    parser.add_argument("--resume", type=Path, help="keep finished set-ups in this JSON file")
     parser.add_argument("--only", default="", help="the set-ups whose title has this text")
     flags = parser.parse_args()
-    saved = json.loads(flags.resume.read_text()) if flags.resume and flags.resume.exists() else {}
-    results = {}
-    for case in cases(flags):
-        if flags.only in case.title:
-            if case.title not in saved:
-                saved[case.title] = measure(case, flags.seed)
-            results[case] = saved[case.title]
-            if flags.resume:
-                flags.resume.write_text(json.dumps(saved))
-    if not results:
+    chosen = [case for case in cases(flags) if flags.only in case.title]
+    if not chosen:
         parser.error(f"no set-up has {flags.only!r} in its title")
+    try:
+        with ProcessPoolExecutor() as workers:
+            found = workers.map(partial(measure, seed=flags.seed), chosen)
+            results = dict(zip(chosen, found, strict=True))
+    except SetupError as error:
+        parser.error(str(error))
     report(results)
     if flags.plot:
         plot({case.title: curves(found) for case, found in results.items()}, flags.plot)
