@@ -17,6 +17,7 @@ cdef struct Quote:
     double crowding_ms_per_token
     double free_tokens
     double capacity_tokens
+    double request_share
     double stored_tokens
     double size
 
@@ -61,7 +62,7 @@ cdef class Quotes:
         (
             row.tag, row.waiting_ms, row.ready_at_ms, row.prefill_ms_per_token,
             row.step_ms_per_token, row.decode_ms, row.crowding_ms_per_token,
-            row.free_tokens, row.capacity_tokens, row.stored_tokens, row.size,
+            row.free_tokens, row.capacity_tokens, row.request_share, row.stored_tokens, row.size,
         ) = quote
 
 
@@ -210,11 +211,12 @@ cdef class Survey:
         cdef Quote* q = self.quotes.rows + slot
         cdef Terms* t = &self.terms
         cdef uint32_t* reach = self.match.reaches[slot].grains
-        cdef double new = t.tokens - self.expected[slot] * t.grain
+        cdef double share, new = t.tokens - self.expected[slot] * t.grain
         cdef Cost c
         c.queue = 0
         if t.tokens > q.free_tokens:
-            c.queue = (t.tokens - q.free_tokens) / q.capacity_tokens * t.turnover_ms
+            share = (t.tokens - q.free_tokens) / q.capacity_tokens
+            c.queue = max(share, q.request_share) * t.turnover_ms
             c.queue += NEVER_MS * (t.tokens > q.capacity_tokens)
         c.reload = t.grain * (
             (reach[1] - reach[0]) * t.cpu_ms_per_token

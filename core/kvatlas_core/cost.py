@@ -18,7 +18,7 @@ ASSUMED_CAPACITY_TOKENS = 250_000
 
 # Weights are in tokens of prefill, so that they scale with the hardware.
 _PER_RUNNING_REQUEST = 20.0
-_PER_HELD_TOKEN = 0.02
+_PER_HELD_TOKEN = 0.03
 _CROWDING = 2.0  # for each new token, on a node whose KV is all in use
 _SHARED_STEP = 1.5  # for each token that lengthens the last step of the request ahead
 _STEP_TOKENS = 8_192
@@ -26,11 +26,11 @@ _FOREIGN_PROMPT_TOKENS = 1_000
 # This share of a queue counts until first tokens are reported, however long it should have taken.
 _UNTIL_REPORTED = 0.4
 
-_IDLE_PRICE = 0.25  # as a share of the full price
-_FULL_PRICE_BUSY = 0.4  # the share of nodes with a queue at which the price is full
+_IDLE_PRICE = 0.1  # as a share of the full price
+_FULL_PRICE_BUSY = 0.6  # the share of nodes with a queue at which the price is full
 _HOT_DISCOUNT = 3.0  # for each node's worth of arrivals that reuse the prefix
 
-_PRESSURE_BOUND = 1.25  # times the fair share of recently stored tokens
+_PRESSURE_BOUND = 1.15  # times the fair share of recently stored tokens
 _PRESSURE_SLACK = 2.0  # prompts like this one
 _PRESSURE_BASE, _PRESSURE_COLD = 0.05, 0.3
 _PRESSURE_GROWTH = 20.0  # so that a small cache spills before it thrashes
@@ -70,7 +70,7 @@ class Pace:
     """What a pool has learned about its nodes as a whole."""
 
     tokens_per_ms: float = DEFAULT_TOKENS_PER_MS  # the prefill of a typical node
-    turnover_ms: float = 5_000.0  # how long a request holds its KV after its first token
+    turnover_ms: float = 2_500.0  # how much longer a request that is decoding will hold its KV
     busy: float = 0.0  # the share of nodes that recent arrivals found with a queue
 
 
@@ -97,6 +97,7 @@ def quote(load: NodeLoad) -> tuple[float, ...]:
         _CROWDING * full * ms_per_token,
         free,
         capacity,
+        1 / running if running else 0.0,
         load.stored_tokens,
         capacity * load.prefill_tokens_per_ms,
     )

@@ -82,7 +82,9 @@ class Quotes:
         step_ms_per_token      what sharing a step adds to the request ahead
         decode_ms
         crowding_ms_per_token
-        free_tokens, capacity_tokens, stored_tokens
+        free_tokens, capacity_tokens
+        request_share          of its KV, what comes free when one request ends
+        stored_tokens
         size                   in any unit; its fair share of the stored tokens goes by this
         """
 
@@ -90,7 +92,8 @@ class Survey:
     """One request's cost on every slot, where `new` is the tokens that a slot would prefill:
 
     queue      waiting + time to ready + min(new, step_tokens) x step
-               + turnover x the share of capacity that must come free; an hour if it never can
+               + turnover x the share of capacity that must come free, at least a request's;
+               an hour if it never can
     prefill    new x prefill
     reload     the tokens from each slower tier x its rate
     network    as given for the slot

@@ -13,8 +13,8 @@ from kvatlas_core.rates import Rate, plausible
 
 _SHARE_WINDOW = 100  # arrivals
 _UNDER_LOAD = 4  # bookings on a node
-_MEMORY = 64  # samples in the averages of `Pace`
-_TURNOVER_MS = (500.0, 60_000.0)
+_BUSY_MEMORY, _DECODE_MEMORY = 64, 256  # samples in the averages of `Pace`
+_DECODE_MS = (500.0, 60_000.0)
 # A shorter prefill is mostly network and scheduling.
 _SAMPLE_MS, _SAMPLE_TOKENS = 12.0, 1_024
 _SAME_SPEED = 1.25  # nodes within this factor of the typical rate differ only by noise
@@ -34,6 +34,7 @@ class Ledger:
         self._arrivals: deque[NodeLoad] = deque()
         self._tokens_until_fading = 0.0
         self.pace = Pace()
+        self._decode_ms = 2 * self.pace.turnover_ms  # the mean
         self.newcomers: deque[Node] = deque(maxlen=_NEWCOMERS)
 
     def quotes(self, now: float) -> Quotes:
@@ -51,7 +52,7 @@ class Ledger:
     def arrived(self, booking: Booking, queues: int) -> None:
         """`queues` counts the nodes that had prefill booked before it."""
         load, pace = booking.node.load, self.pace
-        pace.busy += (queues / len(self._fleet.nodes) - pace.busy) / _MEMORY
+        pace.busy += (queues / len(self._fleet.nodes) - pace.busy) / _BUSY_MEMORY
         self._arrivals.append(load)
         load.recent_arrivals += 1
         if len(self._arrivals) > _SHARE_WINDOW:
@@ -85,8 +86,11 @@ class Ledger:
             self._requote_all()
 
     def decoded(self, ms: float) -> None:
-        least, most = _TURNOVER_MS
-        self.pace.turnover_ms += (min(max(ms, least), most) - self.pace.turnover_ms) / _MEMORY
+        """An arrival is more likely to meet a long request, on average halfway through it."""
+        least, most = _DECODE_MS
+        ms, pace = min(max(ms, least), most), self.pace
+        self._decode_ms += (ms - self._decode_ms) / _DECODE_MEMORY
+        pace.turnover_ms += (ms / 2 - pace.turnover_ms) * ms / self._decode_ms / _DECODE_MEMORY
 
     def age(self, load: NodeLoad, now: float) -> None:
         if now - load.last_first_token > _FORGET_RATE_S:

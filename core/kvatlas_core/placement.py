@@ -8,7 +8,7 @@ from kvatlas_core.cost import Cost, Demand, Offer, terms
 from kvatlas_core.eligibility import Eligible, NoEligibleNodeError, eligible_nodes
 from kvatlas_core.fleet import Fleet
 from kvatlas_core.index import Match, Survey
-from kvatlas_core.keys import KEY_BYTES, key_at
+from kvatlas_core.keys import KEY_BYTES, key_at, stable_hash
 from kvatlas_core.ledger import Ledger
 from kvatlas_core.node import Node, Role
 from kvatlas_core.prefixes import Prefixes
@@ -117,12 +117,10 @@ class Policy:
                 extra_ms = sum(survey.cost(node.slot)) - sum(survey.cost(cheapest))
                 if extra_ms * tokens_per_ms <= _SESSION_MARGIN + unseen_tokens:
                     return node.slot, "its session is there, and moving would save too little"
-        elif demand.opens_conversation and request.keys:
+        elif demand.opens_conversation and (request.keys or request.session):
             if demand.grains and (slot := survey.underused()) != cheapest:
                 return slot, "its cache is underused, so it gets a copy of the shared prefix"
-            # What everyone shares says nothing of a prompt's family; the next key does.
-            position = min(demand.grains, len(request.keys) // KEY_BYTES - 1)
-            slot = survey.by_hash(key_at(request.keys, position), _HASH_MARGIN / tokens_per_ms)
+            slot = survey.by_hash(_family(request, demand.grains), _HASH_MARGIN / tokens_per_ms)
             if slot != cheapest:
                 return slot, "several nodes cost about the same, and the prompt hashes to this one"
         return cheapest, "it costs least"
@@ -159,3 +157,10 @@ class Policy:
 
         # The entry keeps its settings alive, so no others can come to have their id.
         return fleet.derived((zone, id(settings)), by_slot)[1]
+
+
+def _family(request: Request, cached_grains: int) -> int:
+    """What everyone shares says nothing of a prompt's family; the next key does."""
+    if not request.keys:
+        return stable_hash(request.session)
+    return key_at(request.keys, min(cached_grains, len(request.keys) // KEY_BYTES - 1))

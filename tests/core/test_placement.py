@@ -61,6 +61,21 @@ def test_a_node_without_kv_room_loses_despite_its_cache():
     assert rig.choose(prompt).chosen.node.id == "n1"
 
 
+def test_the_wait_for_room_is_at_least_one_of_the_long_requests_that_hold_it():
+    rig = Rig(1, capacity_tokens=100_000)
+    for seconds in [1, 1, 1, 37] * 500:
+        rig.book(b"")
+        rig.pool.first_token(rig.booking_id, rig.now)
+        rig.now += seconds
+        rig.pool.finish(rig.booking_id, rig.now)
+    rig.book(rig.text(96_000))
+    rig.pool.first_token(rig.booking_id, rig.now)
+    assert rig.choose(rig.text(3_200)).chosen.cost.queue_ms == 0
+    residual_s = (3 + 37**2) / (3 + 37) / 2
+    wait_ms = rig.choose(rig.text(4_800)).chosen.cost.queue_ms
+    assert wait_ms == pytest.approx(residual_s * 1000, rel=0.01)
+
+
 def test_a_prompt_goes_where_it_can_fit_however_long_the_queue():
     rig = Rig(2)
     rig.scrape("n0", capacity_tokens=10_000)
@@ -112,6 +127,13 @@ def test_a_session_leaves_a_node_that_drains_or_lacks_its_history():
     assert rig.serve(history, session="s") == "n1"
     rig.set_health("n1", drained=True)
     assert rig.serve(history, session="s") != "n1"
+
+
+def test_sessions_without_tokens_spread_over_an_idle_fleet():
+    rig = Rig(4)
+    counts = Counter(rig.serve(b"", session=str(number)) for number in range(200))
+    assert len(counts) == 4
+    assert max(counts.values()) < 0.35 * 200
 
 
 def test_the_oldest_sessions_are_forgotten():
