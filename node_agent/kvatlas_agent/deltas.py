@@ -9,7 +9,7 @@ from kvatlas_core.keys import KEY_BYTES
 from kvatlas_proto.v1.uplink_pb2 import Delta, SnapshotChunk, SyncRequest
 
 PIECE_BYTES = 16_384 * KEY_BYTES  # of keys in one delta or snapshot chunk
-LOG_BYTES = 2 << 20
+_LOG_BYTES = 2 << 20
 _ENTRY_OVERHEAD = 48
 
 
@@ -41,9 +41,8 @@ def add_changes(message: Delta | SnapshotChunk, changes: list[Change]) -> None:
 class DeltaLog:
     """Each entry is a serialized SyncRequest of one delta; joined, entries are a request too."""
 
-    def __init__(self, limit: int = LOG_BYTES) -> None:
+    def __init__(self) -> None:
         self.sequence = 0
-        self._limit = limit
         self._entries: deque[bytes] = deque()
         self._bytes = 0
 
@@ -51,7 +50,7 @@ class DeltaLog:
         self.sequence += 1
         self._entries.append(entry := request.SerializeToString())
         self._bytes += len(entry) + _ENTRY_OVERHEAD
-        while self._bytes > self._limit:
+        while self._bytes > _LOG_BYTES:
             self._bytes -= len(self._entries.popleft()) + _ENTRY_OVERHEAD
 
     def reaches(self, sequence: int) -> bool:

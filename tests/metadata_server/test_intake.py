@@ -32,9 +32,9 @@ class Agent:
         )
         return self.replies[-1] if self.replies else None
 
-    def hello(self, sequence=0, now=0.0):
+    def hello(self, sequence=0):
         hello = {"model": "m", "agent_id": self.agent_id, "info": INFO, "sequence": sequence}
-        return self.send(now, hello=hello)
+        return self.send(hello=hello)
 
     def chunk(self, added, first=True, last=True):
         changes = [{"added": added}]
