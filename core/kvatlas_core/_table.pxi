@@ -160,17 +160,21 @@ cdef int rebuild(Table* table, int number, uint32_t capacity, uint64_t dead) exc
     return 0
 
 
+cdef inline bint is_sparse(const Segment* segment) noexcept:
+    return segment.count * 4 < segment.capacity and segment.capacity > SMALL
+
+
 cdef Py_ssize_t tidy_segment(Table* table, int number, uint64_t dead) except -1:
     """Drop the `dead` slots' keys and give back spare room. Returns the entries visited."""
     cdef Segment* segment = &table.segments[number]
     cdef uint32_t i, kept = 0, visited = segment.capacity
     cdef uint64_t present = 0
-    if not dead and (segment.count * 4 >= segment.capacity or segment.capacity <= SMALL):
+    if not (dead or is_sparse(segment)):
         return 0
     for i in range(segment.capacity):
         present |= segment.entries[i].mask
         kept += segment.entries[i].mask & ~dead != 0
-    if present & dead or capacity_for(kept, number) * 2 < segment.capacity:
+    if present & dead or is_sparse(segment):
         rebuild(table, number, capacity_for(kept, number), dead)
     return visited
 

@@ -129,6 +129,16 @@ def test_table_returns_to_its_size_after_a_million_suffixes():
     assert index.match(prefix, 1000).reach(slot)[0] == 1000
 
 
+@pytest.mark.parametrize("kept_percent", range(5, 70, 10))
+def test_tidying_settles(kept_percent):
+    index = Index()
+    slot = open_slot(index)
+    index.add(slot, Tier.GPU, 0, pack(range(200_000)))
+    index.remove(slot, Tier.GPU, 0, pack(range(2_000 * kept_percent, 200_000)))
+    tidy(index)
+    assert not index.tidy(1)
+
+
 def test_closed_slot_is_reused_only_once_it_is_swept():
     index = Index()
     slot = open_slot(index)
