@@ -85,9 +85,9 @@ cdef class Match:
         cdef size_t number
         for number in range(len(rows) // sizeof(Row)):
             memcpy(&row, <const char*>rows + number * sizeof(Row), sizeof(Row))
-            slot = slots_by_tag.pop(row.tag, None)
-            if slot is not None and row.reach.grains[TIERS - 1] <= self.grains:
-                self.at(slot)[0] = row.reach
+            if row.reach.grains[TIERS - 1] <= self.grains:
+                if (slot := slots_by_tag.pop(row.tag, None)) is not None:
+                    self.at(slot)[0] = row.reach
 
     cdef Reach* at(self, Py_ssize_t slot) except NULL:
         if not 0 <= slot < self.slots:

@@ -65,10 +65,10 @@ cdef class Promises:
         if self.room > 4 * (len(self.promises) + BANK_SLOTS):
             self.resize(self.room // 2)
 
-    cdef void void_slot(self, uint32_t slot) noexcept:
+    cdef void void_slots(self, uint32_t first, uint32_t end) noexcept:
         cdef Py_ssize_t position
         for position in range(len(self.promises)):
-            if self.heads[position].slot == slot:
+            if first <= self.heads[position].slot < end:
                 self.heads[position].start = NOWHERE
 
     cdef Py_ssize_t find(self, const uint8_t* keys, uint32_t grains, Stretch* found) noexcept:

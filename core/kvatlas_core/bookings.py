@@ -69,11 +69,9 @@ class Bookings:
         booking.sequence = node.sequence
         if booking.decode_node:
             booking.decode_node.load.book(request.tokens)
-        if not (booking.decoding and booking.decode_node):
-            node.load.book(request.tokens)
-        if not booking.decoding:
-            self.queues += not node.load.queued_tokens and booking.prefill_tokens > 0
-            node.load.enqueue(request.tokens, booking.prefill_tokens, booking.placed_at)
+        node.load.book(request.tokens)
+        self.queues += not node.load.queued_tokens and booking.prefill_tokens > 0
+        node.load.enqueue(request.tokens, booking.prefill_tokens, booking.placed_at)
         start = booking.expected_tokens // self._fleet.grain
         booking.promise = self._fleet.index.promise(node.slot, request.keys, start)
 

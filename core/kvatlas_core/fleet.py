@@ -52,6 +52,8 @@ class Fleet:
 
     def set_versions(self, serving: frozenset[str], adapter_revisions: Mapping[str, int]) -> None:
         """`adapter_revisions` says when each adapter was last invalidated."""
+        if adapter_revisions != self._adapter_revisions:
+            self.index.void()  # promises do not show their adapter
         self.serving = serving
         self._adapter_revisions = adapter_revisions
         self._derived.clear()
@@ -107,6 +109,8 @@ class Fleet:
     def _describe(self, node: Node, info: NodeInfo, health: Health) -> None:
         self._derived.clear()
         self.index.describe(node.slot, info.groups, health.synced and health.trusted)
+        if info.version != node.info.version or (node.health.trusted and not health.trusted):
+            self.index.void(node.slot)
         node.info, node.health = info, health
 
     def _behind(self, revision: int) -> list[int]:

@@ -20,7 +20,7 @@ class Index:
         """Drop a slot's keys at once. `tidy` frees their memory, and then the slot."""
 
     def describe(self, slot: int, groups: tuple[Group, ...], visible: bool) -> None:
-        """Set the attention groups that a slot is matched by. A hidden slot matches nothing."""
+        """Set the attention groups that a slot is matched by. A hidden slot reaches nowhere."""
 
     def add(self, slot: int, tier: int, group: int, keys: bytes) -> None: ...
     def remove(self, slot: int, tier: int, group: int, keys: bytes) -> None: ...
@@ -28,7 +28,10 @@ class Index:
         """Say that a slot is about to store a prompt's keys from `start` on, if it has any."""
 
     def retract(self, promise: Promise) -> None:
-        """Do this once for each promise. Closing its slot voids one, but does not free it."""
+        """Do this once for each promise, void or not."""
+
+    def void(self, slot: int | None = None) -> None:
+        """Stop counting the promises made so far on one slot, or on all. `close` does so too."""
 
     def planes(self, slot: int) -> list[tuple[int, int, int, int]]:
         """(tier, group, number of keys, their XOR) of each plane where the slot has keys."""

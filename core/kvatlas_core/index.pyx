@@ -130,7 +130,7 @@ cdef class Index:
         cdef Bank bank = self.bank(slot)
         cdef int plane, bit = slot % BANK_SLOTS
         bank.hide(bit)
-        self.promises.void_slot(slot)
+        self.void(slot)
         for plane in bank.planes:
             if bank.tables[plane].counts[bit]:
                 bank.closed |= 1ULL << bit
@@ -159,6 +159,10 @@ cdef class Index:
 
     def retract(self, Promise promise not None):
         self.promises.remove(promise)
+
+    def void(self, slot=None):
+        first, end = (0, self.slots) if slot is None else (slot, slot + 1)
+        self.promises.void_slots(first, end)
 
     def planes(self, Py_ssize_t slot):
         cdef Bank bank = self.bank(slot)

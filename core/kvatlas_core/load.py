@@ -34,6 +34,9 @@ class NodeLoad:
     _peak: int = 0  # the most bookings since the last scrape
     _earlier_peak: int = 0  # and in the period before that
 
+    def could_fit(self, prompt_tokens: int) -> bool:
+        return not (self.engine and 0 < self.engine.capacity_tokens < prompt_tokens)
+
     def book(self, prompt_tokens: int) -> None:
         self.bookings += 1
         self.held_tokens += prompt_tokens

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from operator import itemgetter
 
 from kvatlas_core.cost import Cost, Demand, Offer, terms
-from kvatlas_core.eligibility import Eligible, NoEligibleNodeError, eligible_nodes
+from kvatlas_core.eligibility import Eligible, eligible_nodes
 from kvatlas_core.fleet import Fleet
 from kvatlas_core.index import Match, Survey
 from kvatlas_core.keys import KEY_BYTES, key_at, stable_hash
@@ -45,7 +45,7 @@ class Policy:
         self.settings = Settings()
 
     def choose(self, request: Request, match: Match, now: float) -> Placement:
-        """Changes nothing, so it also serves to explain a placement."""
+        """Books nothing, so it also serves to explain a placement."""
         eligible = self._filter(request)
 
         demand = self._demand(request, match, eligible)
@@ -53,7 +53,7 @@ class Policy:
 
         slot, reason = self._preferred(request, eligible, demand, survey)
         if self._ledger.over_share(self._fleet.by_slot[slot], self.settings.max_share):
-            slot, reason = self._within_share(slot, survey) or (slot, reason)
+            slot, reason = self._within_share(slot, survey, request.tokens) or (slot, reason)
 
         chosen = self._offer(slot, match, survey)
         placement = Placement(chosen, reason, [], eligible.degraded, None, None, demand.grains)
@@ -70,11 +70,8 @@ class Policy:
         return placement
 
     def offers(self, nodes: list[Node], request: Request, match: Match, now: float) -> list[Offer]:
-        """What `choose` would reckon for these nodes, eligible or not. Cheapest first."""
-        try:
-            eligible = self._filter(request)
-        except NoEligibleNodeError:
-            eligible = Eligible([], bytes(self._fleet.index.slots), degraded=False)
+        """What `choose` would reckon for these nodes. Cheapest first."""
+        eligible = self._filter(request)
         demand = self._demand(request, match, eligible)
         survey = self._survey(request, match, eligible.mask, demand, now)
         return sorted((self._offer(node.slot, match, survey) for node in nodes), key=itemgetter(0))
@@ -125,10 +122,11 @@ class Policy:
                 return slot, "several nodes cost about the same, and the prompt hashes to this one"
         return cheapest, "it costs least"
 
-    def _within_share(self, crowded: int, survey: Survey) -> tuple[int, str] | None:
+    def _within_share(self, crowded: int, survey: Survey, tokens: int) -> tuple[int, str] | None:
         by_slot, max_share = self._fleet.by_slot, self.settings.max_share
         for slot in survey.cheapest(32):
-            if not self._ledger.over_share(by_slot[slot], max_share):
+            node = by_slot[slot]
+            if node.load.could_fit(tokens) and not self._ledger.over_share(node, max_share):
                 return slot, f"{by_slot[crowded].id} already takes {max_share:.0%} of arrivals"
         return None
 

@@ -83,6 +83,31 @@ def test_a_prompt_goes_where_it_can_fit_however_long_the_queue():
     assert rig.book(rig.text(11_000)) == "n1"
 
 
+def test_the_share_cap_sends_no_prompt_where_it_cannot_fit():
+    rig = Rig(2)
+    rig.scrape("n0", capacity_tokens=2_000_000)
+    rig.scrape("n1", capacity_tokens=8_000)
+    assert {rig.book(rig.text(16_000)) for _ in range(20)} == {"n0"}
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda rig, node: rig.pool.fleet.set_versions(frozenset(), {"sql": 1}),
+        lambda rig, node: rig.pool.fleet.update(node, node.info._replace(version="2"), node.health),
+        lambda rig, node: rig.set_health("n0", silent=True),
+    ],
+)
+def test_an_open_booking_earns_no_credit_after_its_weights_or_its_node_are_doubted(change):
+    rig = Rig(1)
+    prompt = rig.text(1600)
+    rig.book(prompt, lora="sql")
+    assert rig.choose(prompt, lora="sql").chosen.cached_tokens == 1600
+    change(rig, rig.nodes["n0"])
+    assert rig.choose(prompt, lora="sql").chosen.cached_tokens == 0
+    rig.pool.drop_bookings()
+
+
 def test_load_that_bypasses_the_pool_counts_but_bookings_do_not_count_twice():
     rig = Rig(2)
     for _ in range(3):
@@ -296,13 +321,3 @@ def test_bookings_follow_a_node_to_its_new_slot_and_end_with_a_removed_one():
     rig.book(rig.text(4096), **only("heir"))
     rig.pool.finish(booking_id, rig.now)
     assert rig.choose(b"", **only("heir")).chosen.cost.queue_ms > 400
-
-
-def test_nodes_can_be_costed_when_none_is_eligible():
-    rig = Rig(1)
-    rig.set_health("n0", drained=True)
-    request = rig.request(rig.text(1024))
-    match = rig.pool.fleet.match(request)
-    (offer,) = rig.pool.policy.offers([rig.nodes["n0"]], request, match, rig.now)
-    assert offer.cost.prefill_ms == pytest.approx(102.5)
-    assert offer.cost.prefill_ms < offer.total_ms < 1_000
