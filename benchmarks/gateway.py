@@ -8,6 +8,7 @@ import contextlib
 import http.client
 import json
 import random
+import re
 import statistics
 import sys
 import tempfile
@@ -15,7 +16,6 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from kvatlas import Client
 from tests.support.engines import Fleet, fetch, free_endpoint
 from tests.support.processes import Processes, free_address, free_port, wait_until
 
@@ -147,16 +147,18 @@ def prestaging():
         print(f"| {name} | {times} ms | {', '.join(f'{share:.0%}' for _, share in runs)} |")
 
 
-def place_ms(atlas, tokens):
-    """The part of the overhead that any router pays."""
-    start = time.perf_counter()
-    with atlas.place("sim", tokens, fallbacks=2):
-        return (time.perf_counter() - start) * 1000
+def round_ms(engine, gateway, path, content):
+    """Straight, through the gateway, its own account of tokenizing and placing, and the rest."""
+    straight = post(engine, path, content)[2]
+    response, _, through = post(gateway, path, content)
+    tokenize, place = map(float, re.findall(r"dur=([\d.]+)", response.getheader("Server-Timing")))
+    tokenize *= path == CHAT  # token ids are only checked, which is the gateway's own work
+    return straight, through, tokenize, through - straight - tokenize, place
 
 
 def overhead():
     print("One request at a time, 1,000 of each, straight and through the gateway in turn; p50")
-    print("| Request | Straight | /tokenize | Gateway | Added, apart from tokenizing | place() |")
+    print("| Request | Straight | Gateway | Tokenizing | Added, apart from that | Of it, placing |")
     chance = random.Random(1)
     system, tokens = words(chance, 2000), [chance.randrange(50_000) for _ in range(2000)]
     ids = {"model": "sim", "prompt": tokens, "max_tokens": 1}
@@ -170,21 +172,10 @@ def overhead():
         running() as processes,
         connect(start_engine(processes, server := processes.server())) as engine,
         connect(start_gateway(processes, server)) as gateway,
-        Client(server.address) as atlas,
     ):
         for name, (path, content) in cases.items():
-            rounds = [
-                (
-                    post(engine, path, content)[2],
-                    post(engine, "/tokenize", content)[2] if path == CHAT else 0,
-                    post(gateway, path, content)[2],
-                    place_ms(atlas, tokens),
-                )
-                for _ in range(1000)
-            ]
-            medians = map(statistics.median, zip(*rounds, strict=True))
-            straight, tokenize, through, placing = medians
-            figures = (straight, tokenize, through, through - straight - tokenize, placing)
+            rounds = [round_ms(engine, gateway, path, content) for _ in range(1000)]
+            figures = map(statistics.median, zip(*rounds, strict=True))
             print(f"| {name} | {' | '.join(f'{ms:.2f} ms' for ms in figures)} |")
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from enum import StrEnum
-from typing import Annotated
+from typing import Annotated, NamedTuple
 from urllib.parse import quote
 
 import msgspec
@@ -33,6 +33,11 @@ class _Report(msgspec.Struct):
 _REPORT = msgspec.json.Decoder(_Report)
 
 
+class Timing(NamedTuple):
+    tokenize_s: float
+    place_s: float
+
+
 @dataclass(kw_only=True, slots=True)
 class Answer:
     node: str
@@ -43,6 +48,7 @@ class Answer:
     expected_tokens: int = 0  # cached, going by the placement
     cached_tokens: int | None = None  # cached, going by the engine
     body: bytes = b""  # the whole completion; for a stream, only if it was to be kept
+    timing: Timing | None = None
     age_s: float | None = None  # in a response cache
     similarity: float | None = None
 
@@ -73,6 +79,9 @@ class Answer:
             headers["X-Kvatlas-Prompt-Tokens"] = str(self.prompt_tokens)
         if self.degraded:
             headers["X-Kvatlas-Degraded"] = "true"
+        if self.timing and self.layer is Layer.PREFIX:
+            tokenize_ms, place_ms = (seconds * 1000 for seconds in self.timing)
+            headers["Server-Timing"] = f"tokenize;dur={tokenize_ms:.2f}, place;dur={place_ms:.2f}"
         if self.age_s is not None:
             headers["Age"] = str(int(self.age_s))
         if self.similarity is not None:

@@ -1,13 +1,14 @@
 """The router: tokenize, place, send, report. Start here to write a router of your own."""
 
 import logging
+import time
 
 import aiohttp
 
 import kvatlas
 from kvatlas import AsyncClient, Placement
 from kvatlas_gateway import streams
-from kvatlas_gateway.answers import Answer, Relay
+from kvatlas_gateway.answers import Answer, Relay, Timing
 from kvatlas_gateway.calls import Call
 from kvatlas_gateway.catalog import Catalog
 from kvatlas_gateway.engines import HTTP_FAILURES, Engines
@@ -48,11 +49,14 @@ class Router:
 
         Cancelling this closes the engine's connection and ends the booking.
         """
+        began = time.monotonic()
         tokens = await self._tokenize(call)
+        tokenized = time.monotonic()
         with await self._place(call, tokens) as placement:
+            timing = Timing(tokenized - began, time.monotonic() - tokenized)
             if placement.prestage:
                 self._prestager.offer(call, tokens, placement.prestage)
-            answer = await self._send_with_fallbacks(call, tokens, placement, relay, keep)
+            answer = await self._send_with_fallbacks(call, tokens, placement, timing, relay, keep)
             # The count audits the index, so give it only if it is about the tokens we placed.
             comparable = call.is_all(tokens) and call.reads_prefix_cache and call.is_one_sequence
             placement.finish(cached_tokens=answer.cached_tokens if comparable else None)
@@ -84,7 +88,13 @@ class Router:
             raise ApiError(503, f"No node can take the request: {error}") from None
 
     async def _send_with_fallbacks(
-        self, call: Call, tokens: list[int], placement: Placement, relay: Relay, keep: bool
+        self,
+        call: Call,
+        tokens: list[int],
+        placement: Placement,
+        timing: Timing,
+        relay: Relay,
+        keep: bool,
     ) -> Answer:
         while True:
             answer = Answer(
@@ -93,6 +103,7 @@ class Router:
                 degraded=placement.degraded,
                 prompt_tokens=len(tokens) if call.is_all(tokens) else None,
                 expected_tokens=placement.cached_tokens if call.reads_prefix_cache else 0,
+                timing=timing,
             )
             try:
                 await self._send(call, placement, answer, relay, keep)

@@ -1,6 +1,7 @@
 import contextlib
 import http.client
 import json
+import re
 from concurrent.futures import ThreadPoolExecutor
 
 import grpc
@@ -69,6 +70,13 @@ def test_a_stored_stream_is_replayed_whole_and_as_a_stream(fleet, gateway, exact
     assert (headers["x-kvatlas-cache"], whole.object) == ("exact", "chat.completion")
     assert int(headers["x-kvatlas-cached-tokens"]) == whole.usage.prompt_tokens
     assert 0 < exact.metric("hit_ratio", layer="exact") < 1
+
+
+def test_only_a_routed_answer_tells_how_long_routing_took(exact):
+    text = new_text()
+    routed, stored = (exact.chat(text, temperature=0)[0] for _ in range(2))
+    assert re.fullmatch(r"tokenize;dur=\d+\.\d\d, place;dur=\d+\.\d\d", routed["server-timing"])
+    assert (stored["x-kvatlas-cache"], stored.get("server-timing")) == ("exact", None)
 
 
 def test_sampled_requests_are_cached_only_when_told(fleet, exact):
