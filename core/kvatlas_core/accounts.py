@@ -14,7 +14,6 @@ from kvatlas_core.fleet import Fleet
 from kvatlas_core.index import Match
 from kvatlas_core.node import Node, Role
 from kvatlas_core.placement import Placement
-from kvatlas_core.planes import Group
 from kvatlas_core.request import Request
 from kvatlas_core.sightings import SKETCH_START, Sightings
 from kvatlas_core.tally import Tally
@@ -76,9 +75,8 @@ class Accounts:
         scope = hash(version) & 0xFFFF_FFFF if version else 0
         seen, arrival, distance = sightings.see(request.keys, match.grains, scope, best)
         if seen > best:
-            usable = self._fleet.derived(("usable", version), lambda: self._usable(version))
-            elsewhere = match.longest(usable)
-            seen -= seen % _block_grains(node)
+            elsewhere = best if placement.all_eligible else self._longest_usable(match, version)
+            seen -= seen % node.block_grains
             entry = Entry(request.tokens, grain, elsewhere if elsewhere > best else best, seen)
             entry.distance = distance * grain
             if marks := self._invalidated_at:
@@ -119,7 +117,7 @@ class Accounts:
         entry = self.unsettled.pop(booking_id)
         computed, node = entry.settle(self._tally, cached_tokens), entry.node
         grains = computed // self._fleet.grain
-        stored = computed >= _SURE_STORE_TOKENS and grains >= 2 * _block_grains(node)
+        stored = computed >= _SURE_STORE_TOKENS and grains >= 2 * node.block_grains
         if stored or (cached_tokens and not node.info.groups):
             lull = self.lulls.get(node)
             if lull and lull.sequence == entry.sequence:
@@ -171,14 +169,14 @@ class Accounts:
         for period in self._periods:
             self._window.add(period)
 
-    def _usable(self, version: str) -> bytes:
-        """The slots whose caches a request could use, whether or not they are eligible."""
-        mask = bytearray(self._fleet.index.slots)
-        for slot, node in self._fleet.by_slot.items():
-            mask[slot] = self._fleet.serves(node, version) and node.info.role is not Role.DECODE
-        return bytes(mask)
+    def _longest_usable(self, match: Match, version: str) -> int:
+        """Among the caches that a request could use, whether or not their nodes are eligible."""
+        fleet = self._fleet
 
+        def usable() -> bytes:
+            mask = bytearray(fleet.index.slots)
+            for slot, node in fleet.by_slot.items():
+                mask[slot] = fleet.serves(node, version) and node.info.role is not Role.DECODE
+            return bytes(mask)
 
-def _block_grains(node: Node) -> int:
-    groups = node.info.groups
-    return groups[0].stride if len(groups) == 1 else max(groups, default=Group()).stride
+        return match.longest(fleet.derived(("usable", version), usable))

@@ -112,6 +112,7 @@ class Fleet:
         if info.version != node.info.version or (node.health.trusted and not health.trusted):
             self.index.void(node.slot)
         node.info, node.health = info, health
+        node.block_grains = max((group.stride for group in info.groups), default=1)
 
     def _behind(self, revision: int) -> list[int]:
         return [node.slot for node in self.nodes.values() if node.info.applied_revision < revision]

@@ -77,4 +77,5 @@ class Node:
     info: NodeInfo
     health: Health
     load: NodeLoad = field(default_factory=NodeLoad)
+    block_grains: int = 1  # of its largest blocks
     sequence: int = 0  # the last change of its keys that is known here

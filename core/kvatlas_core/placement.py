@@ -34,6 +34,7 @@ class Placement:
     decode: Offer | None = None
     prestage: Prestage | None = None
     reused_grains: int = 0  # the longest overlap of any eligible node
+    all_eligible: bool = False
 
 
 class Policy:
@@ -57,6 +58,7 @@ class Policy:
 
         chosen = self._offer(slot, match, survey)
         placement = Placement(chosen, reason, [], eligible.degraded, None, None, demand.grains)
+        placement.all_eligible = demand.nodes == len(self._fleet.nodes)
         if count := request.fallbacks:
             others = [other for other in survey.cheapest(count + 1) if other != slot]
             placement.fallbacks = [self._offer(other, match, survey) for other in others[:count]]
