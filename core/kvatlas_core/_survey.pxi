@@ -6,6 +6,7 @@ cdef enum:
     MAX_CHEAPEST = 32
 
 cdef double NEVER_MS = 3_600_000
+cdef double OVERDUE_MS = 5_000  # a queue so late was most likely done, and not reported
 
 cdef struct Quote:
     uint64_t tag
@@ -230,7 +231,8 @@ cdef class Survey:
             c.prefill = c.recompute = 0
         else:
             c.queue += q.waiting_ms + max(q.ready_at_ms - t.now_ms, 0.0)
-            c.queue += min(new, t.step_tokens) * q.step_ms_per_token
+            if t.now_ms < q.ready_at_ms + q.waiting_ms + OVERDUE_MS:
+                c.queue += min(new, t.step_tokens) * q.step_ms_per_token
             c.prefill = new * q.prefill_ms_per_token
             c.recompute = new * t.price_ms_per_token + self.pressure_ms(q, self.excess(slot))
         return c

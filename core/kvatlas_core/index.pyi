@@ -94,7 +94,7 @@ class Quotes:
 class Survey:
     """One request's cost on every slot, where `new` is the tokens that a slot would prefill:
 
-    queue      waiting + time to ready + min(new, step_tokens) x step
+    queue      waiting + time to ready + min(new, step_tokens) x step, unless long overdue
                + turnover x the share of capacity that must come free, at least a request's;
                an hour if it never can
     prefill    new x prefill

@@ -131,6 +131,15 @@ def test_a_queue_drains_with_time_but_not_fully_until_it_is_reported():
     assert rig.choose(b"").chosen.cost.queue_ms == 0
 
 
+def test_a_small_booking_that_is_never_reported_soon_stops_repelling_large_prompts():
+    rig = Rig(1)
+    rig.book(rig.text(16))
+    prompt = rig.text(4_000)
+    assert rig.choose(prompt).chosen.cost.queue_ms > 500
+    rig.now += 6
+    assert rig.choose(prompt).chosen.cost.queue_ms < 1
+
+
 def test_a_session_sticks_without_events_until_moving_is_cheaper():
     rig = Rig(8)
     homes = {session: rig.serve(rig.text(512), session=session) for session in "abcdefgh"}

@@ -22,9 +22,10 @@ def gateway(real_fleet, processes):
     keys = processes.folder / "keys"
     keys.write_text(f"{uuid.uuid4().hex} {KEY}\n")  # a new tenant, so a new salt
     flags = ["--server", real_fleet.server.address, "--listen", caller.address]
-    processes.kvatlas("gateway", *flags, "--api-keys-file", keys, "--exact-cache")
+    gateway = processes.kvatlas("gateway", *flags, "--api-keys-file", keys, "--exact-cache")
     caller.wait_until_ready()
-    return caller
+    yield caller
+    gateway.stop()  # so that its last booking does not outlive it
 
 
 def test_second_turns_land_on_the_warm_engine(real_fleet, gateway):
