@@ -75,9 +75,9 @@ class Accounts:
         scope = hash(version) & 0xFFFF_FFFF if version else 0
         seen, arrival, distance = sightings.see(request.keys, match.grains, scope, best)
         if seen > best:
-            elsewhere = best if placement.all_eligible else self._longest_usable(match, version)
+            elsewhere = 0 if placement.all_eligible else self._longest_usable(match, version)
             seen -= seen % node.block_grains
-            entry = Entry(request.tokens, grain, elsewhere if elsewhere > best else best, seen)
+            entry = Entry(request.tokens, grain, max(best, elsewhere), seen)
             entry.distance = distance * grain
             if marks := self._invalidated_at:
                 entry.invalidated = arrival <= max(marks.get("", 0), marks.get(request.lora, 0))
