@@ -44,6 +44,7 @@ class Cost:
     network_ms: float
     decode_ms: float
     recompute_ms: float
+    tail_ms: float
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

@@ -1,6 +1,6 @@
 # Every slot's cost for one request. cost.py sets the rates; this only multiplies them out.
 
-from libc.math cimport INFINITY
+from libc.math cimport INFINITY, fabs
 
 cdef enum:
     MAX_CHEAPEST = 32
@@ -20,6 +20,7 @@ cdef struct Quote:
     double capacity_tokens
     double request_share
     double stored_tokens
+    double returned_share
     double size
 
 cdef struct Terms:
@@ -36,10 +37,16 @@ cdef struct Terms:
     double pressure_bound
     double pressure_slack
     double pressure_growth
+    double balance_ms
+    double balance_gain
+    double balance_apart
+    double tail_from_ms
+    double tail_span_ms
+    double tail_weight
     bint decode_only
 
 cdef struct Cost:
-    double queue, prefill, reload, network, decode, recompute
+    double queue, prefill, reload, network, decode, recompute, tail
 
 
 @cython.final
@@ -63,7 +70,8 @@ cdef class Quotes:
         (
             row.tag, row.waiting_ms, row.ready_at_ms, row.prefill_ms_per_token,
             row.step_ms_per_token, row.decode_ms, row.crowding_ms_per_token,
-            row.free_tokens, row.capacity_tokens, row.request_share, row.stored_tokens, row.size,
+            row.free_tokens, row.capacity_tokens, row.request_share,
+            row.stored_tokens, row.returned_share, row.size,
         ) = quote
 
 
@@ -77,6 +85,7 @@ cdef class Survey:
     cdef Terms terms
     cdef Py_ssize_t slots
     cdef double fair_fill  # tokens stored for each unit of size, over the nearest slots
+    cdef double returned_share  # of what those slots stored
     cdef double* totals
     cdef Py_ssize_t best
 
@@ -93,7 +102,8 @@ cdef class Survey:
             t.now_ms, t.tokens, t.grain, t.step_tokens, t.turnover_ms,
             t.cpu_ms_per_token, t.disk_ms_per_token, t.external_ms_per_token,
             t.price_ms_per_token, t.pressure_ms_per_token, t.pressure_bound, t.pressure_slack,
-            t.pressure_growth, t.decode_only,
+            t.pressure_growth, t.balance_ms, t.balance_gain, t.balance_apart,
+            t.tail_from_ms, t.tail_span_ms, t.tail_weight, t.decode_only,
         ) = terms
         self.quotes, self.match, self.among, self.network = quotes, match, among, network
         self.expected = match.expect()
@@ -111,7 +121,7 @@ cdef class Survey:
         if not 0 <= slot < self.slots:
             raise IndexError(f"slot {slot} is not in this survey")
         cdef Cost c = self.cost_of(slot)
-        return c.queue, c.prefill, c.reload, c.network, c.decode, c.recompute
+        return c.queue, c.prefill, c.reload, c.network, c.decode, c.recompute, c.tail
 
     def cheapest(self, int count):
         cdef const uint8_t* among = self.among
@@ -170,15 +180,19 @@ cdef class Survey:
 
     cdef void find_fair_fill(self) noexcept:
         cdef const uint8_t* among = self.among
-        cdef double stored = 0, size = 1, nearest = INFINITY
+        cdef double stored = 0, returned = 0, size = 1, nearest = INFINITY
+        cdef bint needed = self.terms.pressure_ms_per_token or self.terms.balance_ms
         cdef Py_ssize_t slot
-        for slot in range(self.slots if self.terms.pressure_ms_per_token else 0):
+        cdef Quote* quote
+        for slot in range(self.slots if needed else 0):
             if among[slot] and self.network[slot] <= nearest:
                 if self.network[slot] < nearest:
-                    stored, size, nearest = 0, 0, self.network[slot]
-                stored += self.quotes.rows[slot].stored_tokens
-                size += self.quotes.rows[slot].size
-        self.fair_fill = stored / size
+                    stored, returned, size, nearest = 0, 0, 0, self.network[slot]
+                quote = self.quotes.rows + slot
+                stored += quote.stored_tokens
+                returned += quote.stored_tokens * quote.returned_share
+                size += quote.size
+        self.fair_fill, self.returned_share = stored / size, returned / (stored + 1)
 
     cdef void find_totals(self) noexcept:
         cdef const uint8_t* among = self.among
@@ -189,7 +203,7 @@ cdef class Survey:
             if among[slot]:
                 c = self.cost_of(slot)
                 self.totals[slot] = (
-                    c.queue + c.prefill + c.reload + c.network + c.decode + c.recompute
+                    c.queue + c.prefill + c.reload + c.network + c.decode + c.recompute + c.tail
                 )
                 if self.best < 0 or self.before(slot, self.best):
                     self.best = slot
@@ -208,11 +222,20 @@ cdef class Survey:
         cdef double growth = self.terms.pressure_growth * tokens / quote.capacity_tokens
         return tokens * (1 + growth) * self.terms.pressure_ms_per_token
 
+    cdef inline double balance_ms(self, Quote* quote) noexcept:
+        cdef Terms* t = &self.terms
+        if not t.balance_ms or not self.fair_fill:
+            return 0
+        cdef double fair = self.fair_fill * quote.size
+        cdef double lean = t.balance_gain * (quote.stored_tokens / fair - 1)
+        lean += t.balance_apart * (quote.returned_share - self.returned_share)
+        return t.balance_ms * (1 + lean / (1 + fabs(lean)))
+
     cdef inline Cost cost_of(self, Py_ssize_t slot) noexcept:
         cdef Quote* q = self.quotes.rows + slot
         cdef Terms* t = &self.terms
         cdef uint32_t* reach = self.match.reaches[slot].grains
-        cdef double share, new = t.tokens - self.expected[slot] * t.grain
+        cdef double share, late, new = t.tokens - self.expected[slot] * t.grain
         cdef Cost c
         c.queue = 0
         if t.tokens > q.free_tokens:
@@ -228,11 +251,14 @@ cdef class Survey:
         c.decode = q.decode_ms + new * q.crowding_ms_per_token
         if t.decode_only:
             c.reload += new * t.cpu_ms_per_token
-            c.prefill = c.recompute = 0
+            c.prefill = c.recompute = c.tail = 0
         else:
             c.queue += q.waiting_ms + max(q.ready_at_ms - t.now_ms, 0.0)
+            c.prefill = new * q.prefill_ms_per_token
+            late = c.queue + c.prefill + c.reload - t.tail_from_ms  # a shared step delays others
+            c.tail = t.tail_weight * min(max(late, 0.0), t.tail_span_ms)
             if t.now_ms < q.ready_at_ms + q.waiting_ms + OVERDUE_MS:
                 c.queue += min(new, t.step_tokens) * q.step_ms_per_token
-            c.prefill = new * q.prefill_ms_per_token
             c.recompute = new * t.price_ms_per_token + self.pressure_ms(q, self.excess(slot))
+            c.recompute += self.balance_ms(q)
         return c

@@ -70,12 +70,13 @@ class Accounts:
     ) -> None:
         """Call it once the request is booked. `earlier` is its taken entry, if this is a retry."""
         tally, sightings, version = self._tally, self._sightings, request.version
-        grain, best = self._fleet.grain, placement.reused_grains
+        grain, best = self._fleet.grain, placement.demand.grains
         _, node, expected, _ = placement.chosen
         scope = hash(version) & 0xFFFF_FFFF if version else 0
         seen, arrival, distance = sightings.see(request.keys, match.grains, scope, best)
         if seen > best:
-            elsewhere = 0 if placement.all_eligible else self._longest_usable(match, version)
+            all_eligible = placement.demand.nodes == len(self._fleet.nodes)
+            elsewhere = 0 if all_eligible else self._longest_usable(match, version)
             seen -= seen % node.block_grains
             entry = Entry(request.tokens, grain, max(best, elsewhere), seen)
             entry.distance = distance * grain

@@ -28,12 +28,23 @@ _UNTIL_REPORTED = 0.4
 
 _IDLE_PRICE = 0.1  # as a share of the full price
 _FULL_PRICE_BUSY = 0.6  # the share of nodes with a queue at which the price is full
-_HOT_DISCOUNT = 3.0  # for each node's worth of arrivals that reuse the prefix
+_HOT_DISCOUNT = 6.0  # for each node's worth of arrivals that reuse the prefix
 
 _PRESSURE_BOUND = 1.15  # times the fair share of recently stored tokens
 _PRESSURE_SLACK = 2.0  # prompts like this one
 _PRESSURE_BASE, _PRESSURE_COLD = 0.05, 0.3
 _PRESSURE_GROWTH = 20.0  # so that a small cache spills before it thrashes
+
+_BALANCE_WEIGHT, _BALANCE_TOKENS = 1.5, 4_096  # for each new token, up to this many
+_BALANCE_BUSY = 0.1  # it fades out below this, and leaves an idle pool to the hash
+_BALANCE_GAIN = 10.0  # half of its effect comes a tenth from the fair share
+_BALANCE_APART = 5.0  # keeps returning prompts from the nodes that one-offs sweep
+
+# Times the pool's p90. It starts below that, since estimates leave out the time that steps take.
+_TAIL_FROM, _TAIL_SPAN = 0.8, 3.0
+_TAIL_WEIGHT = 4.0
+# In a busier pool, the recomputing that spares one request makes more of the others late.
+_TAIL_FULL_BUSY, _TAIL_GONE_BUSY = 0.4, 0.7
 
 
 class Cost(NamedTuple):
@@ -43,6 +54,7 @@ class Cost(NamedTuple):
     network_ms: float
     decode_ms: float
     recompute_ms: float
+    tail_ms: float
 
 
 class Offer(NamedTuple):
@@ -63,6 +75,8 @@ class Demand:
     share: float  # of the recent arrivals that did
     nodes: int  # eligible
     opens_conversation: bool  # nothing is cached of it but what many prompts share
+    family: int | None  # the first key that is not cached, or else the session's hash
+    returns: bool  # its family was placed before, so the pool has lost it since
 
 
 @dataclass(slots=True)
@@ -72,6 +86,7 @@ class Pace:
     tokens_per_ms: float = DEFAULT_TOKENS_PER_MS  # the prefill of a typical node
     turnover_ms: float = 2_500.0  # how much longer a request that is decoding will hold its KV
     busy: float = 0.0  # the share of nodes that recent arrivals found with a queue
+    p90_ms: float = 1_000.0  # to the first token
 
 
 def quote(load: NodeLoad) -> tuple[float, ...]:
@@ -79,6 +94,7 @@ def quote(load: NodeLoad) -> tuple[float, ...]:
     foreign_tokens = load.foreign_waiting * _FOREIGN_PROMPT_TOKENS
     held_tokens = load.held_tokens + load.foreign_running * _FOREIGN_PROMPT_TOKENS
     running = load.bookings + load.foreign_running
+    decoding = max(running - load.queued, 1)
     engine = load.engine
     if engine and engine.capacity_tokens:
         capacity = engine.capacity_tokens
@@ -97,8 +113,9 @@ def quote(load: NodeLoad) -> tuple[float, ...]:
         _CROWDING * full * ms_per_token,
         free,
         capacity,
-        1 / running if running else 0.0,
+        1 / decoding if running else 0.0,
         load.stored_tokens,
+        load.returned_tokens / (load.stored_tokens + 1),
         capacity * load.prefill_tokens_per_ms,
     )
 
@@ -118,10 +135,15 @@ def terms(
     """Costs to others go by a typical node's rate, or slow nodes would pay for them twice."""
     ms_per_token = 1 / pace.tokens_per_ms
     new_tokens = demand.tokens - demand.grains * demand.grain
-    pressure = 0.0
+    # The less of a prompt is cached, the less there is to lose by spreading it.
+    cold = (new_tokens / (demand.tokens or 1)) ** 2
+    pressure = balance = 0.0
     if demand.opens_conversation:
-        # The less of a prompt is cached, the less there is to lose by spreading it.
-        pressure = _PRESSURE_BASE + _PRESSURE_COLD * (new_tokens / (demand.tokens or 1)) ** 2
+        pressure = _PRESSURE_BASE + _PRESSURE_COLD * cold
+    if demand.opens_conversation or demand.returns:
+        balance = _BALANCE_WEIGHT * min(new_tokens, _BALANCE_TOKENS) * cold
+        balance *= min(pace.busy / _BALANCE_BUSY, 1.0)
+    calm = (_TAIL_GONE_BUSY - pace.busy) / (_TAIL_GONE_BUSY - _TAIL_FULL_BUSY)
     return (
         now * 1000,
         demand.tokens,
@@ -136,5 +158,11 @@ def terms(
         _PRESSURE_BOUND,
         _PRESSURE_SLACK * new_tokens,
         _PRESSURE_GROWTH,
+        balance * ms_per_token,
+        _BALANCE_GAIN,
+        -_BALANCE_APART if demand.returns else _BALANCE_APART,
+        max(_TAIL_FROM * pace.p90_ms, _STEP_TOKENS * ms_per_token),
+        _TAIL_SPAN * pace.p90_ms,
+        _TAIL_WEIGHT * min(max(calm, 0.0), 1.0),
         decode_only,
     )

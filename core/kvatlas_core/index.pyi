@@ -88,6 +88,7 @@ class Quotes:
         free_tokens, capacity_tokens
         request_share          of its KV, what comes free when one request ends
         stored_tokens
+        returned_share         of those, the ones for families that the pool had lost
         size                   in any unit; its fair share of the stored tokens goes by this
         """
 
@@ -103,6 +104,9 @@ class Survey:
     decode     decode + new x crowding
     recompute  new x price + pressure x excess x (1 + growth x excess / capacity),
                where `excess` is what it stored beyond (bound x its fair share + slack)
+               + balance x (1 + lean / (1 + |lean|)), where `lean` is
+               gain x (stored / fair share - 1) + apart x (its returned share - that of all)
+    tail       weight x what queue + prefill + reload exceed `from` by, up to `span`
 
     Fair shares are of what the slots nearest on the network stored.
     A slot that only decodes waits for room alone, and receives `new` at the CPU tier's rate.
@@ -117,11 +121,12 @@ class Survey:
         terms: tuple[float, ...],
     ) -> None:
         """`terms` are now_ms, tokens, grain, step_tokens, turnover_ms, then the ms per token of
-        CPU, disk, external, price and pressure, then bound, slack, growth and decode-only.
+        CPU, disk, external, price and pressure, then bound, slack and growth, then balance,
+        gain and apart, then the tail's from, span and weight, and decode-only.
         """
 
-    def cost(self, slot: int) -> tuple[float, float, float, float, float, float]:
-        """The six terms above, for a slot in `among` or outside it."""
+    def cost(self, slot: int) -> tuple[float, ...]:
+        """The seven terms above, for a slot in `among` or outside it."""
 
     def cheapest(self, count: int) -> list[int]:
         """Up to 32 slots, cheapest first; on a tie, the one that stored less."""

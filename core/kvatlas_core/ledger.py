@@ -22,6 +22,8 @@ _MOST_DIFFERENT = 20.0
 _DRIFT = 1.1  # the typical rate changes in steps of this, since each changes every quote
 _FORGET_RATE_S = 120.0  # so that a node that was once slow is tried again
 _NEWCOMERS = 4
+_P90_MS, _P90_STEP = (1.0, 600_000.0), 0.05
+_RETURN_WEIGHT = 3  # tokens that came back will most likely be read again, and so stay longer
 
 
 class Ledger:
@@ -49,7 +51,7 @@ class Ledger:
         load, arrivals = node.load, len(self._arrivals) + 1
         return load.bookings >= _UNDER_LOAD and load.recent_arrivals + 1 > max_share * arrivals
 
-    def arrived(self, booking: Booking, queues: int) -> None:
+    def arrived(self, booking: Booking, queues: int, returns: bool) -> None:
         """`queues` counts the nodes that had prefill booked before it."""
         load, pace = booking.node.load, self.pace
         pace.busy += (queues / len(self._fleet.nodes) - pace.busy) / _BUSY_MEMORY
@@ -61,6 +63,9 @@ class Ledger:
         self._tokens_until_fading -= tokens
         if self._tokens_until_fading < 0:
             self._fade_stores()
+        if returns:
+            tokens *= _RETURN_WEIGHT
+            load.returned_tokens += tokens
         load.stored_tokens += tokens
 
     def first_token(self, booking: Booking, elapsed_ms: float, now: float) -> None:
@@ -68,6 +73,7 @@ class Ledger:
         load, typical = booking.node.load, self.pace.tokens_per_ms
         ms = min(elapsed_ms, (now - load.last_first_token) * 1000)
         load.last_first_token = now
+        self._follow_p90(elapsed_ms)
         found = booking.found_tokens
         tokens = booking.prefill_tokens if found is None else booking.request.tokens - found
         if tokens < _SAMPLE_TOKENS and tokens < _SAMPLE_MS * typical:
@@ -97,6 +103,12 @@ class Ledger:
             load.rate.forget()
             self._set_rate(load)
 
+    def _follow_p90(self, ms: float) -> None:
+        """Nine steps down undo one step up, so it settles where a tenth of the times are longer."""
+        (least, most), p90_ms = _P90_MS, self.pace.p90_ms
+        p90_ms *= 1 + _P90_STEP * (0.9 if ms > p90_ms else -0.1)
+        self.pace.p90_ms = min(max(p90_ms, least), most)
+
     def _set_rate(self, load: NodeLoad) -> None:
         typical = self.pace.tokens_per_ms
         speed = (load.rate.tokens_per_ms or typical) / typical
@@ -111,6 +123,7 @@ class Ledger:
         capacity = 0
         for node in self._fleet.nodes.values():
             node.load.stored_tokens /= 2
+            node.load.returned_tokens /= 2
             engine = node.load.engine
             capacity += (engine and engine.capacity_tokens) or ASSUMED_CAPACITY_TOKENS
         self._tokens_until_fading = capacity / 2

@@ -16,7 +16,8 @@ class EngineLoad(NamedTuple):
 @dataclass(slots=True)
 class NodeLoad:
     bookings: int = 0
-    queued_tokens: int = 0  # booked, and still to be prefilled
+    queued: int = 0  # of those, the ones that await their first token
+    queued_tokens: int = 0  # what they have to prefill
     queued_prompt_tokens: int = 0  # the whole prompts of those bookings
     held_tokens: int = 0  # the whole prompts of all bookings
     engine: EngineLoad | None = None
@@ -24,6 +25,7 @@ class NodeLoad:
     foreign_waiting: int = 0
     unbooked_tokens: float = 0.0  # KV in use beyond the bookings; negative when they share blocks
     stored_tokens: float = 0.0  # new to its cache, fading as the pool's caches turn over
+    returned_tokens: float = 0.0  # of those, for families that the pool had lost
     recent_arrivals: int = 0
     ready_at: float = 0.0  # when its queue should be done
     prefill_tokens_per_ms: float = DEFAULT_TOKENS_PER_MS  # in force; the pool's until measured
@@ -44,11 +46,13 @@ class NodeLoad:
             self._peak = self.bookings
 
     def enqueue(self, prompt_tokens: int, prefill_tokens: int, now: float) -> None:
+        self.queued += 1
         self.queued_tokens += prefill_tokens
         self.queued_prompt_tokens += prompt_tokens
         self.ready_at = max(self.ready_at, now) + prefill_tokens / self.prefill_tokens_per_ms / 1000
 
     def dequeue(self, prompt_tokens: int, prefill_tokens: int, now: float) -> None:
+        self.queued -= 1
         self.queued_tokens -= prefill_tokens
         self.queued_prompt_tokens -= prompt_tokens
         self.ready_at = now + self.queued_tokens / self.prefill_tokens_per_ms / 1000

@@ -6,6 +6,7 @@ from operator import itemgetter
 
 from kvatlas_core.cost import Cost, Demand, Offer, terms
 from kvatlas_core.eligibility import Eligible, eligible_nodes
+from kvatlas_core.families import Families
 from kvatlas_core.fleet import Fleet
 from kvatlas_core.index import Match, Survey
 from kvatlas_core.keys import KEY_BYTES, key_at, stable_hash
@@ -31,18 +32,22 @@ class Placement:
     reason: str  # why it won, in an operator's words
     fallbacks: list[Offer]
     degraded: bool
+    demand: Demand
     decode: Offer | None = None
     prestage: Prestage | None = None
-    reused_grains: int = 0  # the longest overlap of any eligible node
-    all_eligible: bool = False
 
 
 class Policy:
     def __init__(
-        self, fleet: Fleet, ledger: Ledger, prefixes: Prefixes, sessions: Sessions
+        self,
+        fleet: Fleet,
+        ledger: Ledger,
+        prefixes: Prefixes,
+        families: Families,
+        sessions: Sessions,
     ) -> None:
         self._fleet, self._ledger = fleet, ledger
-        self._prefixes, self._sessions = prefixes, sessions
+        self._prefixes, self._families, self._sessions = prefixes, families, sessions
         self.settings = Settings()
 
     def choose(self, request: Request, match: Match, now: float) -> Placement:
@@ -57,8 +62,7 @@ class Policy:
             slot, reason = self._within_share(slot, survey, request.tokens) or (slot, reason)
 
         chosen = self._offer(slot, match, survey)
-        placement = Placement(chosen, reason, [], eligible.degraded, None, None, demand.grains)
-        placement.all_eligible = demand.nodes == len(self._fleet.nodes)
+        placement = Placement(chosen, reason, [], eligible.degraded, demand)
         if count := request.fallbacks:
             others = [other for other in survey.cheapest(count + 1) if other != slot]
             placement.fallbacks = [self._offer(other, match, survey) for other in others[:count]]
@@ -88,7 +92,10 @@ class Policy:
         opens = not grains or (prefix is not None and prefix.hits >= _SHARED_HITS)
         if request.session and self._sessions.last(request.session):
             opens = False
-        return Demand(request.tokens, grain, grains, prefix, share, len(eligible.nodes), opens)
+        family = _family(request, grains)
+        returns = family is not None and family in self._families
+        nodes = len(eligible.nodes)
+        return Demand(request.tokens, grain, grains, prefix, share, nodes, opens, family, returns)
 
     def _survey(
         self,
@@ -116,10 +123,10 @@ class Policy:
                 extra_ms = sum(survey.cost(node.slot)) - sum(survey.cost(cheapest))
                 if extra_ms * tokens_per_ms <= _SESSION_MARGIN + unseen_tokens:
                     return node.slot, "its session is there, and moving would save too little"
-        elif demand.opens_conversation and (request.keys or request.session):
+        elif demand.opens_conversation and demand.family is not None:
             if demand.grains and (slot := survey.underused()) != cheapest:
                 return slot, "its cache is underused, so it gets a copy of the shared prefix"
-            slot = survey.by_hash(_family(request, demand.grains), _HASH_MARGIN / tokens_per_ms)
+            slot = survey.by_hash(demand.family, _HASH_MARGIN / tokens_per_ms)
             if slot != cheapest:
                 return slot, "several nodes cost about the same, and the prompt hashes to this one"
         return cheapest, "it costs least"
@@ -159,8 +166,8 @@ class Policy:
         return fleet.derived((zone, id(settings)), by_slot)[1]
 
 
-def _family(request: Request, cached_grains: int) -> int:
+def _family(request: Request, cached_grains: int) -> int | None:
     """What everyone shares says nothing of a prompt's family; the next key does."""
     if not request.keys:
-        return stable_hash(request.session)
+        return stable_hash(request.session) if request.session else None
     return key_at(request.keys, min(cached_grains, len(request.keys) // KEY_BYTES - 1))

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from kvatlas_core.audit import Dispute, audit
 from kvatlas_core.bookings import Booking, Bookings
+from kvatlas_core.families import Families
 from kvatlas_core.fleet import Fleet
 from kvatlas_core.index import Match
 from kvatlas_core.keys import GRAIN
@@ -24,8 +25,9 @@ class Pool:
         self.bookings = Bookings(self.fleet)
         self.ledger = Ledger(self.fleet)
         self.prefixes = Prefixes(grain)
+        self.families = Families()
         self.sessions = Sessions()
-        self.policy = Policy(self.fleet, self.ledger, self.prefixes, self.sessions)
+        self.policy = Policy(self.fleet, self.ledger, self.prefixes, self.families, self.sessions)
 
     def place(self, request: Request, match: Match, now: float) -> Placement:
         """Choose a node and book it. Raises NoEligibleNodeError."""
@@ -36,10 +38,13 @@ class Pool:
         booking = Booking(request, node, now, cached_tokens, gpu_tokens)
         if placement.decode:
             booking.decode_node = placement.decode.node
-        prefix = self.prefixes.record(request, placement.reused_grains, now)
+        demand = placement.demand
+        prefix = self.prefixes.record(request, demand.grains, now)
         if prefix and placement.prestage:
             prefix.hinted_at = now
-        self.ledger.arrived(booking, self.bookings.queues)
+        if demand.family is not None:
+            self.families.add(demand.family)
+        self.ledger.arrived(booking, self.bookings.queues, demand.returns)
         self._open(booking)
         return placement
 

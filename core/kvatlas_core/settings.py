@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 @dataclass(frozen=True, slots=True)
 class Settings:
     max_share: float = 0.6
-    recompute_price: float = 5.0
+    recompute_price: float = 8.0
     cpu_tokens_per_s: float = 150_000.0
     disk_tokens_per_s: float = 30_000.0
     external_tokens_per_s: float = 20_000.0

@@ -60,20 +60,22 @@ class PlaceRequest(_message.Message):
     def __init__(self, model: _Optional[str] = ..., prompt: _Optional[_Union[Prompt, _Mapping]] = ..., session: _Optional[str] = ..., version: _Optional[str] = ..., nodes: _Optional[_Iterable[str]] = ..., zone: _Optional[str] = ..., booking_id: _Optional[str] = ..., lease_ms: _Optional[int] = ..., pair: bool = ..., fallbacks: _Optional[int] = ..., costs: bool = ...) -> None: ...
 
 class Cost(_message.Message):
-    __slots__ = ("queue_ms", "prefill_ms", "reload_ms", "network_ms", "decode_ms", "recompute_ms")
+    __slots__ = ("queue_ms", "prefill_ms", "reload_ms", "network_ms", "decode_ms", "recompute_ms", "tail_ms")
     QUEUE_MS_FIELD_NUMBER: _ClassVar[int]
     PREFILL_MS_FIELD_NUMBER: _ClassVar[int]
     RELOAD_MS_FIELD_NUMBER: _ClassVar[int]
     NETWORK_MS_FIELD_NUMBER: _ClassVar[int]
     DECODE_MS_FIELD_NUMBER: _ClassVar[int]
     RECOMPUTE_MS_FIELD_NUMBER: _ClassVar[int]
+    TAIL_MS_FIELD_NUMBER: _ClassVar[int]
     queue_ms: float
     prefill_ms: float
     reload_ms: float
     network_ms: float
     decode_ms: float
     recompute_ms: float
-    def __init__(self, queue_ms: _Optional[float] = ..., prefill_ms: _Optional[float] = ..., reload_ms: _Optional[float] = ..., network_ms: _Optional[float] = ..., decode_ms: _Optional[float] = ..., recompute_ms: _Optional[float] = ...) -> None: ...
+    tail_ms: float
+    def __init__(self, queue_ms: _Optional[float] = ..., prefill_ms: _Optional[float] = ..., reload_ms: _Optional[float] = ..., network_ms: _Optional[float] = ..., decode_ms: _Optional[float] = ..., recompute_ms: _Optional[float] = ..., tail_ms: _Optional[float] = ...) -> None: ...
 
 class Target(_message.Message):
     __slots__ = ("node", "endpoint", "dp_rank", "version", "cached_tokens", "cost")
