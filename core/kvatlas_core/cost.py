@@ -19,7 +19,8 @@ ASSUMED_CAPACITY_TOKENS = 250_000
 # Weights are in tokens of prefill, so that they scale with the hardware.
 _PER_RUNNING_REQUEST = 20.0
 _PER_HELD_TOKEN = 0.03
-_CROWDING = 2.0  # for each new token, on a node whose KV is all in use
+_CROWDING = 2.0  # for each new token, times the share of KV in use
+_OVERCROWDING = 5.0  # and times what is in use beyond half, where later turns begin to wait
 _SHARED_STEP = 1.5  # for each token that lengthens the last step of the request ahead
 _STEP_TOKENS = 8_192
 _FOREIGN_PROMPT_TOKENS = 1_000
@@ -110,7 +111,7 @@ def quote(load: NodeLoad) -> tuple[float, ...]:
         ms_per_token,
         _SHARED_STEP * ms_per_token if load.queued_tokens else 0.0,
         (running * _PER_RUNNING_REQUEST + held_tokens * _PER_HELD_TOKEN) * ms_per_token,
-        _CROWDING * full * ms_per_token,
+        (_CROWDING * full + _OVERCROWDING * max(full - 0.5, 0.0)) * ms_per_token,
         free,
         capacity,
         1 / decoding if running else 0.0,
