@@ -17,7 +17,13 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from tests.support.engines import Fleet, fetch, free_endpoint
-from tests.support.processes import Processes, free_address, free_port, wait_until
+from tests.support.processes import (
+    Processes,
+    accepts_connections,
+    free_address,
+    free_port,
+    wait_until,
+)
 
 CHAT, TEXT = "/v1/chat/completions", "/v1/completions"
 PACE = {"prefill_s_per_token": 1 / 20_000, "decode_s_per_token": 0.005}
@@ -59,6 +65,15 @@ def start_engine(processes, server):
     flags = ["--server", server.address, "--data-dir", processes.folder / "agent"]
     processes.kvatlas("agent", "--engine-url", url, *flags)
     return url
+
+
+def start_bare_proxy(processes, engine_url):
+    echo, port = free_address(), free_port()
+    processes.program(sys.executable, "-m", "benchmarks.versus.echo", echo)
+    wait_until(lambda: accepts_connections(echo))
+    processes.program(sys.executable, "-m", "benchmarks.bare_proxy", port, engine_url, echo)
+    wait_until(lambda: accepts_connections(f"127.0.0.1:{port}"))
+    return f"http://127.0.0.1:{port}"
 
 
 def connect(url):
@@ -156,9 +171,16 @@ def round_ms(engine, gateway, path, content):
     return straight, through, tokenize, through - straight - tokenize, place
 
 
+def bare_round_ms(engine, proxy, path, content):
+    straight = post(engine, path, content)[2]
+    return post(proxy, path, content)[2] - straight
+
+
 def overhead():
     print("One request at a time, 1,000 of each, straight and through the gateway in turn; p50")
-    print("| Request | Straight | Gateway | Tokenizing | Added, apart from that | Of it, placing |")
+    print(
+        "| Request | Straight | Gateway | Tokenizing | Added | Of it, placing | Bare proxy adds |"
+    )
     chance = random.Random(1)
     system, tokens = words(chance, 2000), [chance.randrange(50_000) for _ in range(2000)]
     ids = {"model": "sim", "prompt": tokens, "max_tokens": 1}
@@ -170,12 +192,16 @@ def overhead():
     }
     with (
         running() as processes,
-        connect(start_engine(processes, server := processes.server())) as engine,
+        connect(url := start_engine(processes, server := processes.server())) as engine,
         connect(start_gateway(processes, server)) as gateway,
+        connect(start_bare_proxy(processes, url)) as proxy,
     ):
         for name, (path, content) in cases.items():
-            rounds = [round_ms(engine, gateway, path, content) for _ in range(1000)]
-            figures = map(statistics.median, zip(*rounds, strict=True))
+            rounds, bare = [], []
+            for _ in range(10):  # in spells, so that both meet the same load on the host
+                rounds += [round_ms(engine, gateway, path, content) for _ in range(100)]
+                bare += [bare_round_ms(engine, proxy, path, content) for _ in range(100)]
+            figures = map(statistics.median, (*zip(*rounds, strict=True), bare))
             print(f"| {name} | {' | '.join(f'{ms:.2f} ms' for ms in figures)} |")
 
 
