@@ -84,6 +84,7 @@ cdef class Survey:
     cdef const double[::1] network
     cdef Terms terms
     cdef Py_ssize_t slots
+    cdef double nearest  # the least network cost
     cdef double fair_fill  # tokens stored for each unit of size, over the nearest slots
     cdef double returned_share  # of what those slots stored
     cdef double* totals
@@ -111,7 +112,7 @@ cdef class Survey:
         self.totals = <double*>malloc((self.slots + 1) * sizeof(double))
         if not self.totals:
             raise MemoryError()
-        self.find_fair_fill()
+        self.average_nearest()
         self.find_totals()
 
     def __dealloc__(self):
@@ -178,7 +179,7 @@ cdef class Survey:
                     chosen, lowest = slot, total
         return chosen
 
-    cdef void find_fair_fill(self) noexcept:
+    cdef void average_nearest(self) noexcept:
         cdef const uint8_t* among = self.among
         cdef double stored = 0, returned = 0, size = 1, nearest = INFINITY
         cdef bint needed = self.terms.pressure_ms_per_token or self.terms.balance_ms
@@ -192,6 +193,7 @@ cdef class Survey:
                 stored += quote.stored_tokens
                 returned += quote.stored_tokens * quote.returned_share
                 size += quote.size
+        self.nearest = nearest
         self.fair_fill, self.returned_share = stored / size, returned / (stored + 1)
 
     cdef void find_totals(self) noexcept:
@@ -222,13 +224,16 @@ cdef class Survey:
         cdef double growth = self.terms.pressure_growth * tokens / quote.capacity_tokens
         return tokens * (1 + growth) * self.terms.pressure_ms_per_token
 
-    cdef inline double balance_ms(self, Quote* quote) noexcept:
+    cdef inline double balance_ms(self, Py_ssize_t slot) noexcept:
+        cdef Quote* quote = self.quotes.rows + slot
         cdef Terms* t = &self.terms
         if not t.balance_ms or not self.fair_fill:
             return 0
-        cdef double fair = self.fair_fill * quote.size
+        cdef double fair = max(self.fair_fill * quote.size, 1.0)
         cdef double lean = t.balance_gain * (quote.stored_tokens / fair - 1)
         lean += t.balance_apart * (quote.returned_share - self.returned_share)
+        if self.network[slot] > self.nearest:
+            lean = max(lean, 0.0)
         return t.balance_ms * (1 + lean / (1 + fabs(lean)))
 
     cdef inline Cost cost_of(self, Py_ssize_t slot) noexcept:
@@ -255,10 +260,11 @@ cdef class Survey:
         else:
             c.queue += q.waiting_ms + max(q.ready_at_ms - t.now_ms, 0.0)
             c.prefill = new * q.prefill_ms_per_token
-            late = c.queue + c.prefill + c.reload - t.tail_from_ms  # a shared step delays others
+            late = c.queue + c.prefill + c.reload - t.tail_from_ms
             c.tail = t.tail_weight * min(max(late, 0.0), t.tail_span_ms)
+            # Sharing a step delays the request ahead, so it is no part of `late`.
             if t.now_ms < q.ready_at_ms + q.waiting_ms + OVERDUE_MS:
                 c.queue += min(new, t.step_tokens) * q.step_ms_per_token
             c.recompute = new * t.price_ms_per_token + self.pressure_ms(q, self.excess(slot))
-            c.recompute += self.balance_ms(q)
+            c.recompute += self.balance_ms(slot)
         return c

@@ -41,7 +41,7 @@ _BALANCE_BUSY = 0.1  # it fades out below this, and leaves an idle pool to the h
 _BALANCE_GAIN = 10.0  # half of its effect comes a tenth from the fair share
 _BALANCE_APART = 5.0  # keeps returning prompts from the nodes that one-offs sweep
 
-# Times the pool's p90. It starts below that, since estimates leave out the time that steps take.
+# Times the pool's p90. The first is under 1, since estimates leave out the time that steps take.
 _TAIL_FROM, _TAIL_SPAN = 0.8, 3.0
 _TAIL_WEIGHT = 4.0
 # In a busier pool, the recomputing that spares one request makes more of the others late.
@@ -88,6 +88,7 @@ class Pace:
     turnover_ms: float = 2_500.0  # how much longer a request that is decoding will hold its KV
     busy: float = 0.0  # the share of nodes that recent arrivals found with a queue
     p90_ms: float = 1_000.0  # to the first token
+    mixed: bool = False  # a quarter of the nodes or more are faster or slower than typical
 
 
 def quote(load: NodeLoad) -> tuple[float, ...]:
@@ -139,11 +140,13 @@ def terms(
     # The less of a prompt is cached, the less there is to lose by spreading it.
     cold = (new_tokens / (demand.tokens or 1)) ** 2
     pressure = balance = 0.0
+    loaded = min(pace.busy / _BALANCE_BUSY, 1.0)
     if demand.opens_conversation:
         pressure = _PRESSURE_BASE + _PRESSURE_COLD * cold
+        if pace.mixed:  # no share suits both speed and cache size, so let the queues decide
+            pressure *= 1 - loaded
     if demand.opens_conversation or demand.returns:
-        balance = _BALANCE_WEIGHT * min(new_tokens, _BALANCE_TOKENS) * cold
-        balance *= min(pace.busy / _BALANCE_BUSY, 1.0)
+        balance = _BALANCE_WEIGHT * min(new_tokens, _BALANCE_TOKENS) * cold * loaded
     calm = (_TAIL_GONE_BUSY - pace.busy) / (_TAIL_GONE_BUSY - _TAIL_FULL_BUSY)
     return (
         now * 1000,

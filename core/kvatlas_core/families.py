@@ -11,8 +11,8 @@ class Families:
     def __init__(self) -> None:
         self._marks = array("I", [0]) * _SLOTS
 
-    def __contains__(self, family: int) -> bool:
-        return self._marks[family % _SLOTS] == family >> 32 | 1
+    def __contains__(self, family: int | None) -> bool:
+        return family is not None and self._marks[family % _SLOTS] == family >> 32 | 1
 
     def add(self, family: int) -> None:
         self._marks[family % _SLOTS] = family >> 32 | 1

@@ -105,7 +105,8 @@ class Survey:
     recompute  new x price + pressure x excess x (1 + growth x excess / capacity),
                where `excess` is what it stored beyond (bound x its fair share + slack)
                + balance x (1 + lean / (1 + |lean|)), where `lean` is
-               gain x (stored / fair share - 1) + apart x (its returned share - that of all)
+               gain x (stored / fair share - 1) + apart x (its returned share - that of all),
+               but at least 0 beyond the nearest slots
     tail       weight x what queue + prefill + reload exceed `from` by, up to `span`
 
     Fair shares are of what the slots nearest on the network stored.

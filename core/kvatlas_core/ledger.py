@@ -138,6 +138,9 @@ class Ledger:
         return self._quotes
 
     def _requote_all(self) -> None:
-        for node in self._fleet.nodes.values():
+        nodes, unlike = self._fleet.nodes.values(), 0
+        for node in nodes:
             self._set_rate(node.load)
             self.requote(node)
+            unlike += node.load.prefill_tokens_per_ms != self.pace.tokens_per_ms
+        self.pace.mixed = 4 * unlike >= len(nodes)

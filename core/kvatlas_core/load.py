@@ -25,7 +25,7 @@ class NodeLoad:
     foreign_waiting: int = 0
     unbooked_tokens: float = 0.0  # KV in use beyond the bookings; negative when they share blocks
     stored_tokens: float = 0.0  # new to its cache, fading as the pool's caches turn over
-    returned_tokens: float = 0.0  # of those, for families that the pool had lost
+    returned_tokens: float = 0.0  # the part of that from returning prompts, which weigh more
     recent_arrivals: int = 0
     ready_at: float = 0.0  # when its queue should be done
     prefill_tokens_per_ms: float = DEFAULT_TOKENS_PER_MS  # in force; the pool's until measured

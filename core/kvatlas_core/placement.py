@@ -89,11 +89,11 @@ class Policy:
         grain, grains = self._fleet.grain, match.longest_expected(eligible.mask)
         prefix = self._prefixes.find(request.keys, grains)
         share = prefix.share(self._prefixes.arrivals) if prefix else 0.0
-        opens = not grains or (prefix is not None and prefix.hits >= _SHARED_HITS)
-        if request.session and self._sessions.last(request.session):
-            opens = False
+        continues = bool(request.session and self._sessions.last(request.session))
+        shared = prefix is not None and prefix.hits >= _SHARED_HITS
+        opens = not continues and (shared or not grains)
         family = _family(request, grains)
-        returns = family is not None and family in self._families
+        returns = bool(request.keys) and not continues and family in self._families
         nodes = len(eligible.nodes)
         return Demand(request.tokens, grain, grains, prefix, share, nodes, opens, family, returns)
 

@@ -1,4 +1,6 @@
+import math
 import random
+from dataclasses import replace
 
 import pytest
 
@@ -123,3 +125,43 @@ def test_requests_that_wait_for_room_do_not_shorten_the_wait_of_the_next():
     rig.book(rig.text(16))
     rig.now += 6
     assert rig.choose(prompt).chosen.cost.queue_ms == pytest.approx(alone_ms, abs=1)
+
+
+def test_an_empty_cache_draws_no_prompt_to_another_zone():
+    rig = busy_rig(0)
+    for name in ("a1", "a2", "b1"):
+        rig.add(name, zone=name[0])
+    assert {rig.serve(rig.text(4_096), zone="a") for _ in range(40)} == {"a1", "a2"}
+
+
+def test_costs_stay_finite_when_the_near_zone_has_stored_next_to_nothing():
+    rig = busy_rig(0)
+    for name, stored_tokens in [("a", 1e-320), ("b", 100_000)]:
+        node = rig.add(name, zone=name)
+        node.load.stored_tokens = stored_tokens
+    placement = rig.choose(rig.text(4_096), zone="a", fallbacks=1)
+    assert placement.chosen.total_ms < placement.fallbacks[0].total_ms < math.inf
+
+
+@pytest.mark.parametrize("known_tokens", [0, 4_000])
+def test_a_session_whose_cache_is_not_seen_is_not_moved_for_balance(known_tokens):
+    rig = busy_rig(2)
+    keys, homes = rig.text(known_tokens), set()
+    for _ in range(5):
+        request = replace(rig.request(keys, session="s"), tokens=4_001)
+        placement = rig.pool.place(request, rig.pool.fleet.match(request), rig.now)
+        rig.pool.finish(rig.booking_id, rig.now)
+        homes.add(placement.chosen.node.id)
+        assert not placement.demand.returns
+    assert len(homes) == 1
+
+
+@pytest.mark.parametrize(("slow_ms", "pressed"), [(100, True), (400, False)])
+def test_a_busy_pool_of_mixed_speeds_has_no_cache_pressure(slow_ms, pressed):
+    rig = Rig(2, capacity_tokens=100_000)
+    for name, ms in [("n0", 100), ("n1", slow_ms)] * 30 + [("n0", 100)] * 100:
+        rig.serve(rig.text(4_000), ms, **only(name))
+    rig.pool.ledger.pace.busy = 1.0
+    costs = recompute_ms(rig, rig.text(1_024))
+    most_for_balance_ms = 3 * 1_025 / rig.pool.ledger.pace.tokens_per_ms
+    assert (costs["n0"] - costs["n1"] > most_for_balance_ms) == pressed
