@@ -91,24 +91,34 @@ def refuse_open_doors(config: ServerConfig) -> None:
 def server_credentials(tls: Tls) -> grpc.ServerCredentials:
     """The files are read again for each connection, so certificates rotate without a restart."""
 
-    def read() -> grpc.ServerCertificateConfiguration:
+    def read() -> tuple[bytes, bytes, bytes | None]:
         authorities = read_pem(tls.client_ca) if tls.client_ca else None
-        pair = read_pem(tls.key), read_pem(tls.cert)
+        return read_pem(tls.key), read_pem(tls.cert), authorities
+
+    def configure(
+        key: bytes, cert: bytes, authorities: bytes | None
+    ) -> grpc.ServerCertificateConfiguration:
         try:
             ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER).load_cert_chain(tls.cert, tls.key, password="")
         except OSError as error:
             raise SetupError(f"{tls.key} is not a usable key for {tls.cert}: {error}") from None
-        return grpc.ssl_server_certificate_configuration([pair], authorities)
+        return grpc.ssl_server_certificate_configuration([(key, cert)], authorities)
+
+    in_force = read()
 
     def reread() -> grpc.ServerCertificateConfiguration | None:
+        """Only a change is passed on: gRPC can crash if it reloads while others shake hands."""
+        nonlocal in_force
         try:
-            return read()
+            if (found := read()) != in_force:
+                configuration, in_force = configure(*found), found
+                return configuration
         except SetupError as error:
             log.warning("keeping the old certificate: %s", error)
-            return None
+        return None
 
     return grpc.dynamic_ssl_server_credentials(
-        read(),
+        configure(*in_force),
         reread,  # type: ignore[arg-type]  # gRPC takes None for "unchanged"
         require_client_authentication=bool(tls.client_ca),
     )

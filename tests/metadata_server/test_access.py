@@ -1,3 +1,7 @@
+import socket
+import ssl
+from concurrent.futures import ThreadPoolExecutor
+
 import grpc
 import pytest
 import trustme
@@ -144,6 +148,24 @@ def test_mutual_tls_admits_only_its_own_certificates_and_rotates(processes, tmp_
     for name, file in ours.items():
         file.write_bytes(theirs[name].read_bytes())
     assert reaches(server.address, **theirs)
+
+
+def test_tls_handshakes_that_overlap_all_succeed(processes, tmp_path):
+    files = write_certificates(tmp_path / "tls", trustme.CA())
+    server = processes.server(*as_flags(files))
+    context = ssl.create_default_context(cafile=files["tls_ca"])
+    context.set_alpn_protocols(["h2"])
+    host, port = server.address.split(":")
+
+    def shake_hands(_):
+        with (
+            socket.create_connection((host, int(port)), timeout=10) as plain,
+            context.wrap_socket(plain, server_hostname=host) as secure,
+        ):
+            return secure.selected_alpn_protocol()
+
+    with ThreadPoolExecutor(16) as callers:
+        assert set(callers.map(shake_hands, range(400))) == {"h2"}
 
 
 def test_cluster_works_with_tokens_and_mutual_tls(processes, tmp_path):
