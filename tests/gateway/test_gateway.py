@@ -74,6 +74,7 @@ def test_a_new_node_is_warmed_before_its_first_request(processes):
         staying = {"prompt_cache_key": "a session, which keeps to the first node"}
         for _ in range(8):
             gateway.chat(system + user(new_text(5)), **staying)
+            fleet.settle()  # a prefix counts as reused only once the server knows a holder
         newcomer = fleet.add_engine()
         wait_until(
             lambda: gateway.chat(system + user(new_text(5)), **staying) and newcomer.completions

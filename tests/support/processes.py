@@ -1,6 +1,6 @@
 """Real kvatlas processes on loopback, and waiting for them."""
 
-import itertools
+import contextlib
 import os
 import signal
 import socket
@@ -10,13 +10,30 @@ import time
 
 KVATLAS = [sys.executable, "-m", "kvatlas_cli"]
 
-# Below the kernel's range for outgoing connections, so that none of those takes a port between
-# our choosing it and a process binding it. Each test process starts in a stretch of its own.
-_ports = (10_000 + n % 22_000 for n in itertools.count(os.getpid() * 1_373))
+# Below the ports of the demo and of outgoing connections, either of which could take one between
+# our choosing it and a process binding it.
+_PORTS = range(10_000, 20_000)
+_STRETCH = 50
+
+
+def unshared_ports():
+    """Free ports that no other test process is given, even while nothing listens on them.
+
+    A process owns a stretch of ports for as long as it listens on the first of them.
+    """
+    with contextlib.ExitStack() as owned:
+        for first in _PORTS[::_STRETCH]:
+            with contextlib.suppress(OSError):
+                owned.enter_context(socket.create_server(("127.0.0.1", first)))
+                yield from filter(_can_bind, range(first + 1, first + _STRETCH))
+    raise RuntimeError(f"the tests have used up the ports in {_PORTS}")
+
+
+_ports = unshared_ports()
 
 
 def free_port():
-    return next(port for port in _ports if _can_bind(port))
+    return next(_ports)
 
 
 def _can_bind(port):

@@ -121,7 +121,7 @@ async def _all_nodes_ready(atlas: AsyncClient) -> None:
 
 def _free_ports() -> Iterator[int]:
     """From below the range for outgoing connections, which could take one before it is bound."""
-    candidates = range(10_000, 32_000)
+    candidates = range(20_000, 30_000)
     for port in random.sample(candidates, len(candidates)):
         with contextlib.suppress(OSError):
             socket.create_server(("127.0.0.1", port)).close()
