@@ -29,6 +29,7 @@ def kernels() -> list[Extension]:
         for path in sources
     ]
     directives = {"language_level": 3, "boundscheck": False, "wraparound": False, "cdivision": True}
+    directives |= {"auto_pickle": False, "binding": False}  # less to compile
     return cythonize(extensions, include_path=ROOTS, compiler_directives=directives)
 
 

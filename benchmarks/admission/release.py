@@ -23,7 +23,8 @@ def releases_us(mode, held, tenants):
     documents = [rng.randbytes(8 * 256) for _ in range(held // 4)]
 
     def ask(number, now):
-        request = Request(rng.choice(documents) + rng.randbytes(8 * 128), 6_145, wait_s=86_400)
+        request = Request(rng.choice(documents) + rng.randbytes(8 * 128), 6_145)
+        request.wait_s = 86_400
         request.booking_id, request.tenant = str(number), str(rng.randrange(tenants))
         match = partial(pool.fleet.match, request)
         pool.admit(request, match(), match, now)

@@ -8,7 +8,6 @@ import asyncio
 import logging
 import random
 import statistics
-import sys
 import time
 from collections import deque
 from typing import NamedTuple
@@ -18,22 +17,20 @@ from benchmarks.harness.meters import cpu_s
 from benchmarks.harness.processes import running
 from benchmarks.harness.tables import print_table
 from kvatlas import AsyncClient
-from tests.support.processes import accepts_connections, free_address, wait_until
+from kvatlas.policy import DefaultPolicy
+from tests.support.processes import KVATLAS, accepts_connections, free_address, wait_until
 
 MODEL, NODES, OPEN = "m", 1_000, 4_000
 FLOODS, FLOOD_S = 3, 8
 PROMPTS = [random.Random(seed).choices(range(50_000), k=1_024) for seed in range(512)]
-SLOW_SERVER = """
-import runpy, time
-from kvatlas_server.queries.local import LocalQueries
-def slowly(*arguments, place=LocalQueries.place):
-    until = time.thread_time() + 0.002
-    while time.thread_time() < until:
-        pass
-    return place(*arguments)
-LocalQueries.place = slowly
-runpy.run_module("kvatlas_cli", run_name="__main__")
-"""
+
+
+class SlowPolicy(DefaultPolicy):
+    def choose(self, arrival):
+        until = time.thread_time() + 0.002
+        while time.thread_time() < until:
+            pass
+        return super().choose(arrival)
 
 
 class Call(NamedTuple):
@@ -146,7 +143,9 @@ async def flood_once(address, server):
 async def overload(processes):
     address = free_address()
     flags = ["--listen", address, "--http", free_address(), "--data-dir", processes.folder / "slow"]
-    server = processes.program(sys.executable, "-c", SLOW_SERVER, "server", *flags)
+    server = processes.program(
+        *KVATLAS, "server", "--policy", f"{__spec__.name}:SlowPolicy", *flags
+    )
     wait_until(lambda: accepts_connections(address))
     feed(processes, address, 64)
     runs = [await flood_once(address, server) for _ in range(FLOODS)]

@@ -42,8 +42,11 @@ def large_pool():
     for keys in cold + hot * 20:
         prompt = {"keys": keys, "length": 2 * len(keys) + 1}
         place = {"model": MODEL, "prompt": prompt, "booking_id": "b"}
-        assert app.dispatch.answer(Query(place=place), Asker("")).HasField("place")
-        app.dispatch.report(BookingReport(model=MODEL, booking_id="b", finish={}), Asker(""))
+        assert app.dispatch.answer(Query(place=place), Asker(""), time.monotonic()).HasField(
+            "place"
+        )
+        finish = BookingReport(model=MODEL, booking_id="b", finish={})
+        app.dispatch.report(finish, Asker(""), time.monotonic())
     return app
 
 

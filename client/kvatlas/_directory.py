@@ -56,7 +56,10 @@ class Directory:
 
     def best_link(self, model: str) -> Link:
         links = self.links_for(model)
-        return next((link for link in links if link.responsive(PATIENCE_S)), links[0])
+        for link in links:
+            if link.responsive(PATIENCE_S):
+                return link
+        return links[0]
 
     def list_nodes(self, request: ListNodesRequest, timeout_s: float) -> ListNodesResponse:
         """From the first server that answers."""

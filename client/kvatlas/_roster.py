@@ -18,6 +18,7 @@ class Roster:
         """`fetch(model)` asks a server, and hands what it hears to `remember`."""
         self._fetch = fetch
         self._pools: dict[str, dict[str, NodeStatus]] = {}
+        self._names: dict[str, str] = {}
         self._fallbacks: dict[str, tuple[dict[str, NodeStatus], Fallback]] = {}
         self._outdated = threading.Event()
         self._closed = threading.Event()
@@ -37,12 +38,13 @@ class Roster:
 
     def pool_of(self, model: str) -> str:
         """The pool's own name, once its nodes have been listed under any name that they serve."""
-        return next((node.model for node in self.nodes(model).values()), "") or model
+        return self._names.get(model) or model
 
     def remember(self, model: str, nodes: list[NodeStatus]) -> None:
         # A server that has just restarted knows nothing, which is no reason to forget.
         if nodes:
             self._pools[model] = {node.node: node for node in nodes}
+            self._names[model] = nodes[0].model
             self._start()
 
     def meet(self, request: PlaceRequest, target: Target) -> None:

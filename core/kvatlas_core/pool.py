@@ -151,10 +151,12 @@ class Pool:
 
     def evicts_by_priority(self) -> bool:
         """Whether any node does."""
-        nodes = self.fleet.nodes.values()
-        return self.fleet.derived(
-            "priority", lambda: any(n.info.engine.eviction is Eviction.PRIORITY for n in nodes)
-        )
+
+        def find() -> bool:
+            nodes = self.fleet.nodes.values()
+            return any(node.info.engine.eviction is Eviction.PRIORITY for node in nodes)
+
+        return self.fleet.derived("priority", find)
 
     def warnings(self, now: float) -> list[PoolWarning]:
         hit_rate = diagnose(self.fleet, self.accounts, self.placer.settings.max_share, now)
@@ -175,8 +177,8 @@ class Pool:
         request, now, placement = arrival.request, arrival.now, self.placer.choose(arrival)
         node = placement.chosen.node
         reach, grain = arrival.match.reach(node.slot), self.fleet.grain
-        booking = Booking(request, node, now, arrival.cached_tokens(node), reach[0] * grain)
-        booking.claimed_tokens = reach[-1] * grain
+        booking = Booking(request, node, now, arrival.cached_tokens(node))
+        booking.gpu_tokens, booking.claimed_tokens = reach[0] * grain, reach[-1] * grain
         if placement.decode:
             booking.decode_node = placement.decode.node
         prefix = self.prefixes.record(request, arrival.demand.grains, now)

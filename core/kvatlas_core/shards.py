@@ -15,7 +15,7 @@ class Server(NamedTuple):
 
 
 def shard_of(node: str, shards: int) -> int:
-    return stable_hash(node) % max(shards, 1)
+    return stable_hash(node) % shards if shards > 1 else 0
 
 
 def preference(servers: Iterable[Server], model: str, shard: int) -> list[str]:

@@ -3,6 +3,8 @@
 import math
 import os
 import re
+from functools import lru_cache
+from typing import Final
 
 from kvatlas import (
     InvalidRequestError,
@@ -29,10 +31,10 @@ from kvatlas_core.placement import filters
 from kvatlas_core.placement.offers import Offer, Placement
 from kvatlas_proto.v1 import router_pb2, types_pb2, uplink_pb2
 
-MAX_NAME = 1024
-MAX_FALLBACKS = 16
-_MAX_LISTED = 16_384  # nodes in a subset, adapters on a node
-_MAX_MEDIA = 4_096
+MAX_NAME: Final = 1024
+MAX_FALLBACKS: Final = 16
+_MAX_LISTED: Final = 16_384  # nodes in a subset, adapters on a node
+_MAX_MEDIA: Final = 4_096
 
 
 def read_prompt(prompt: router_pb2.Prompt, secret: bytes) -> Request:
@@ -62,14 +64,15 @@ def read_prompt(prompt: router_pb2.Prompt, secret: bytes) -> Request:
 
 
 def read_place(place: router_pb2.PlaceRequest, secret: bytes, router: str) -> Request:
-    request = read_prompt(place.prompt, secret)
+    prompt = place.prompt
+    request = read_prompt(prompt, secret)
     request.version = checked_name(place.version, "version")
     request.session = checked_name(place.session, "session")
     request.zone = checked_name(place.zone, "zone")
     request.booking_id = checked_name(place.booking_id, "booking_id") or os.urandom(12).hex()
     request.lease_s = read_lease(place.lease_ms)
     request.pair, request.costs = place.pair, place.costs
-    request.sketch = place.prompt.sketch or _sketch_of(place.prompt, secret)
+    request.sketch = prompt.sketch or _sketch_of(prompt, secret)
     request.fallbacks = min(place.fallbacks, MAX_FALLBACKS)
     request.router = router
     if place.wait_ms:
@@ -83,7 +86,7 @@ def read_place(place: router_pb2.PlaceRequest, secret: bytes, router: str) -> Re
     return request
 
 
-def read_overlap(overlap: router_pb2.OverlapRequest, secret: bytes, router: str) -> Request:
+def read_overlap(overlap: router_pb2.OverlapRequest, secret: bytes) -> Request:
     request = read_prompt(overlap.prompt, secret)
     request.version = overlap.version
     return request
@@ -187,25 +190,32 @@ def write_offer(out: router_pb2.Target, offer: Offer, retention: int | None = No
 
 def write_node(out: router_pb2.Target, node: Node, retention: int | None = None) -> None:
     info = node.info
+    out.MergeFromString(_target(node.id, info.endpoint, info.version, info.dp_rank, info.engine))
     if retention is not None and info.engine.eviction is Eviction.PRIORITY:
         out.retention = retention
-    out.node, out.endpoint, out.version = node.id, info.endpoint, info.version
-    if info.dp_rank is not None:
-        out.dp_rank = info.dp_rank
-    out.engine_kind = info.engine.kind
-    out.served_names.extend(info.engine.served_names)
-    if info.engine.local_rank is not None:
-        out.local_rank = info.engine.local_rank
 
 
-def node_overlap(node: Node, match: Match) -> router_pb2.NodeOverlap:
+@lru_cache(maxsize=_MAX_LISTED)
+def _target(node: str, endpoint: str, version: str, dp_rank: int | None, engine: Engine) -> bytes:
+    """Copying a message in takes a fraction of the time of setting each field."""
+    return router_pb2.Target(
+        node=node,
+        endpoint=endpoint,
+        version=version,
+        dp_rank=dp_rank,
+        engine_kind=engine.kind,
+        served_names=engine.served_names,
+        local_rank=engine.local_rank,
+    ).SerializeToString()
+
+
+def write_overlap(out: router_pb2.NodeOverlap, node: Node, match: Match) -> None:
     gpu, cpu, disk, external = match.reach(node.slot)
-    return router_pb2.NodeOverlap(
-        node=node.id,
-        dp_rank=node.info.dp_rank,
-        cached_tokens=external * GRAIN,
-        gpu_tokens=gpu * GRAIN,
-        cpu_tokens=(cpu - gpu) * GRAIN,
-        disk_tokens=(disk - cpu) * GRAIN,
-        external_tokens=(external - disk) * GRAIN,
-    )
+    out.node = node.id
+    if node.info.dp_rank is not None:
+        out.dp_rank = node.info.dp_rank
+    if external:
+        out.cached_tokens, out.gpu_tokens = external * GRAIN, gpu * GRAIN
+    if external > gpu:
+        out.cpu_tokens, out.disk_tokens = (cpu - gpu) * GRAIN, (disk - cpu) * GRAIN
+        out.external_tokens = (external - disk) * GRAIN

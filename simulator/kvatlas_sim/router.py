@@ -76,7 +76,9 @@ class BaselineRouter(Router):
 
 
 def _request(run: Run, wait_s: float = 0.0) -> Request:
-    return Request(run.job.keys, run.job.tokens, booking_id=str(run.number), wait_s=wait_s)
+    request = Request(run.job.keys, run.job.tokens, booking_id=str(run.number))
+    request.wait_s = wait_s
+    return request
 
 
 def _decision(run: Run, placement: Placement) -> Decision:

@@ -42,7 +42,7 @@ class Rig:
     def request(self, keys, **fields):
         self.booking_id = str(next(self._ids))
         tokens = len(keys) // KEY_BYTES * GRAIN + 1
-        return Request(keys, tokens, booking_id=self.booking_id, costs=True, **fields)
+        return request_with(keys, tokens, booking_id=self.booking_id, costs=True, **fields)
 
     def choose(self, keys, **fields):
         request = self.request(keys, **fields)
@@ -75,6 +75,14 @@ class Rig:
         prefixes = self.pool.prefixes.most_valuable(self.now)
         matches = [self.pool.fleet.match(prefix.request) for prefix in prefixes]
         return rank(self.pool.fleet, prefixes, matches, self.now)
+
+
+def request_with(keys, tokens, **fields):
+    request = Request(keys, tokens)
+    for name, value in fields.items():
+        assert hasattr(request, name)
+        setattr(request, name, value)
+    return request
 
 
 def only(*names):

@@ -254,8 +254,8 @@ def check(seed):
 
     claimed, held = sum(counts.values()), len(+engine.gpu) + len(engine.cpu)
     if world.covered:
-        assert not replica.heartbeat.incomplete_reason, seed
-    if not replica.heartbeat.incomplete_reason:
+        assert not replica.incomplete_reason, seed
+    if not replica.incomplete_reason:
         assert claimed == held, f"{seed} is not exact"
     return claimed, held
 

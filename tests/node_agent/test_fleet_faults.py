@@ -101,7 +101,8 @@ class Host(World):
         pool, words = self.pools.get("m"), words or some_words(self.rng)
         self.fleet.requests += 1
         keys, name = keys_of(tokens_of(words)), str(self.fleet.requests)
-        request = Request(keys, 16 * len(words) + 1, booking_id=name, nodes=frozenset([self.name]))
+        request = Request(keys, 16 * len(words) + 1, booking_id=name)
+        request.nodes = frozenset([self.name])
         if pool and self.name in pool.replicas:
             pool.place(request, pool.fleet.match(request), self.fleet.now)
             self.fleet.open[self.name].append(self._request(pool, name, words))

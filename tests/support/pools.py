@@ -6,17 +6,16 @@ from collections import OrderedDict
 
 from kvatlas_core.accounting.seen_prompts import sketch
 from kvatlas_core.accounting.totals import Bucket
-from kvatlas_core.fleet.request import Request
 from kvatlas_core.keys import GRAIN, KEY_BYTES, chain_keys, pack_tokens
 from kvatlas_proto.v1.registry_pb2 import Registry, View
 from kvatlas_proto.v1.router_pb2 import BookingReport, PlaceResponse
 from kvatlas_proto.v1.uplink_pb2 import NodeUpdate
-from kvatlas_server.cluster.remote_match import RemoteMatch
 from kvatlas_server.config import Limits
 from kvatlas_server.pools.directory import Pools
 from kvatlas_server.pools.uplink import AgentStream, Uplink
 from kvatlas_server.queries.local import LocalQueries
 from kvatlas_server.registry.views import Views
+from tests.core.rig import request_with
 
 MODEL = "m"
 
@@ -79,16 +78,16 @@ class Rig:
 
     def place(self, tokens, only=None, booking_id=None, **fields):
         self.booking_id = booking_id or next(self._ids)
-        request = Request(b"".join(keys_of(tokens)), len(tokens), **fields)
+        request = request_with(b"".join(keys_of(tokens)), len(tokens), **fields)
         request.booking_id, request.nodes = self.booking_id, frozenset([only] if only else [])
         out, match = PlaceResponse(), self.pool.fleet.match(request)
         request.sketch = sketch(pack_tokens(tokens), 0)
-        self._local.place(out, self.pool, request, RemoteMatch(match, False, b""), self.now)
+        self._local.place(out, self.pool, request, match, b"", self.now)
         return out.target.node
 
     def report(self, booking_id=None, **event):
         report = BookingReport(model=MODEL, booking_id=booking_id or self.booking_id, **event)
-        self._local.report(report, "", self.now)
+        self._local.report(self.pool, report, "", self.now)
 
     def serve(self, tokens, engine_sees=None, counts=True, finish=True, **fields):
         node = self.place(tokens, **fields)

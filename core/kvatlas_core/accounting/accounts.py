@@ -7,7 +7,7 @@ grow.
 
 from collections import deque
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Final, NamedTuple
 
 from kvatlas_core.accounting.seen_prompts import SKETCH_START, SeenPrompts
 from kvatlas_core.accounting.split import Split
@@ -19,13 +19,13 @@ from kvatlas_core.placement.arrival import Arrival
 from kvatlas_core.placement.offers import Offer
 from kvatlas_core.placement.retention import Sighting
 
-WINDOW_S = 60.0
-_PERIODS = 6  # the window moves on in this many steps
-SAMPLE_S = 2.0
-_SAMPLES = 450
-LULL_REQUESTS = 5  # fewer prove nothing, since a request may be dropped before its prefill
-_CROWD = 4  # bookings on a node, beside the new one
-_SURE_STORE_TOKENS = 128  # computing this many, and two blocks, makes an engine store something
+WINDOW_S: Final = 60.0
+_PERIODS: Final = 6  # the window moves on in this many steps
+SAMPLE_S: Final = 2.0
+_SAMPLES: Final = 450
+LULL_REQUESTS: Final = 5  # fewer prove nothing, since a request may be dropped before its prefill
+_CROWD: Final = 4  # bookings on a node, beside the new one
+_SURE_STORE_TOKENS: Final = 128  # to compute so many, and two blocks, is to store something
 
 
 class Sample(NamedTuple):

@@ -144,15 +144,15 @@ cdef class SeenPrompts:
         return weight
 
 
-def sketch(const uint8_t[::1] tokens, uint64_t seed):
+def sketch(bytes tokens not None, uint64_t seed):
     """The least hash of any WINDOW tokens in a row. Each token shifts 4 older bits out."""
-    cdef Py_ssize_t at, end = min(tokens.shape[0] // TOKEN_BYTES, END)
+    cdef Py_ssize_t at, end = min(len(tokens) // TOKEN_BYTES, END)
     cdef uint64_t rolling = 0, least = ~(<uint64_t> 0)
     cdef uint32_t token
     if end < LEAST:
         return 0
     for at in range(FIRST, end):
-        memcpy(&token, &tokens[TOKEN_BYTES * at], TOKEN_BYTES)
+        memcpy(&token, <const char *> tokens + TOKEN_BYTES * at, TOKEN_BYTES)
         rolling = (rolling << 4) + (token + 1ULL) * ODD
         if at >= FIRST + WINDOW - 1:
             least = min(least, (rolling ^ seed) * ODD)

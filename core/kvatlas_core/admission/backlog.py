@@ -3,13 +3,14 @@
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from itertools import count, islice
+from typing import Final
 
 from sortedcontainers import SortedDict, SortedList
 
 from kvatlas_core.admission.held import Held, Order
 
-_COUNTED_TENANTS = 256  # for an estimate, which beyond them errs on the short side
-_REMEMBERED_TENANTS = 4_096
+_COUNTED_TENANTS: Final = 256  # for an estimate, which beyond them errs on the short side
+_REMEMBERED_TENANTS: Final = 4_096
 
 
 @dataclass(slots=True, eq=False)

@@ -1,12 +1,13 @@
 """The least prefill for each request first, so that those that miss one prefix run together."""
 
 from dataclasses import dataclass, field
+from typing import Final
 
 from sortedcontainers import SortedList
 
 from kvatlas_core.admission.held import Held
 
-_AGEING = 0.002  # seconds of prefill that a second of waiting makes up for
+_AGEING: Final = 0.002  # seconds of prefill that a second of waiting makes up for
 
 
 @dataclass(slots=True, eq=False)

@@ -1,16 +1,17 @@
 """How fast a backlog drains, and how many nodes the present demand needs."""
 
 from math import exp
+from typing import Final
 
 from kvatlas_core.fleet.fleet import Fleet
 from kvatlas_core.fleet.rates import FadingRate
 from kvatlas_core.placement.estimates import Averages
 
-_MEMORY_S = 20.0  # of time with a backlog
-_PRIOR_S = 2.0  # until more is seen, nodes are taken to do nothing but prefill
-_SLOWEST = 0.05  # a longer stall says little of what will follow it
-_TARGET_USE = 0.8
-_CLEAR_WITHIN_S = 60.0
+_MEMORY_S: Final = 20.0  # of time with a backlog
+_PRIOR_S: Final = 2.0  # until more is seen, nodes are taken to do nothing but prefill
+_SLOWEST: Final = 0.05  # a longer stall says little of what will follow it
+_TARGET_USE: Final = 0.8
+_CLEAR_WITHIN_S: Final = 60.0
 
 
 class Forecast:

@@ -5,14 +5,15 @@ turn is recomputed. The gate lets only as many run as the caches can keep.
 """
 
 from math import exp
+from typing import Final
 
 from kvatlas_core.placement.arrival import Arrival
 
-_THRASHING = 0.5  # of recent prefill, recomputed
-_ENOUGH = 0.1  # of the pool's cache, prefilled
-_CHEAP_MS = 500.0
-_KV_SHARE = 0.15  # that a node's running requests may hold, for it to take a cold turn
-_PATIENCE_S = 30.0  # without a pass, after which the limit has doubled
+_THRASHING: Final = 0.5  # of recent prefill, recomputed
+_ENOUGH: Final = 0.1  # of the pool's cache, prefilled
+_CHEAP_MS: Final = 500.0
+_KV_SHARE: Final = 0.15  # that a node's running requests may hold, for it to take a cold turn
+_PATIENCE_S: Final = 30.0  # without a pass, after which the limit has doubled
 
 
 class Gate:

@@ -8,7 +8,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from itertools import count, islice
 from math import inf
-from typing import NamedTuple
+from typing import Final, NamedTuple
 
 from sortedcontainers import SortedList
 
@@ -28,11 +28,12 @@ from kvatlas_core.placement.offers import Placement
 from kvatlas_core.placement.policy import Placer
 from kvatlas_core.placement.settings import Admission
 
-MAX_HELD = 65_536  # in a pool; one tenant may have a quarter of this, and of the bytes
-_BYTES_EACH = 8_192  # on average: the keys of 16,384 tokens
-_LEAST_WORK = 16.0  # so that a tenant's cached prompts are not free
-_HAND_OVER_S = 0.5  # for the requests that another server held to get here, and fall in line
-_REVIEW_S, _REVIEWED = 0.1, 32
+MAX_HELD: Final = 65_536  # in a pool; one tenant may have a quarter of this, and of the bytes
+_BYTES_EACH: Final = 8_192  # on average: the keys of 16,384 tokens
+_LEAST_WORK: Final = 16.0  # so that a tenant's cached prompts are not free
+_HAND_OVER_S: Final = 0.5  # for the requests that another server held to get here, and fall in line
+_REVIEW_S: Final = 0.1
+_REVIEWED: Final = 32
 
 
 class OverloadedError(Exception):

@@ -2,13 +2,15 @@
 
 from bisect import bisect_left
 from collections import deque
+from typing import Final
 
 from kvatlas_core.fleet.rates import FadingRate
 
-WAIT_BOUNDS_S = (0.05, 0.25, 1.0, 2.5, 5.0, 10.0, 30.0, 60.0, 120.0, 300.0)
-_RECENT_S = 60.0
-_SAMPLE_S, _SAMPLES = 5.0, 4
-GROWTH_S = _SAMPLE_S * (_SAMPLES - 1)
+WAIT_BOUNDS_S: Final = (0.05, 0.25, 1.0, 2.5, 5.0, 10.0, 30.0, 60.0, 120.0, 300.0)
+_RECENT_S: Final = 60.0
+_SAMPLE_S: Final = 5.0
+_SAMPLES: Final = 4
+GROWTH_S: Final = _SAMPLE_S * (_SAMPLES - 1)
 
 
 class QueueTally:

@@ -1,8 +1,7 @@
 """Open placements. Each counts as load, and as cache that is about to exist, until it ends."""
 
-from collections import Counter
 from collections.abc import Iterator
-from dataclasses import dataclass
+from typing import Final
 
 from sortedcontainers import SortedDict
 
@@ -11,18 +10,13 @@ from kvatlas_core.fleet.node import Node
 from kvatlas_core.fleet.request import Request
 from kvatlas_core.index import Promise
 
-_TICKS_PER_S = 10  # leases end in batches this often
-_TOKENS_PER_WEIGHT = 32_768
-_SCRAPE_AGE_S = 2.0  # at most, as a rule
+_TICKS_PER_S: Final = 10  # leases end in batches this often
+_TOKENS_PER_WEIGHT: Final = 32_768
+_SCRAPE_AGE_S: Final = 2.0  # at most, as a rule
 
 
-@dataclass(slots=True, eq=False)
 class Booking:
-    request: Request
-    node: Node
-    placed_at: float
-    expected_tokens: int  # cached, once earlier bookings on the node have run
-    gpu_tokens: int = 0  # of those, what the node claimed on its GPU
+    gpu_tokens: int = 0  # of the expected tokens, what the node claimed on its GPU
     claimed_tokens: int = 0  # and on any tier
     work: float = 0.0  # its prefill, in tokens weighed by their position
     decode_node: Node | None = None
@@ -36,6 +30,12 @@ class Booking:
     promise: Promise | None = None  # of the keys that nothing before it covers
     lease_end: int = 0
     origin: Request | None = None  # as first placed, if its router has moved it since
+
+    def __init__(
+        self, request: Request, node: Node, placed_at: float, expected_tokens: int
+    ) -> None:
+        self.request, self.node, self.placed_at = request, node, placed_at
+        self.expected_tokens = expected_tokens  # cached, once earlier bookings on the node have run
 
     @property
     def prefill_tokens(self) -> int:
@@ -55,7 +55,7 @@ class Bookings:
         self._queued: dict[Booking, float] = {}  # each with when its first token is long overdue
         self.queues = 0  # nodes with prefill booked
         self.weight = 0
-        self.weight_by_router: Counter[str] = Counter()
+        self.weight_by_router: dict[str, int] = {}
 
     def __len__(self) -> int:
         return len(self._open)
@@ -138,16 +138,19 @@ class Bookings:
 
     def _weigh(self, router: str, weight: int) -> None:
         self.weight += weight
-        self.weight_by_router[router] += weight
-        if not self.weight_by_router[router]:
-            self.weight_by_router.pop(router)
+        if total := self.weight_by_router.get(router, 0) + weight:
+            self.weight_by_router[router] = total
+        else:
+            del self.weight_by_router[router]
 
     def _lease(self, booking: Booking, now: float) -> None:
         booking.lease_end = int((now + booking.request.lease_s) * _TICKS_PER_S) + 1
-        self._ending.setdefault(booking.lease_end, {})[booking.request.booking_id] = booking
+        if (ending := self._ending.get(booking.lease_end)) is None:
+            ending = self._ending[booking.lease_end] = {}
+        ending[booking.request.booking_id] = booking
 
     def _unlease(self, booking: Booking) -> None:
-        ending = self._ending[booking.lease_end]
+        ending: dict[str, Booking] = self._ending[booking.lease_end]
         del ending[booking.request.booking_id]
         if not ending:
             del self._ending[booking.lease_end]

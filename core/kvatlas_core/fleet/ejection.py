@@ -6,23 +6,25 @@ Such a node passes its health check and looks idle, so it would draw more than i
 from collections import deque
 from dataclasses import dataclass, field
 from enum import Enum, auto
+from typing import Final
 
 from kvatlas_core.fleet.bookings import Booking
 from kvatlas_core.fleet.fleet import Fleet
 from kvatlas_core.fleet.node import Node
-from kvatlas_core.fleet.outcomes import Ending, Outcome, Outcomes
+from kvatlas_core.fleet.outcomes import Ending, Outcome, Outcomes, prompt_id
 from kvatlas_core.fleet.request import Request
-from kvatlas_core.keys import KEY_BYTES
 
-_FIRST_PAUSE_S, _LONGEST_PAUSE_S = 1.0, 30.0  # before a probe; it doubles with each that fails
-_PLACEMENTS_PER_PROBE = 150  # which keeps probes under 1% of the traffic
-_QUIET_PAUSE_S = 120.0  # a pool with little traffic probes this often regardless
-_GOOD_PROBES, _GOOD_ON_NOTICE = 2, 12
-_OFFER_S = 10.0
-_LEAST_SILENCE_S = 1.0
-_SLOW = 3  # times the wait that 95% of the pool's requests stay within
-_RETRY_S = 10.0
-_KEPT_RETRIES = 1024
+_FIRST_PAUSE_S: Final = 1.0  # before a probe; it doubles with each that fails
+_LONGEST_PAUSE_S: Final = 30.0
+_PLACEMENTS_PER_PROBE: Final = 150  # which keeps probes under 1% of the traffic
+_QUIET_PAUSE_S: Final = 120.0  # a pool with little traffic probes this often regardless
+_GOOD_PROBES: Final = 2
+_GOOD_ON_NOTICE: Final = 12
+_OFFER_S: Final = 10.0
+_LEAST_SILENCE_S: Final = 1.0
+_SLOW: Final = 3  # times the wait that 95% of the pool's requests stay within
+_RETRY_S: Final = 10.0
+_KEPT_RETRIES: Final = 1024
 
 
 class Standing(Enum):
@@ -63,7 +65,7 @@ class Ejection:
     def steer(self, request: Request, now: float) -> None:
         """Keep a retry off the node that has just failed it."""
         if self._retries and request.keys:
-            node, failed_at = self._retries.get(_prompt(request), ("", now))
+            node, failed_at = self._retries.get(prompt_id(request), ("", now))
             request.avoid = node if now - failed_at < _RETRY_S else ""
 
     def opened(self, booking: Booking) -> None:
@@ -81,7 +83,7 @@ class Ejection:
         record = self._record(booking.node)
         record.waiting.pop(booking, None)
         record.owes_since = now if record.waiting else None
-        self._outcomes.add(_outcome(Ending.SERVED, booking.node, booking, now))
+        self._outcomes.add(Outcome(Ending.SERVED, booking.node, booking, now))
         if booking.timed:
             self._waits_s.append(now - booking.placed_at)
 
@@ -90,7 +92,7 @@ class Ejection:
             self.answered(booking, now)
         self._pass_trial(booking.node, booking, now)
         if node := booking.decode_node:
-            self._outcomes.add(_outcome(Ending.SERVED, node, booking, now))
+            self._outcomes.add(Outcome(Ending.SERVED, node, booking, now))
             self._pass_trial(node, booking, now)
 
     def failed(self, booking: Booking, failed_node: str, now: float) -> None:
@@ -166,7 +168,7 @@ class Ejection:
         return now - record.owes_since >= max(self._slow_s, _LEAST_SILENCE_S) + 2 * prefill_s
 
     def _note(self, ending: Ending, node: Node, booking: Booking, now: float) -> None:
-        record, outcome = self._record(node), _outcome(ending, node, booking, now)
+        record, outcome = self._record(node), Outcome(ending, node, booking, now)
         record.waiting.pop(booking, None)
         self._outcomes.add(outcome)
         self._remember_failure(outcome.prompt, node, ending, now)
@@ -245,13 +247,3 @@ class Ejection:
 
     def _record(self, node: Node) -> _Record:
         return self._records.get(node) or self._records.setdefault(node, _Record())
-
-
-def _outcome(ending: Ending, node: Node, booking: Booking, now: float) -> Outcome:
-    prompt = 0 if ending is Ending.SERVED else _prompt(booking.origin or booking.request)
-    return Outcome(ending, node, booking.request.router, prompt, booking.placed_at, now)
-
-
-def _prompt(request: Request) -> int:
-    """The same for a request and its retries, as far as keys can tell."""
-    return hash((request.keys[-KEY_BYTES:], request.tokens) if request.keys else request.booking_id)

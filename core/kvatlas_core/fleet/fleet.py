@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Hashable, Mapping
 from functools import partial
-from typing import TypeVar, cast
+from typing import Final, TypeVar, cast
 
 from kvatlas_core.fleet.node import Health, Node, NodeInfo
 from kvatlas_core.fleet.request import Request
@@ -13,9 +13,9 @@ from kvatlas_core.keys import GRAIN
 
 T = TypeVar("T")
 
-_HEALTHY = Health()
-_MAX_DERIVED = 256
-_WARY_S = 10.0
+_HEALTHY: Final = Health()
+_MAX_DERIVED: Final = 256
+_WARY_S: Final = 10.0
 
 
 class Fleet:
@@ -118,7 +118,7 @@ class Fleet:
         Keys do not show their adapter, so a node gets no credit until its agent drops them.
         """
         revision = self._adapter_revisions.get(lora, self._unlisted_at) if lora else 0
-        for store in self.stores:
+        for store in self.stores.by_id.values():
             if revision and any(node.info.applied_revision < revision for node in store.owners):
                 match.hide(store.slot)
             match.share(
@@ -149,11 +149,11 @@ class Fleet:
 
     def derived(self, name: Hashable, compute: Callable[[], T]) -> T:
         """Remember a result until any node's slot, info or health changes."""
-        if name not in self._derived:
+        if (found := self._derived.get(name)) is None:
             if len(self._derived) >= _MAX_DERIVED:
                 self._derived.clear()
-            self._derived[name] = compute()
-        return cast(T, self._derived[name])
+            found = self._derived[name] = compute()
+        return cast(T, found)
 
     def _describe(self, node: Node, info: NodeInfo, health: Health) -> None:
         self._derived.clear()

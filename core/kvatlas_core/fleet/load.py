@@ -1,11 +1,11 @@
 """How busy a node is, from its bookings and its engine's metrics, with nothing counted twice."""
 
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Final, NamedTuple
 
 from kvatlas_core.fleet.rates import DEFAULT_TOKENS_PER_MS, Rate
 
-_ASSUMED_CAPACITY_TOKENS = 250_000
+_ASSUMED_CAPACITY_TOKENS: Final = 250_000
 
 
 class EngineLoad(NamedTuple):
@@ -13,6 +13,9 @@ class EngineLoad(NamedTuple):
     waiting: int = 0
     kv_usage: float = 0.0
     capacity_tokens: int = 0  # 0 if unknown
+
+
+_UNKNOWN: Final = EngineLoad()
 
 
 @dataclass(slots=True)
@@ -77,7 +80,7 @@ class NodeLoad:
     def scraped(self, engine: EngineLoad | None) -> None:
         """A scrape is old when it arrives, so any recent booking may be among its requests."""
         self.engine = engine
-        running, waiting, usage, capacity = engine or EngineLoad()
+        running, waiting, usage, capacity = engine or _UNKNOWN
         foreign = max(0, running + waiting - max(self._peak, self._earlier_peak))
         self.foreign_waiting = min(foreign, waiting)
         self.foreign_running = foreign - self.foreign_waiting

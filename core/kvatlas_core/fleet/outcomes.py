@@ -5,16 +5,19 @@ from collections.abc import Collection, Iterable, Sequence
 from enum import Enum, auto
 from itertools import islice, takewhile
 from math import comb
-from typing import NamedTuple
+from typing import Final
 
+from kvatlas_core.fleet.bookings import Booking
 from kvatlas_core.fleet.node import Node
+from kvatlas_core.fleet.request import Request
+from kvatlas_core.keys import KEY_BYTES
 
-_KEPT_OF_POOL = 256
-_KEPT_OF_NODE = 32
-_SURE_PROMPTS = 5  # different ones must have failed, where the node is known to be the cause
-_UNCLEAR_PROMPTS = 10
-_WITNESSES = 3  # requests that other nodes served meanwhile
-_CHANCE = 1e-7  # that so many failures would fall on one node by luck
+_KEPT_OF_POOL: Final = 256
+_KEPT_OF_NODE: Final = 32
+_SURE_PROMPTS: Final = 5  # different ones must have failed, where the node is known to be the cause
+_UNCLEAR_PROMPTS: Final = 10
+_WITNESSES: Final = 3  # requests that other nodes served meanwhile
+_CHANCE: Final = 1e-7  # that so many failures would fall on one node by luck
 
 
 class Ending(Enum):
@@ -24,13 +27,16 @@ class Ending(Enum):
     UNCLEAR = auto()  # it failed, perhaps by its caller's mistake
 
 
-class Outcome(NamedTuple):
-    ending: Ending
-    node: Node
-    router: str
-    prompt: int  # 0 if it was served
-    placed_at: float
-    at: float
+class Outcome:
+    def __init__(self, ending: Ending, node: Node, booking: Booking, at: float) -> None:
+        self.ending, self.node, self.at = ending, node, at
+        self.router, self.placed_at = booking.request.router, booking.placed_at
+        self.prompt = 0 if ending is Ending.SERVED else prompt_id(booking.origin or booking.request)
+
+
+def prompt_id(request: Request) -> int:
+    """The same for a request and its retries, as far as keys can tell."""
+    return hash((request.keys[-KEY_BYTES:], request.tokens) if request.keys else request.booking_id)
 
 
 class Outcomes:

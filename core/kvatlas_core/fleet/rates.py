@@ -2,15 +2,16 @@
 
 from dataclasses import dataclass
 from math import exp, inf
+from typing import Final
 
-DEFAULT_TOKENS_PER_MS = 10.0
-_SLOWEST_TOKENS_PER_MS = 0.005
-_FASTEST_TOKENS_PER_MS = 250.0
-_QUICKEST_MS = 5.0
-_OUTLIER = 4.0  # a report counts as at most this many times what was expected
-_TRUSTED_SAMPLES = 4
-_SLOPE_MEMORY = 2_048  # samples
-_STEEPEST = 1 / 8_192
+DEFAULT_TOKENS_PER_MS: Final = 10.0
+_SLOWEST_TOKENS_PER_MS: Final = 0.005
+_FASTEST_TOKENS_PER_MS: Final = 250.0
+_QUICKEST_MS: Final = 5.0
+_OUTLIER: Final = 4.0  # a report counts as at most this many times what was expected
+_TRUSTED_SAMPLES: Final = 4
+_SLOPE_MEMORY: Final = 2_048  # samples
+_STEEPEST: Final = 1 / 8_192
 
 
 def plausible(tokens: int, elapsed_ms: float) -> bool:

@@ -1,31 +1,33 @@
 """What a router asks of a pool."""
 
-from dataclasses import dataclass
+from typing import Final
 
-DEFAULT_LEASE_S = 120.0
-MAX_LEASE_S = 86_400.0
-MAX_WAIT_S = 86_400.0
-MAX_PROMPT_TOKENS = 8 << 20
+from mypy_extensions import mypyc_attr
+
+DEFAULT_LEASE_S: Final = 120.0
+MAX_LEASE_S: Final = 86_400.0
+MAX_WAIT_S: Final = 86_400.0
+MAX_PROMPT_TOKENS: Final = 8 << 20
+_ALL_NODES: Final = frozenset[str]()
 
 
-@dataclass(slots=True)
+@mypyc_attr(serializable=True)  # so that it can be copied
 class Request:
-    keys: bytes
-    tokens: int
-    lora: str = ""
     version: str = ""  # empty means the serving versions
     session: str = ""
     zone: str = ""
-    nodes: frozenset[str] = frozenset()  # empty means all
+    nodes: frozenset[str] = _ALL_NODES
     avoid: str = ""  # a node that has just failed this prompt
     pair: bool = False
     fallbacks: int = 0
     costs: bool = False  # the answer is to give each term
     sketch: int = 0  # of its text, to notice prompts that diverge early
-    booking_id: str = ""
     lease_s: float = DEFAULT_LEASE_S
     wait_s: float = 0.0  # how long it may be held in all
     waited_s: float = 0.0  # how long another server has held it
     priority: int = 0  # the lower goes first
     tenant: str = ""
     router: str = ""  # who asks, so that one router cannot take all the bookings
+
+    def __init__(self, keys: bytes, tokens: int, lora: str = "", booking_id: str = "") -> None:
+        self.keys, self.tokens, self.lora, self.booking_id = keys, tokens, lora, booking_id

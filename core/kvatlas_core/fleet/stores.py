@@ -6,17 +6,16 @@ owners leave or restart instead, the store still has it: it stays until a reques
 time is up.
 """
 
-from array import array
 from collections import deque
 from collections.abc import Iterable, Iterator
-from typing import NamedTuple
+from typing import Final, NamedTuple
 
 from kvatlas_core.fleet.node import Node
 from kvatlas_core.index import Index
 from kvatlas_core.index.planes import Group, Tier
 from kvatlas_core.keys import stable_hash
 
-_EXPIRED_BYTES = 256 << 10  # of keys that are looked at in one tick
+_EXPIRED_BYTES: Final = 256 << 10  # of keys that are looked at in one tick
 
 
 class StoreId(NamedTuple):
@@ -80,9 +79,9 @@ class Store:
         named = (info.shared_store, info.version) == (self.id.name, self.id.version)
         return named and info.groups in ((), self.id.groups)
 
-    def readers(self, nodes: Iterable[Node]) -> "array[int]":
+    def readers(self, nodes: Iterable[Node]) -> list[int]:
         credited = (n for n in nodes if n.health.trusted and (n.health.synced or n.health.remote))
-        return array("I", (node.slot for node in credited if self.is_read_by(node)))
+        return [node.slot for node in credited if self.is_read_by(node)]
 
     def missed(self, keys: bytes) -> list[Node]:
         """A reader did not find these keys. Returns the owners that may claim any of them."""
@@ -98,14 +97,14 @@ class Store:
 class Stores:
     def __init__(self, index: Index) -> None:
         self._index = index
-        self._by_id: dict[StoreId, Store] = {}
+        self.by_id: dict[StoreId, Store] = {}
         self.by_owner: dict[Node, Store] = {}
 
     def __iter__(self) -> Iterator[Store]:
-        return iter(self._by_id.values())
+        return iter(self.by_id.values())
 
     def __len__(self) -> int:
-        return len(self._by_id)
+        return len(self.by_id)
 
     def follow(self, node: Node) -> None:
         """Call it when a node's info or health has changed."""
@@ -117,9 +116,9 @@ class Stores:
             if node.health.stale or info.version != before.id.version:
                 before.drop_all_unowned()  # the store is about to be cleared, or to be mixed
         if store_id and node not in self.by_owner:
-            if store_id not in self._by_id:
-                self._by_id[store_id] = Store(self._index, store_id)
-            self.by_owner[node] = self._by_id[store_id]
+            if store_id not in self.by_id:
+                self.by_id[store_id] = Store(self._index, store_id)
+            self.by_owner[node] = self.by_id[store_id]
             self.by_owner[node].owners.add(node)
 
     def leave(self, node: Node) -> None:
@@ -130,4 +129,4 @@ class Stores:
         for store in [store for store in self if not store.owners]:
             if not any(store.is_read_by(node) and not node.health.stale for node in nodes):
                 self._index.close(store.slot)
-                del self._by_id[store.id]
+                del self.by_id[store.id]

@@ -1,5 +1,3 @@
-from array import array
-
 class Match:
     """Lengths are in grains. `mask` has one byte per slot, non-zero for those to consider."""
 
@@ -29,7 +27,7 @@ class Match:
     def guess(self, slot: int, grains: int) -> None:
         """Raise a slot's `expected` to this, and leave its reach alone."""
 
-    def share(self, store: int, readers: array[int]) -> None:
+    def share(self, store: int, readers: list[int]) -> None:
         """Give these slots a store's reach on their external tier, and hide the store's slot."""
 
     def extend(self, rows: bytes, slots_by_tag: dict[int, int]) -> None:

@@ -2,7 +2,7 @@
 
 cimport cython
 from libc.stdlib cimport calloc, free, malloc
-from libc.string cimport memcpy, memset
+from libc.string cimport memcpy
 
 from kvatlas_core.index.promises cimport bucket_of
 from kvatlas_core.index.table cimport (
@@ -55,11 +55,11 @@ cdef class Match:
 
     def longest_expected(self, bytes mask not None):
         cdef Py_ssize_t slot
+        cdef const uint8_t* considered = mask
         cdef const uint32_t* expected = self.expect()
         cdef uint32_t longest = 0
         for slot in range(min(len(mask), self.slots)):
-            if (<const uint8_t*>mask)[slot]:
-                longest = max(longest, expected[slot])
+            longest = max(longest, expected[slot] * (considered[slot] != 0))
         return longest
 
     def holders(self, uint32_t grains):
@@ -76,13 +76,12 @@ cdef class Match:
         self.expect()
         self.expectations[slot] = max(self.expectations[slot], min(grains, self.grains))
 
-    def share(self, Py_ssize_t store, const uint32_t[::1] readers):
+    def share(self, Py_ssize_t store, list readers not None):
         cdef uint32_t grains = self.at(store).grains[TIERS - 1]
         cdef Reach* reach
-        cdef Py_ssize_t i
         self.hide(store)
-        for i in range(readers.shape[0] if grains else 0):
-            reach = self.at(readers[i])
+        for slot in readers if grains else ():
+            reach = self.at(slot)
             reach.grains[TIERS - 1] = max(reach.grains[TIERS - 1], grains)
 
     def extend(self, bytes rows not None, dict slots_by_tag):
@@ -120,34 +119,34 @@ cdef class Match:
 
     cdef match_layout(self, Bank bank, Layout layout, Reach* reaches):
         cdef Py_ssize_t ends[BANK_SLOTS]
-        cdef int tier, group, bit
+        cdef int tier, slower, group, bit
         cdef bint tier_used
         cdef uint64_t slots
         cdef bint plain = layout.groups == 1 and not layout.windows[0]
-        cdef Py_ssize_t whole = self.grains - self.grains % layout.step
-        memset(ends, 0, sizeof(ends))
+        cdef Py_ssize_t end, whole = self.grains - self.grains % layout.step
         for tier in range(TIERS):
             tier_used = False
             for group in range(layout.groups):
                 tier_used |= bank.tables[group * TIERS + tier] != NULL
-            if tier_used:
-                for bit in range(BANK_SLOTS):
-                    ends[bit] = whole
-                for group in range(layout.groups):
-                    if not layout.windows[group]:
-                        self.walk(bank, layout, group, tier, ends)
+            if not tier_used:
+                continue
+            for bit in range(BANK_SLOTS):
+                ends[bit] = whole
+            for group in range(layout.groups):
+                if not layout.windows[group]:
+                    self.walk(bank, layout, group, tier, ends)
             slots = layout.slots
             while slots:
                 bit = __builtin_ctzll(slots)
                 slots &= slots - 1
-                if tier_used:
-                    if layout.chunks[tier] > 1:
-                        ends[bit] = self.fit_chunks(bank, layout, tier, bit, ends[bit])
-                    if not plain or layout.chunks[tier] > 1:
-                        ends[bit] = self.fit_windows(bank, layout, tier, bit, ends[bit])
-                    if tier:
-                        ends[bit] = max(ends[bit], <Py_ssize_t>reaches[bit].grains[tier - 1])
-                reaches[bit].grains[tier] = ends[bit]
+                end = ends[bit]
+                if layout.chunks[tier] > 1:
+                    end = self.fit_chunks(bank, layout, tier, bit, end)
+                if not plain or layout.chunks[tier] > 1:
+                    end = self.fit_windows(bank, layout, tier, bit, end)
+                if end > reaches[bit].grains[tier]:
+                    for slower in range(tier, TIERS):
+                        reaches[bit].grains[slower] = end
 
     cdef walk(self, Bank bank, Layout layout, int group, int tier, Py_ssize_t* ends):
         """Cut each slot's end at its first missing key in a full-attention group."""

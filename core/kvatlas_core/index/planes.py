@@ -13,6 +13,9 @@ class Tier(IntEnum):
     EXTERNAL = 3  # a shared or compressed store, such as LMCache or Mooncake
 
 
+TIERS = len(Tier)
+
+
 class Group(NamedTuple):
     """What one attention group needs before the engine can reuse a prefix."""
 
@@ -26,4 +29,4 @@ def plane_digest(tier: int, group: int, folded: int) -> int:
     Shares combine by XOR. The odd factor tells the planes apart, so that a key held on two
     tiers does not cancel itself.
     """
-    return folded * (2 * (group * len(Tier) + tier) + 1) % 2**64
+    return folded * (2 * (group * TIERS + tier) + 1) % 2**64

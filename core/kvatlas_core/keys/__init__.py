@@ -9,6 +9,7 @@ from collections.abc import Iterable
 from functools import lru_cache
 
 from kvatlas_core.keys.chain import GRAIN, KEY_BYTES, TOKEN_BYTES, chain, fold, pack_tokens
+from kvatlas_core.keys.chain import read_key as key_at
 
 __all__ = [
     "GRAIN",
@@ -36,25 +37,19 @@ def chain_keys(packed: bytes, seed: int, media: Iterable[tuple[int, str]] = ()) 
     """
     if not media:
         return chain(packed, seed)
-    tokens = memoryview(packed)
     parts = []
     done = 0
     for offset, media_id in sorted(media):
         if not 0 <= offset < len(packed) // TOKEN_BYTES:
             raise ValueError(f"media item {media_id!r} starts at {offset}, outside the prompt")
         start = offset // GRAIN * GRAIN * TOKEN_BYTES
-        if part := chain(tokens[done:start], seed):
+        if part := chain(packed[done:start], seed):
             parts.append(part)
             seed = int.from_bytes(part[-KEY_BYTES:], "little")
         seed = _keyed_hash(seed.to_bytes(KEY_BYTES, "little"), _utf8(media_id))
         done = start
-    parts.append(chain(tokens[done:], seed))
+    parts.append(chain(packed[done:], seed))
     return b"".join(parts)
-
-
-def key_at(keys: bytes, position: int) -> int:
-    """One key of a packed chain, counting from 0."""
-    return int.from_bytes(keys[position * KEY_BYTES : (position + 1) * KEY_BYTES], "little")
 
 
 def stable_hash(*names: str) -> int:

@@ -2,12 +2,12 @@
 
 from operator import index
 
-cimport cython
 from cpython.buffer cimport PyObject_CheckBuffer
 from cpython.bytes cimport PyBytes_AS_STRING, PyBytes_FromStringAndSize
-from cpython.list cimport PyList_GET_ITEM
 from cpython.long cimport PyLong_CheckExact
-from libc.stdint cimport int64_t, uint8_t, uint32_t, uint64_t
+from cpython.object cimport PyObject
+from cpython.sequence cimport PySequence_Fast_ITEMS
+from libc.stdint cimport int32_t, int64_t, uint8_t, uint32_t, uint64_t
 from libc.string cimport memcpy
 
 cdef extern from *:
@@ -24,11 +24,6 @@ cdef uint64_t P1 = 0x9E3779B185EBCA87ULL
 cdef uint64_t P2 = 0xC2B2AE3D27D4EB4FULL
 cdef uint64_t P3 = 0x165667B19E3779F9ULL
 cdef uint64_t P4 = 0x85EBCA77C2B2AE63ULL
-
-ctypedef fused wide_token:
-    int
-    long
-    long long
 
 
 cdef inline uint64_t rotate(uint64_t value, int bits) noexcept nogil:
@@ -58,30 +53,36 @@ cdef inline uint64_t hash_grain(const uint8_t* grain, uint64_t seed) noexcept no
     return key ^ (key >> 32)
 
 
-def chain(const uint8_t[::1] packed, uint64_t seed):
-    cdef Py_ssize_t i, grains = packed.shape[0] // GRAIN_BYTES
+def chain(bytes packed not None, uint64_t seed):
+    cdef const uint8_t* tokens = packed
+    cdef Py_ssize_t i, grains = len(packed) // GRAIN_BYTES
     cdef bytes keys = PyBytes_FromStringAndSize(NULL, grains * KEY_BYTES)
     cdef uint64_t* out = <uint64_t*>PyBytes_AS_STRING(keys)
     for i in range(grains):
-        seed = out[i] = hash_grain(&packed[i * GRAIN_BYTES], seed)
+        seed = out[i] = hash_grain(tokens + i * GRAIN_BYTES, seed)
     return keys
 
 
-def find_grain(const uint8_t[::1] packed, uint64_t seed, uint64_t key, Py_ssize_t step):
+def find_grain(bytes packed not None, uint64_t seed, uint64_t key, Py_ssize_t step):
+    cdef const uint8_t* tokens = packed
     cdef Py_ssize_t start = 0
     cdef list found = []
-    while start * TOKEN_BYTES + GRAIN_BYTES <= packed.shape[0]:
-        if hash_grain(&packed[start * TOKEN_BYTES], seed) == key:
+    while start * TOKEN_BYTES + GRAIN_BYTES <= len(packed):
+        if hash_grain(tokens + start * TOKEN_BYTES, seed) == key:
             found.append(start)
         start += max(step, 1)
     return found
 
 
-def fold(const uint8_t[::1] keys):
+def read_key(bytes keys not None, Py_ssize_t position):
+    return key_at(keys, position) if 0 <= position < len(keys) // KEY_BYTES else 0
+
+
+def fold(bytes keys not None):
     cdef uint64_t folded = 0
     cdef Py_ssize_t i
-    for i in range(keys.shape[0] // KEY_BYTES):
-        folded ^= key_at(&keys[0], i)
+    for i in range(len(keys) // KEY_BYTES):
+        folded ^= key_at(keys, i)
     return folded
 
 
@@ -96,12 +97,8 @@ def pack_tokens(tokens):
             raise ValueError(f"tokens must have one dimension, not {view.ndim}")
         if view.format == "I":
             return view.tobytes()
-        if view.format == "i":
-            return pack_buffer[int](view)
-        if view.format == "l":
-            return pack_buffer[long](view)
-        if view.format == "q":
-            return pack_buffer[cython.longlong](view)
+        if view.format in ("i", "l", "q"):
+            return pack_signed(view.tobytes(), view.itemsize)
     return pack_list(list(tokens))
 
 
@@ -109,28 +106,31 @@ cdef bytes pack_list(list tokens):
     cdef Py_ssize_t i, count = len(tokens)
     cdef bytes packed = PyBytes_FromStringAndSize(NULL, count * TOKEN_BYTES)
     cdef uint32_t* out = <uint32_t*>PyBytes_AS_STRING(packed)
+    # Borrowed, since counting a reference would write to every token's memory.
+    cdef PyObject** items = PySequence_Fast_ITEMS(tokens)
     try:
         for i in range(count):
-            # Borrowed, since counting a reference would write to every token's memory.
-            if PyLong_CheckExact(<object>PyList_GET_ITEM(tokens, i)):
-                out[i] = <object>PyList_GET_ITEM(tokens, i)
+            if PyLong_CheckExact(<object>items[i]):
+                out[i] = <object>items[i]
                 continue
             out[i] = index(tokens[i])
-            # `index` ran Python code, during which another thread may have cut the list.
+            # `index` ran Python code, during which another thread may have changed the list.
             if len(tokens) != count:
                 raise ValueError("the token list changed while it was read")
+            items = PySequence_Fast_ITEMS(tokens)
     except (TypeError, OverflowError):
         raise bad_token(i, tokens[i] if i < len(tokens) else None) from None
     return packed
 
 
-cdef bytes pack_buffer(const wide_token[:] tokens):
-    cdef Py_ssize_t i
+cdef bytes pack_signed(bytes items, Py_ssize_t width):
+    cdef const char* tokens = items
+    cdef Py_ssize_t i, count = len(items) // width
     cdef int64_t token
-    cdef bytes packed = PyBytes_FromStringAndSize(NULL, tokens.shape[0] * TOKEN_BYTES)
+    cdef bytes packed = PyBytes_FromStringAndSize(NULL, count * TOKEN_BYTES)
     cdef uint32_t* out = <uint32_t*>PyBytes_AS_STRING(packed)
-    for i in range(tokens.shape[0]):
-        token = tokens[i]
+    for i in range(count):
+        token = (<const int64_t*>tokens)[i] if width == 8 else (<const int32_t*>tokens)[i]
         if token >> 32:
             raise bad_token(i, token)
         out[i] = <uint32_t>token

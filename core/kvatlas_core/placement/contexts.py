@@ -7,8 +7,9 @@ the words that callers know.
 import sys
 from bisect import bisect_right
 from collections.abc import Iterable
+from typing import Final
 
-_UNKNOWN = sys.maxsize
+_UNKNOWN: Final = sys.maxsize
 
 
 def context_sizes(context_tokens: Iterable[int]) -> list[int]:

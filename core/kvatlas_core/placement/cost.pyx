@@ -290,17 +290,22 @@ cdef class Costs:
     cdef find_cheapest(self):
         """The longest overlap sets a cost that most nodes cannot meet, whatever their load."""
         cdef const uint8_t* mask = self.mask
-        cdef Py_ssize_t slot, best = -1
+        cdef const uint32_t* expected = self.expected
+        cdef Py_ssize_t slot, best = -1, longest = -1, too_short = -1
         for slot in range(self.slots):
             self.totals[slot] = UNKNOWN
-            if mask[slot] and (best < 0 or self.expected[slot] > self.expected[best]):
-                best = slot
+            if mask[slot] and expected[slot] > longest:
+                best, longest = slot, expected[slot]
         self.total_of(self.checked(best))
         for slot in range(self.slots):
-            if mask[slot] and self.least_ms(slot) <= self.totals[best]:
-                self.total_of(slot)
-                if self.before(slot, best):
-                    best = slot
+            if expected[slot] <= too_short or not mask[slot]:
+                continue
+            if self.least_ms(slot) > self.totals[best]:
+                too_short = expected[slot]
+                continue
+            self.total_of(slot)
+            if self.before(slot, best):
+                best = slot
         self.best = best
 
     cdef inline double least_ms(self, Py_ssize_t slot) noexcept:

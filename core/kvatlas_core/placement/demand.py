@@ -1,14 +1,16 @@
 """What a request asks of the pool, whichever node takes it."""
 
+from typing import Final
+
 from kvatlas_core.fleet.request import Request
 from kvatlas_core.keys import KEY_BYTES, key_at, stable_hash
 from kvatlas_core.placement.history import History, LastTurn
 from kvatlas_core.placement.prefixes import Prefix
 from kvatlas_core.placement.weights import Weights
 
-_SHARED_HITS = 2  # a prefix reused this often is a family's, not one conversation's
-_IDLE_PRICE = 0.1  # as a share of the full price
-_FULL_PRICE_BUSY = 0.6  # the share of nodes with a queue at which the price is full
+_SHARED_HITS: Final = 2  # a prefix reused this often is a family's, not one conversation's
+_IDLE_PRICE: Final = 0.1  # as a share of the full price
+_FULL_PRICE_BUSY: Final = 0.6  # the share of nodes with a queue at which the price is full
 
 
 class Demand:
@@ -40,7 +42,8 @@ class Demand:
         # In a busy pool, the recomputing that spares one request makes more of the others late.
         self.tail = weights.tail * (1 - load)
         # The less of a prompt is cached, the less there is to lose by spreading it.
-        cold = (self.new_tokens / (request.tokens or 1)) ** 2
+        new_share = self.new_tokens / (request.tokens or 1)
+        cold = new_share * new_share
         self.balance = weights.balance * (0.05 + 0.3 * cold) if self.opens_conversation else 0.0
 
 

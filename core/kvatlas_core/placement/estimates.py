@@ -2,6 +2,7 @@
 
 from collections import deque
 from dataclasses import dataclass
+from typing import Final
 
 from kvatlas_core.fleet.bookings import Booking
 from kvatlas_core.fleet.fleet import Fleet
@@ -11,19 +12,24 @@ from kvatlas_core.fleet.rates import DEFAULT_TOKENS_PER_MS, FadingRate, Rate, Sl
 from kvatlas_core.keys import stable_hash
 from kvatlas_core.placement.quotes import Quotes
 
-_SHARE_WINDOW = 100  # arrivals
-_UNDER_LOAD = 4  # bookings on a node
-_BUSY_MEMORY, _DECODE_MEMORY = 64, 256  # samples in the averages of `Averages`
-_REPORT_MEMORY = 16
-_DECODE_MS = (500.0, 60_000.0)
+_SHARE_WINDOW: Final = 100  # arrivals
+_UNDER_LOAD: Final = 4  # bookings on a node
+_BUSY_MEMORY: Final = 64  # samples in the averages of `Averages`
+_DECODE_MEMORY: Final = 256
+_REPORT_MEMORY: Final = 16
+_LEAST_DECODE_MS: Final = 500.0
+_MOST_DECODE_MS: Final = 60_000.0
 # A shorter prefill is mostly network and scheduling.
-_SAMPLE_MS, _SAMPLE_TOKENS = 12.0, 1_024
-_SAME_SPEED = 1.25  # nodes within this factor of the typical rate differ only by noise
-_MOST_DIFFERENT = 20.0
-_DRIFT = 1.1  # the typical rate changes in steps of this, since each changes every quote
-_FORGET_RATE_S = 120.0  # so that a node that was once slow is tried again
-_NEWCOMERS = 4
-_P90_MS, _P90_STEP = (1.0, 600_000.0), 0.05
+_SAMPLE_MS: Final = 12.0
+_SAMPLE_TOKENS: Final = 1_024
+_SAME_SPEED: Final = 1.25  # nodes within this factor of the typical rate differ only by noise
+_MOST_DIFFERENT: Final = 20.0
+_DRIFT: Final = 1.1  # the typical rate changes in steps of this, since each changes every quote
+_FORGET_RATE_S: Final = 120.0  # so that a node that was once slow is tried again
+_NEWCOMERS: Final = 4
+_LEAST_P90_MS: Final = 1.0
+_MOST_P90_MS: Final = 600_000.0
+_P90_STEP: Final = 0.05
 
 
 @dataclass(slots=True)
@@ -129,8 +135,7 @@ class Estimates:
 
     def decoded(self, ms: float) -> None:
         """An arrival is more likely to meet a long request, on average halfway through it."""
-        least, most = _DECODE_MS
-        ms, averages = min(max(ms, least), most), self.averages
+        ms, averages = min(max(ms, _LEAST_DECODE_MS), _MOST_DECODE_MS), self.averages
         self._decode_ms += (ms - self._decode_ms) / _DECODE_MEMORY
         averages.residual_ms += (
             (ms / 2 - averages.residual_ms) * ms / self._decode_ms / _DECODE_MEMORY
@@ -143,9 +148,9 @@ class Estimates:
 
     def _follow_p90(self, ms: float) -> None:
         """Nine steps down undo one step up, so it settles where a tenth of the times are longer."""
-        (least, most), p90_ms = _P90_MS, self.averages.p90_ms
+        p90_ms = self.averages.p90_ms
         p90_ms *= 1 + _P90_STEP * (0.9 if ms > p90_ms else -0.1)
-        self.averages.p90_ms = min(max(p90_ms, least), most)
+        self.averages.p90_ms = min(max(p90_ms, _LEAST_P90_MS), _MOST_P90_MS)
 
     def _set_rate(self, load: NodeLoad) -> None:
         typical = self.averages.tokens_per_ms

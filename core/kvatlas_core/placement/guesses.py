@@ -6,14 +6,15 @@ A guess steers placements as a match does. It never enters the index, and is not
 from bisect import bisect_left
 from collections import OrderedDict
 from collections.abc import Sequence
+from typing import Final
 
 from kvatlas_core.fleet.fleet import Fleet
 from kvatlas_core.fleet.node import Node
 from kvatlas_core.fleet.request import Request
 from kvatlas_core.index import Match
 
-_STRIDE = 4  # only every so many keys are kept
-_MAX_KEYS = 100_000  # for each node; about 12 MB
+_STRIDE: Final = 4  # only every so many keys are kept
+_MAX_KEYS: Final = 100_000  # for each node; about 12 MB
 
 
 class Guesses:

@@ -1,15 +1,15 @@
 """What a pool remembers of earlier requests."""
 
 from collections import OrderedDict
-from typing import NamedTuple
+from typing import Final, NamedTuple
 
 from kvatlas_core.fleet.node import Node
 from kvatlas_core.fleet.request import Request
 from kvatlas_core.keys import KEY_BYTES, key_at
 from kvatlas_core.placement.prefixes import Prefixes
 
-MAX_TURNS = 16_384  # of each kind; about 4 MB, since only a hash of each name is kept
-_REWRITTEN_GRAINS = 2  # at a prompt's end, which a chat template may change in the next turn
+MAX_TURNS: Final = 16_384  # of each kind; about 4 MB, since only a hash of each name is kept
+_REWRITTEN_GRAINS: Final = 2  # at a prompt's end, which a chat template may change in the next turn
 
 
 class LastTurn(NamedTuple):

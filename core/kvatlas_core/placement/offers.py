@@ -1,6 +1,5 @@
 """What a placement comes to."""
 
-from dataclasses import dataclass
 from typing import NamedTuple
 
 from kvatlas_core.fleet.node import Node
@@ -19,15 +18,16 @@ class Cost(NamedTuple):
     balance_ms: float
 
 
-class Offer(NamedTuple):
-    node: Node
-    cached_tokens: int
-    cost: Cost | None  # if the request asks for costs
+class Offer:
+    def __init__(self, node: Node, cached_tokens: int, cost: Cost | None) -> None:
+        self.node, self.cached_tokens = node, cached_tokens
+        self.cost = cost  # if the request asks for costs
 
 
-class Choice(NamedTuple):
-    node: Node
-    reason: str = "the policy chose it"  # for `kvatlas explain`
+class Choice:
+    def __init__(self, node: Node, reason: str = "the policy chose it") -> None:
+        self.node = node
+        self.reason = reason  # for `kvatlas explain`
 
 
 class Prestage(NamedTuple):
@@ -35,13 +35,12 @@ class Prestage(NamedTuple):
     tokens: int
 
 
-@dataclass(slots=True)
 class Placement:
-    chosen: Offer
-    reason: str
-    fallbacks: list[Offer]
-    degraded: bool
     decode: Offer | None = None
     prestage: Prestage | None = None
     waited_s: float = 0.0
     retention: int | None = None  # if any node of the pool evicts by priority
+
+    def __init__(self, chosen: Offer, reason: str, degraded: bool) -> None:
+        self.chosen, self.reason, self.degraded = chosen, reason, degraded
+        self.fallbacks: list[Offer] = []

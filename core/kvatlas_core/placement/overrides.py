@@ -1,13 +1,14 @@
 """Reasons to pass over the cheapest node. The first that applies wins."""
 
 from collections.abc import Callable
+from typing import Final
 
 from kvatlas_core.fleet.node import Node
 from kvatlas_core.placement.arrival import Arrival
 from kvatlas_core.placement.offers import Choice
 
-_HASH_MARGIN_TOKENS = 64  # of prefill, by which the node that a prompt hashes to may be dearer
-_SHARE_CANDIDATES = 32
+_HASH_MARGIN_TOKENS: Final = 64  # of prefill, by which a prompt's hashed node may be dearer
+_SHARE_CANDIDATES: Final = 32
 
 
 def stay_with_conversation(arrival: Arrival, cheapest: Node) -> Choice | None:

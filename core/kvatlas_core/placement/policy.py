@@ -1,7 +1,7 @@
 """A placement from top to bottom: filter, cost, choose. The pool then books the choice."""
 
 from collections.abc import Callable
-from dataclasses import replace
+from copy import copy
 from typing import Protocol
 
 from mypy_extensions import mypyc_attr
@@ -67,7 +67,7 @@ class Placer:
     def choose(self, arrival: Arrival) -> Placement:
         request, choice = arrival.request, self._ask_policy(arrival)
         node = choice.node
-        placement = Placement(arrival.offer(node), choice.reason, [], arrival.eligible.degraded)
+        placement = Placement(arrival.offer(node), choice.reason, arrival.eligible.degraded)
         if count := request.fallbacks:
             others = [other for other in arrival.cheapest(count + 1) if other is not node]
             placement.fallbacks = [arrival.offer(other) for other in others[:count]]
@@ -87,7 +87,8 @@ class Placer:
         return choice
 
     def _decoder(self, prefill: Arrival, prefiller: Node) -> Offer:
-        request = replace(prefill.request, version=prefiller.info.version, zone=prefiller.info.zone)
+        request = copy(prefill.request)
+        request.version, request.zone = prefiller.info.version, prefiller.info.zone
         eligible = eligible_nodes(self.fleet, request, Role.DECODE)
         arrival = self.cost(request, prefill.match, eligible, prefill.now, decode=True)
         return arrival.offer(arrival.cheapest(1)[0])

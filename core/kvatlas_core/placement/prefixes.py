@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from heapq import nlargest
 from math import exp, inf
-from typing import NamedTuple
+from typing import Final, NamedTuple
 
 from kvatlas_core.arc import Arc
 from kvatlas_core.fleet.fleet import Fleet
@@ -13,11 +13,11 @@ from kvatlas_core.fleet.request import Request
 from kvatlas_core.index import Match
 from kvatlas_core.keys import KEY_BYTES, key_at
 
-MAX_RANKED = 256
-TABLE_BYTES = 4 << 20
-_ENTRY_BYTES = 512  # beside its keys
-_MEMORY_S = 300.0  # hit rates are averaged over about this long
-_MEMORY_ARRIVALS = 256  # and shares of the traffic over about this many requests
+MAX_RANKED: Final = 256
+TABLE_BYTES: Final = 4 << 20
+_ENTRY_BYTES: Final = 512  # beside its keys
+_MEMORY_S: Final = 300.0  # hit rates are averaged over about this long
+_MEMORY_ARRIVALS: Final = 256  # and shares of the traffic over about this many requests
 
 
 @dataclass(slots=True, eq=False)

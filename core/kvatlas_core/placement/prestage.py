@@ -1,13 +1,15 @@
 """Hints to copy a hot prefix to a node before its traffic gets there."""
 
+from typing import Final
+
 from kvatlas_core.fleet.node import Node
 from kvatlas_core.placement.arrival import Arrival
 from kvatlas_core.placement.offers import Prestage
 from kvatlas_core.placement.prefixes import Prefix
 
-_HOT_SHARE = 0.02  # of the pool's arrivals
-_NEW_S = 120.0
-_REPEAT_S = 10.0
+_HOT_SHARE: Final = 0.02  # of the pool's arrivals
+_NEW_S: Final = 120.0
+_REPEAT_S: Final = 10.0
 
 
 def prestage(arrival: Arrival, chosen: Node) -> Prestage | None:

@@ -2,6 +2,7 @@
 
 cimport cython
 from libc.math cimport INFINITY
+from libc.stdint cimport int64_t
 from libc.stdlib cimport free, realloc
 from libc.string cimport memset
 
@@ -36,12 +37,13 @@ cdef class Quotes:
             self.rows, self.slots = node, slots
         node = self.rows + slot
         node.tag, node.ms_per_token = load.tag, 1 / <double>load.prefill_tokens_per_ms
+        cdef int64_t foreign_waiting = load.foreign_waiting, foreign_running = load.foreign_running
+        cdef int64_t held_tokens = load.held_tokens
         cdef double unreported_ms = UNTIL_REPORTED * <double>load.queued_work * node.ms_per_token
-        cdef double foreign_tokens = <double>load.foreign_waiting * FOREIGN_PROMPT_TOKENS
-        cdef double foreign_running = load.foreign_running, held_tokens = load.held_tokens
+        cdef double foreign_tokens = foreign_waiting * FOREIGN_PROMPT_TOKENS
         node.waiting_ms = unreported_ms + foreign_tokens * node.ms_per_token
         node.ready_at_ms = <double>load.ready_at * 1000 - unreported_ms
-        node.queued, node.running = load.queued, <double>load.bookings + foreign_running
+        node.queued, node.running = <int64_t>load.queued, <int64_t>load.bookings + foreign_running
         node.held_tokens = held_tokens + foreign_running * FOREIGN_PROMPT_TOKENS
         node.used_tokens = max(held_tokens + <double>load.unbooked_tokens, 0.0)
         engine = load.engine
@@ -49,7 +51,7 @@ cdef class Quotes:
         node.used_share = min(node.used_tokens / node.capacity_tokens, 1.0)
         self.fastest_ms_per_token = min(self.fastest_ms_per_token, node.ms_per_token)
         node.engine_waiting = engine.waiting if engine else 0
-        node.window = window(engine, load.foreign_waiting)
+        node.window = window(engine, foreign_waiting)
         node.stored_tokens = load.stored_tokens
         node.size = <double>load.size_tokens / node.ms_per_token
 

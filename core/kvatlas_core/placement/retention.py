@@ -7,21 +7,22 @@ out older. It is never ahead of the clock, so whatever is not used again is over
 from array import array
 from bisect import bisect
 from math import log
-from typing import NamedTuple
+from typing import Final
 
-_REMEMBERED = 1 << 15  # arrivals
-_MOST_USES = 4
-_SIZES = (512, 2_048, 8_192)  # of a prompt's new part, in tokens
-_MEMORY = 2_048  # requests of one kind, at which its counts are halved
-_LONGEST_TURNOVER_S = 3_600.0
+_REMEMBERED: Final = 1 << 15  # arrivals
+_MOST_USES: Final = 4
+_SIZES: Final = (512, 2_048, 8_192)  # of a prompt's new part, in tokens
+_MEMORY: Final = 2_048  # requests of one kind, at which its counts are halved
+_LONGEST_TURNOVER_S: Final = 3_600.0
 
 
-class Sighting(NamedTuple):
+class Sighting:
     """How a prompt relates to those placed before it, which are known by their numbers."""
 
-    number: int
-    seen_tokens: int  # its longest prefix that any of them had
-    earlier: int  # the last that had it
+    def __init__(self, number: int, seen_tokens: int, earlier: int) -> None:
+        self.number = number
+        self.seen_tokens = seen_tokens  # its longest prefix that any of them had
+        self.earlier = earlier  # the last that had it
 
 
 class Retention:

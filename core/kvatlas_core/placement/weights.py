@@ -1,6 +1,7 @@
 """Everything that the default policy trades off. docs/placement.md says what each one does."""
 
 from dataclasses import dataclass, fields
+from typing import Final
 
 
 @dataclass(frozen=True, slots=True)
@@ -17,5 +18,5 @@ class Weights:
 
 
 # Those that are set by name. The price has a setting of its own.
-WEIGHTS = [field.name for field in fields(Weights) if field.name != "recompute_price"]
-MAX_WEIGHT = 1e6
+WEIGHTS: Final = [field.name for field in fields(Weights) if field.name != "recompute_price"]
+MAX_WEIGHT: Final = 1e6

@@ -31,7 +31,7 @@ class RouterService(Service):
     @open_to(Caller.ROUTER)
     async def Report(self, request: pb.ReportRequest, context: Context) -> pb.ReportResponse:
         for report in request.reports:
-            self.dispatch.report(report, Asker(context.peer()))
+            self.dispatch.report(report, Asker(context.peer()), time.monotonic())
         return pb.ReportResponse()
 
     @open_to(Caller.ROUTER, Caller.ADMIN)
@@ -46,7 +46,7 @@ class RouterService(Service):
 
     async def _answer(self, query: pb.Query, context: Context) -> pb.Answer:
         query.traceparent = header(context, "traceparent")
-        answer = self.dispatch.answer(query, Asker(context.peer()))
+        answer = self.dispatch.answer(query, Asker(context.peer()), time.monotonic())
         if not isinstance(answer, pb.Answer):
             answer = await answer
         if answer.HasField("error"):
@@ -74,25 +74,25 @@ async def serve_route(door: Door, dispatch: Dispatch, context: Context, asker: A
         """A batch that is answered in parts comes back as smaller batches, which cost more."""
         answers = []
         for query in queries:
-            if stream.turn_is_over():
-                await stream.next_turn()
-            late = clock.has_passed(query.deadline_ms, time.monotonic())
-            answer = dispatch.skip(query) if late else dispatch.answer(query, asker)
+            if (now := time.monotonic()) > stream.turn_ends_at:
+                now = await stream.next_turn()
+            late = clock.has_passed(query.deadline_ms, now)
+            answer = dispatch.skip(query) if late else dispatch.answer(query, asker, now)
             if isinstance(answer, pb.Answer):
                 answers.append(answer)
             else:
                 stream.spawn(respond_later(answer))
-        for answer in answers:
-            stream.respond().answers.append(answer)
+        if answers:
+            stream.respond(len(answers)).answers.extend(answers)
 
     async def handle(request: pb.RouteRequest) -> None:
         clock.hear(request.clock_ms, time.monotonic())
         if request.ping:
             stream.respond()
         for report in request.reports:
-            dispatch.report(report, asker)
-            if stream.turn_is_over():
-                await stream.next_turn()
+            if (now := time.monotonic()) > stream.turn_ends_at:
+                now = await stream.next_turn()
+            dispatch.report(report, asker, now)
         for start in range(0, len(request.queries), _BATCH):
             await answer_together(request.queries[start : start + _BATCH])
 

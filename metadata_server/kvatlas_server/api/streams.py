@@ -116,15 +116,15 @@ class Duplex(Generic[Response]):
         self.held: set[int] = set()  # queries whose tasks wait in a queue, which has its own bound
         self.wake = asyncio.Event()
         self._written = asyncio.Event()
-        self._turn_began = 0.0
+        self.turn_ends_at = 0.0
         self._tasks: set[asyncio.Task[None]] = set()
 
-    def respond(self) -> Response:
+    def respond(self, replies: int = 1) -> Response:
         """The next response, to add to. It will be sent even if it stays empty."""
         if self._next is None:
             self._next = self._kind()
             self.wake.set()
-        self._owed += 1
+        self._owed += replies
         return self._next
 
     @property
@@ -136,15 +136,14 @@ class Duplex(Generic[Response]):
         self._tasks.add(task)
         task.add_done_callback(self._tasks.discard)
 
-    def turn_is_over(self) -> bool:
-        return time.monotonic() - self._turn_began > _STEP_S
-
-    async def next_turn(self) -> None:
+    async def next_turn(self) -> float:
+        """Returns the time at which it begins."""
         await asyncio.sleep(0)
         while self.congested:
             self._written.clear()
             await self._written.wait()
-        self._turn_began = time.monotonic()
+        self.turn_ends_at = (now := time.monotonic()) + _STEP_S
+        return now
 
     async def run(self, handle: Callable[[Any], Awaitable[None]]) -> None:
         door, views = self._door, self._door.views
@@ -181,7 +180,7 @@ class Duplex(Generic[Response]):
                 # Not a refusal, so that the caller comes back with its token file read anew.
                 raise UnavailableError("the token of this stream was withdrawn") from None
             door.notice_stall()
-            self._turn_began = time.monotonic()
+            self.turn_ends_at = time.monotonic() + _STEP_S
             if self.congested:
                 await self.next_turn()
             await handle(request)

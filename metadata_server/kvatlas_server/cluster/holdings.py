@@ -47,7 +47,10 @@ class Holdings:
 
     def _merge(self, copies: dict[str, Holding]) -> Holding:
         """Load comes from the pool's home, and keys from the server that the home would ask."""
-        status = next(iter(copies.values())).status
+        first = next(iter(copies.values()))
+        if len(copies) == 1 and first.synced:
+            return first
+        status = first.status
 
         def ranked(shard: int) -> list[Holding]:
             order = self._servers.order(status.model, shard)

@@ -5,7 +5,7 @@ import secrets
 import time
 from collections.abc import Iterator
 from functools import lru_cache, partial
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Final
 
 from kvatlas.policy import Policy
 from kvatlas.transport.tracing import spanning, start_span
@@ -24,8 +24,8 @@ from kvatlas_server.pools.rules import core_settings, invalidated_at, rules_of, 
 if TYPE_CHECKING:
     from opentelemetry.trace import Span
 
-_FAULT_LOG_S = 60.0
-_MAX_HINT_BYTES = 1 << 20  # the keys of two million tokens
+_FAULT_LOG_S: Final = 60.0
+_MAX_HINT_BYTES: Final = 1 << 20  # the keys of two million tokens
 
 log = logging.getLogger(__name__)
 
@@ -74,7 +74,7 @@ class ServedPool(Pool):
 
     def refresh(self, replica: Replica) -> None:
         """Bring the fleet in line with a replica."""
-        node, heartbeat = replica.node, replica.heartbeat
+        node = replica.node
         info = replica.read_info(self._registry_id)
         barred_at = self._invalidated_at(info.version)
         stale = stale_by_rule(self.rules, node.id, replica.agent_id, info, barred_at)
@@ -83,9 +83,9 @@ class ServedPool(Pool):
             remote=replica.keys is Keys.ELSEWHERE,
             silent=replica.silent,
             drained=node.id in self._drained,
-            down=heartbeat.down_reason,
+            down=replica.down_reason,
             stale=stale or replica.info.stale_reason,
-            incomplete=heartbeat.incomplete_reason,
+            incomplete=replica.incomplete_reason,
             ejected=node.health.ejected,
             on_trial=node.health.on_trial,
         )
@@ -148,7 +148,7 @@ class ServedPool(Pool):
     def _open(self, booking: Booking) -> None:
         super()._open(booking)
         replica, request = self.replicas[booking.node.id], booking.request
-        if replica.heartbeat.wants_hints and 0 < len(request.keys) <= _MAX_HINT_BYTES:
+        if replica.wants_hints and 0 < len(request.keys) <= _MAX_HINT_BYTES:
             self._hinted[booking] = replica
             prompt = {"keys": request.keys, "tokens": request.tokens, "lora": request.lora}
             seen = booking.sequence if replica.keys in (Keys.SYNCED, Keys.ELSEWHERE) else 0
@@ -216,7 +216,7 @@ class ServedPool(Pool):
             blocks=self.fleet.key_count(node),
             cached_tokens=self.fleet.gpu_tokens(node),
             engine_sequence=replica.engine_sequence if node.health.synced else None,
-            orphan_blocks=replica.heartbeat.orphan_blocks,
+            orphan_blocks=replica.orphan_blocks,
             load=load.engine._asdict() if load.engine else None,
             bookings=load.bookings,
             queued_tokens=load.queued_tokens,

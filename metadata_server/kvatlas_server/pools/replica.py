@@ -38,7 +38,9 @@ class Replica:
         self.keys = Keys.ASKED_FOR
         self.sequence = 0  # of the keys in the index, or of the snapshot that is loading
         self.engine_sequence: int | None = None
-        self.info, self.heartbeat = pb.NodeInfo(), pb.Heartbeat()
+        self.info = pb.NodeInfo()
+        self.down_reason = self.incomplete_reason = ""  # these four are as in its last heartbeat
+        self.orphan_blocks, self.wants_hints = 0, False
         self.heard_at, self.silent = 0.0, False
         self.send: Callable[[pb.NodeReply], None] | None = None  # while its agent is connected
         self.last_beat, self.repeats_until = b"", 0.0  # a heartbeat that may be skipped till then
@@ -51,7 +53,7 @@ class Replica:
         return self.keys is Keys.SYNCED or self.keys is Keys.BEHIND
 
     def read_info(self, registry_id: int) -> NodeInfo:
-        """Every heartbeat asks, and a node may list thousands of adapters, so it is read once."""
+        """A node may list thousands of adapters, so it is read once."""
         if registry_id not in self._read_info:
             self._read_info = {registry_id: read_info(self.info, registry_id)}
         return self._read_info[registry_id]
@@ -98,18 +100,19 @@ class Replica:
     def apply_heartbeat(self, heartbeat: pb.Heartbeat, now: float) -> pb.Resume | None:
         node, load = self.node, read_load(heartbeat.load) if heartbeat.HasField("load") else None
         self._pool.scraped(node, load, now)
+        down: str = heartbeat.down_reason
+        incomplete: str = heartbeat.incomplete_reason
+        changed = self.silent or down != self.down_reason or incomplete != self.incomplete_reason
         self.heard_at, self.silent = now, False
-        self.heartbeat = pb.Heartbeat(
-            down_reason=heartbeat.down_reason[:MAX_NAME],
-            incomplete_reason=heartbeat.incomplete_reason[:MAX_NAME],
-            orphan_blocks=heartbeat.orphan_blocks,
-            wants_hints=heartbeat.wants_hints,
-        )
+        self.down_reason, self.incomplete_reason = down[:MAX_NAME], incomplete[:MAX_NAME]
+        self.orphan_blocks, self.wants_hints = heartbeat.orphan_blocks, heartbeat.wants_hints
         if self.keys is Keys.ELSEWHERE:
             node.sequence = heartbeat.sequence
             if heartbeat.HasField("info"):
                 self._take_info(heartbeat.info)
-        self._changed(self)
+                changed = True
+        if changed:
+            self._changed(self)
         if self.keys is Keys.ELSEWHERE or not heartbeat.HasField("digest"):
             return None
         if not self.takes_deltas:

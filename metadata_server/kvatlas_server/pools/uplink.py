@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Callable
+from typing import Final
 
 from grpc import StatusCode
 
@@ -14,8 +15,8 @@ from kvatlas_server.pools.directory import Pools
 from kvatlas_server.pools.replica import Replica
 from kvatlas_server.pools.rules import is_removed, rules_of
 
-SILENT_AFTER_S = 4.0
-_RECHECK_S = 15.0  # of an idle node's digest and learned speed
+SILENT_AFTER_S: Final = 4.0
+_RECHECK_S: Final = 15.0  # of an idle node's digest and learned speed
 
 log = logging.getLogger(__name__)
 
@@ -113,7 +114,7 @@ class Uplink:
                 replica.repeats_until = now + _RECHECK_S
         elif kind == "goodbye":
             return self._forget(replica)
-        if self._key_count(replica) > self._limits.keys_per_node:
+        if kind != "heartbeat" and self._key_count(replica) > self._limits.keys_per_node:
             raise LimitError(f"a node may claim at most {self._limits.keys_per_node:,} keys")
         if resume:
             stream.send(NodeReply(node=update.node, epoch=update.epoch, resume=resume))

@@ -4,8 +4,7 @@ import asyncio
 import os
 import time
 from collections.abc import Callable, Coroutine
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, Final, NamedTuple
 
 from grpc import StatusCode
 
@@ -20,12 +19,13 @@ from kvatlas.transport.errors import error_for
 from kvatlas.transport.hold import Hold
 from kvatlas.transport.tracing import answering, describe_placement, mark_failed
 from kvatlas_core.fleet.request import Request
+from kvatlas_core.index import Match
 from kvatlas_proto.v1.admin_pb2 import ExplainResponse, RankRequest, RankResponse
 from kvatlas_proto.v1.router_pb2 import Answer, BookingReport, Held, PlaceRequest, Query
 from kvatlas_proto.v1.types_pb2 import Error
 from kvatlas_server.cluster.homes import Homes
 from kvatlas_server.cluster.names import Names
-from kvatlas_server.cluster.remote_match import RemoteMatch, has_remote_keys, match_everywhere
+from kvatlas_server.cluster.remote_match import has_remote_keys, match_everywhere
 from kvatlas_server.cluster.servers import PATIENCE_S, Servers
 from kvatlas_server.convert import MAX_NAME, checked_name, read_overlap, read_place
 from kvatlas_server.pools.directory import Pools
@@ -39,10 +39,10 @@ if TYPE_CHECKING:
     from opentelemetry.trace import Span
 
 # For this long after a start, a model may be unknown only because its agents have yet to return.
-_WARM_UP_S = 60.0
-_RELAY_WAIT_S = 1.5 * PATIENCE_S  # the home may itself be waiting for a silent shard
+_WARM_UP_S: Final = 60.0
+_RELAY_WAIT_S: Final = 1.5 * PATIENCE_S  # the home may itself be waiting for a silent shard
 
-_TOO_LATE = Error(
+_TOO_LATE: Final = Error(
     code=StatusCode.DEADLINE_EXCEEDED.value[0],
     message="the server was too busy to answer in time",
     transient=True,
@@ -57,30 +57,22 @@ class Asker(NamedTuple):
     tell_held: Callable[[Held], None] = lambda notice: None
 
 
-class _Kind(NamedTuple):
-    """How to read and answer one kind of query."""
-
-    read: Callable[[Any, bytes, str], Request]
-    answer: Callable[[Any, ServedPool, Request, RemoteMatch, float], Pending | None]
-
-
-@dataclass(slots=True)
 class _Call:
-    query: Query
-    kind: str  # the field that is set in the query, and will be in its answer
-    asker: Asker
-    began: float
-    span: "Span | None"
-    waited_ms: int  # before it came here
+    held_s = 0.0  # by this server, on purpose
+
+    def __init__(self, query: Query, asker: Asker, now: float) -> None:
+        self.query, self.asker, self.began = query, asker, now
+        # The field that is set in the query, and will be in its answer.
+        self.kind: str = query.WhichOneof("request") or ""
+        self.message: Any = getattr(query, self.kind) if self.kind else None
+        self.span: Span | None = None
+        if query.traceparent:
+            self.span = answering(f"kvatlas.server.{self.kind}", query)
 
     def tell_held(self, notice: Held) -> None:
         self.asker.tell_held(
             Held(id=self.query.id, expected_ms=notice.expected_ms, term=notice.term)
         )
-
-    @property
-    def message(self) -> Any:
-        return getattr(self.query, self.kind)
 
 
 class Dispatch:
@@ -96,25 +88,19 @@ class Dispatch:
         self.meter, self.names = Meter(), names
         self._pools, self._local, self._servers, self._homes = pools, local, servers, homes
         self._secret = secret
-        self._kinds = {
-            "place": _Kind(read_place, local.place),
-            "overlap": _Kind(read_overlap, local.overlap),
-        }
         self._started_at = time.monotonic()
         self._answered_by: dict[str, str] = {}
         self._matching: dict[str, Request] = {}  # by booking id, while other shards are asked
 
-    def answer(self, query: Query, asker: Asker) -> Answer | Later:
+    def answer(self, query: Query, asker: Asker, now: float) -> Answer | Later:
         """Never raises: a failure is an answer too. A lone server always answers at once."""
-        kind = query.WhichOneof("request") or ""
-        span = answering(f"kvatlas.server.{kind}", query) if query.traceparent else None
-        call = _Call(query, kind, asker, time.monotonic(), span, query.place.waited_ms)
+        call = _Call(query, asker, now)
         try:
-            answer = self._answer(call)
+            answer = self._answer(call, now)
         except KvatlasError as error:
-            answer = self._failure(query, error)
+            return self._observe(call, self._failure(query, error), failed=True)
         if isinstance(answer, Answer):
-            return self._observe(call, answer)
+            return self._observe(call, answer, failed=False)
         return self._finish_later(call, answer)
 
     def skip(self, query: Query) -> Answer:
@@ -122,19 +108,21 @@ class Dispatch:
         self.meter.skipped += 1
         return Answer(id=query.id, error=_TOO_LATE)
 
-    def report(self, report: BookingReport, asker: Asker) -> None:
-        model, finish = report.model, report.HasField("finish")
-        if model not in self._pools:
+    def report(self, report: BookingReport, asker: Asker, now: float) -> None:
+        model = report.model
+        if (pool := self._pools.get(model)) is None:
             model = report.model = self.names.pool_of(model)
-        if finish:
+            pool = self._pools.get(model)
+        if self._matching and report.HasField("finish"):
             self._matching.pop(report.booking_id, None)
-        relay = not (asker.server or self._homes.is_here(model))
+        relay = not (asker.server or self._is_home(model))
         if relay and (ahead := list(self._homes.ahead(model))):
             home = self._answered_by.get(model)
             self._servers.links[home if home in ahead else ahead[0]].report(report)
-            if not finish:  # which applies here too, in case this server made the booking
+            if not report.HasField("finish"):  # which applies here too, in case we booked it
                 return
-        self._local.report(report, asker.name, time.monotonic())
+        if pool is not None:
+            self._local.report(pool, report, asker.name, now)
 
     async def explain(self, place: PlaceRequest) -> ExplainResponse:
         request = read_place(place, self._secret, router="")
@@ -143,26 +131,32 @@ class Dispatch:
     async def rank(self, request: RankRequest) -> RankResponse:
         return await rank_pool(self._pools.require(request.model), self._servers, request.limit)
 
-    def _answer(self, call: _Call) -> Answer | Later:
+    def _is_home(self, model: str) -> bool:
+        return not self._servers.links or self._homes.is_here(model)
+
+    def _answer(self, call: _Call, now: float) -> Answer | Later:
         if call.kind == "match" and call.asker.server:
             return Answer(id=call.query.id, match={"rows": self._local.match_shards(call.message)})
-        if call.kind not in self._kinds:
+        if call.kind not in ("place", "overlap"):
             raise InvalidRequestError("a query must be a place or an overlap request")
-        model = call.message.model
+        model: str = call.message.model
         if model not in self._pools:
-            model = call.message.model = self.names.pool_of(model)
+            model = call.message.model = self.names.pool_of(checked_name(model, "model"))
         if call.asker.server:
             self._homes.require_ready(model)
-        elif not self._homes.is_here(checked_name(model, "model")):
+        elif not self._is_home(model):
             return self._relay(call, model)
-        return self._answer_here(call, model)
+        return self._answer_here(call, model, now)
 
-    def _answer_here(self, call: _Call, model: str) -> Answer | Later:
-        request = self._kinds[call.kind].read(call.message, self._secret, call.asker.name)
+    def _answer_here(self, call: _Call, model: str, now: float) -> Answer | Later:
+        if call.kind == "place":
+            request = read_place(call.message, self._secret, call.asker.name)
+        else:
+            request = read_overlap(call.message, self._secret)
         pool = self._pools.require(model)
-        if has_remote_keys(pool, self._servers):
+        if self._servers.links and has_remote_keys(pool, self._servers):
             return self._answer_with_shards(call, pool, request)
-        return self._decide(call, pool, request, RemoteMatch(pool.fleet.match(request), False, b""))
+        return self._decide(call, pool, request, pool.fleet.match(request), b"", now)
 
     async def _answer_with_shards(self, call: _Call, pool: ServedPool, request: Request) -> Answer:
         self._matching[request.booking_id] = request
@@ -173,20 +167,22 @@ class Dispatch:
                 del self._matching[request.booking_id]
         if request.booking_id and not awaited:
             raise UnavailableError("the request was finished or placed again meanwhile")
-        answer = self._decide(call, pool, request, found)
-        return answer if isinstance(answer, Answer) else await answer
+        decided = self._decide(call, pool, request, found.match, found.rows, time.monotonic())
+        answer = decided if isinstance(decided, Answer) else await decided
+        getattr(answer, call.kind).partial = found.partial
+        return answer
 
     def _decide(
-        self, call: _Call, pool: ServedPool, request: Request, found: RemoteMatch
+        self, call: _Call, pool: ServedPool, request: Request, match: Match, rows: bytes, now: float
     ) -> Answer | Later:
-        answer = Answer(id=call.query.id)
-        out = getattr(answer, call.kind)
-        pending = self._kinds[call.kind].answer(out, pool, request, found, time.monotonic())
-        out.partial = found.partial
-        if not pending:
-            return answer
-        call.tell_held(pending.notice)
-        return _once_written(answer, pending)
+        answer = Answer()
+        answer.id = call.query.id
+        if call.kind == "overlap":
+            self._local.overlap(answer.overlap, pool, request, match)
+        elif pending := self._local.place(answer.place, pool, request, match, rows, now):
+            call.tell_held(pending.notice)
+            return _once_written(answer, pending)
+        return answer
 
     async def _relay(self, call: _Call, model: str) -> Answer:
         query, hold = call.query, None
@@ -208,9 +204,9 @@ class Dispatch:
                 self._take_back(address, query.place, model)
         if (pool := await self.names.find(model)) != model:
             call.message.model = pool
-            here = self._answer(call)
+            here = self._answer(call, time.monotonic())
         else:
-            here = self._answer_here(call, model)
+            here = self._answer_here(call, model, time.monotonic())
         self._answered_by.pop(model, None)
         return here if isinstance(here, Answer) else await here
 
@@ -221,19 +217,22 @@ class Dispatch:
             link.report(BookingReport(model=model, booking_id=place.booking_id, finish=finish))
 
     async def _finish_later(self, call: _Call, later: Later) -> Answer:
+        waited_ms = call.query.place.waited_ms  # before it came here
         try:
-            return self._observe(call, await later)
+            answer = await later
         except KvatlasError as error:
-            return self._observe(call, self._failure(call.query, error))
+            answer = self._failure(call.query, error)
+        call.held_s = max(answer.place.waited_ms - waited_ms, 0) / 1000
+        return self._observe(call, answer, answer.HasField("error"))
 
-    def _observe(self, call: _Call, answer: Answer) -> Answer:
+    def _observe(self, call: _Call, answer: Answer, failed: bool) -> Answer:
         # A relayed query is counted by the server that its router asked.
         if not call.asker.server or call.kind == "match":
-            if answer.HasField("error"):
+            if failed:
                 self.meter.failures[answer.error.code] += 1
             else:
-                held_s = max(answer.place.waited_ms - call.waited_ms, 0) / 1000
-                self.meter.durations[call.kind].add(max(time.monotonic() - call.began - held_s, 0))
+                busy_s = time.monotonic() - call.began - call.held_s
+                self.meter.durations[call.kind].add(max(busy_s, 0.0))
         if span := call.span:
             _describe(span, call, answer)
             span.set_attribute("kvatlas.member", self._servers.address)

@@ -8,7 +8,7 @@ from kvatlas_core.placement.filters import NoEligibleNodeError, exclusion
 from kvatlas_proto.v1.admin_pb2 import ExplainResponse
 from kvatlas_server.cluster.remote_match import match_everywhere
 from kvatlas_server.cluster.servers import Servers
-from kvatlas_server.convert import node_overlap, write_node, write_offer
+from kvatlas_server.convert import write_node, write_offer, write_overlap
 from kvatlas_server.pools.pool import ServedPool
 
 
@@ -24,14 +24,13 @@ async def explain(pool: ServedPool, request: Request, servers: Servers) -> Expla
     except NoEligibleNodeError as error:
         response.reason = f"no node may take it: {error}"
     for node in eligible:
-        candidate = response.candidates.add(overlap=node_overlap(node, match))
+        candidate = response.candidates.add()
+        write_overlap(candidate.overlap, node, match)
         write_offer(candidate.target, arrival.offer(node))
     for node in sorted(set(pool.fleet.nodes.values()) - set(eligible), key=lambda node: node.id):
         excluded = exclusion(pool.fleet, node, request, role)
-        candidate = response.candidates.add(
-            overlap=node_overlap(node, match),
-            excluded=excluded or _last_resort(node),
-        )
+        candidate = response.candidates.add(excluded=excluded or _last_resort(node))
+        write_overlap(candidate.overlap, node, match)
         write_node(candidate.target, node)
     return response
 

@@ -10,12 +10,13 @@ from kvatlas import KvatlasError, LimitError
 from kvatlas_core.admission import queue
 from kvatlas_core.fleet.bookings import Booking
 from kvatlas_core.fleet.request import MAX_PROMPT_TOKENS, Request
+from kvatlas_core.index import Match
 from kvatlas_core.placement import filters
 from kvatlas_core.placement.offers import Placement
 from kvatlas_proto.v1 import router_pb2 as pb
-from kvatlas_server.cluster.remote_match import Rematch, RemoteMatch
+from kvatlas_server.cluster.remote_match import Rematch
 from kvatlas_server.config import Limits
-from kvatlas_server.convert import MAX_NAME, node_overlap, read_lease, refusal, write_placement
+from kvatlas_server.convert import MAX_NAME, read_lease, refusal, write_overlap, write_placement
 from kvatlas_server.pools.directory import Pools
 from kvatlas_server.pools.pool import ServedPool
 from kvatlas_server.queries.waiting import Waiting
@@ -37,10 +38,11 @@ class LocalQueries:
         out: pb.PlaceResponse,
         pool: ServedPool,
         request: Request,
-        found: RemoteMatch,
+        match: Match,
+        rows: bytes,
         now: float,
     ) -> Pending | None:
-        """Fills `out`, at once unless the request is held."""
+        """Fills `out`, at once unless the request is held. `rows` are other servers' matches."""
         if limit := self._past_limit(pool, request.router):
             pool.accounts.refuse(request.booking_id)
             raise limit
@@ -48,7 +50,10 @@ class LocalQueries:
             self._waiting.withdraw(pool, request.booking_id)
         pool.placed_at = now
         try:
-            outcome = pool.admit(request, found.match, Rematch(pool, request, found.rows), now)
+            if request.wait_s:
+                outcome = pool.admit(request, match, Rematch(pool, request, rows), now)
+            else:
+                outcome = pool.place(request, match, now)
         except (filters.NoEligibleNodeError, queue.OverloadedError) as error:
             raise refusal(pool.model, error) from None
         if isinstance(outcome, Placement):
@@ -59,16 +64,12 @@ class LocalQueries:
         return Pending(notice, self._write_later(out, pool, request, released))
 
     def overlap(
-        self,
-        out: pb.OverlapResponse,
-        pool: ServedPool,
-        request: Request,
-        found: RemoteMatch,
-        _: float,
+        self, out: pb.OverlapResponse, pool: ServedPool, request: Request, match: Match
     ) -> None:
-        fleet = pool.fleet
-        serving = (node for node in fleet.nodes.values() if fleet.serves(node, request.version))
-        out.nodes.extend(node_overlap(node, found.match) for node in serving)
+        nodes = out.nodes
+        for node in pool.fleet.nodes.values():
+            if pool.fleet.serves(node, request.version):
+                write_overlap(nodes.add(), node, match)
         out.stamp.CopyFrom(self._views.stamp)
 
     def match_shards(self, request: pb.MatchRequest) -> bytes:
@@ -82,17 +83,15 @@ class LocalQueries:
         rows = [match.export(held[shard]) for shard in held.keys() & set(request.shards)]
         return b"".join([*rows, match.export({s.tag: s.slot for s in pool.fleet.stores})])
 
-    def report(self, report: pb.BookingReport, router: str, now: float) -> None:
-        pool = self._pools.get(report.model)
-        if not pool:
-            return
+    def report(self, pool: ServedPool, report: pb.BookingReport, router: str, now: float) -> None:
         kind, booking_id = report.WhichOneof("event"), report.booking_id
         if pool.queue.held:
             self._waiting.load_fell(pool)
             self._waiting.withdraw(pool, booking_id)
         if kind == "first_token":
-            self._audit(pool, booking_id, report.first_token, now)
-            elapsed_ms = report.first_token.elapsed_ms
+            first_token = report.first_token
+            self._audit(pool, booking_id, first_token, now)
+            elapsed_ms: float = first_token.elapsed_ms
             pool.first_token(booking_id, now, elapsed_ms if 0 < elapsed_ms < math.inf else None)
         elif kind == "finish":
             end = report.finish
@@ -139,14 +138,9 @@ class LocalQueries:
         node = pool.fleet.nodes.get(rebook.node)
         if not node or len(booking_id) > MAX_NAME or self._past_limit(pool, router):
             return pool.abandon(booking_id, now)
-        request = Request(
-            keys=b"",
-            tokens=min(rebook.prompt_tokens, MAX_PROMPT_TOKENS),
-            session=rebook.session[:MAX_NAME],
-            booking_id=booking_id,
-            lease_s=read_lease(rebook.lease_ms),
-            router=router,
-        )
+        request = Request(b"", min(rebook.prompt_tokens, MAX_PROMPT_TOKENS), booking_id=booking_id)
+        request.session, request.router = rebook.session[:MAX_NAME], router
+        request.lease_s = read_lease(rebook.lease_ms)
         booking = Booking(request, node, now, min(rebook.cached_tokens, request.tokens))
         booking.decode_node = pool.fleet.nodes.get(rebook.decode_node)
         pool.rebook(booking, rebook.failed_node)

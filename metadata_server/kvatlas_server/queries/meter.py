@@ -2,8 +2,9 @@
 
 from bisect import bisect_left
 from collections import Counter
+from typing import Final
 
-BOUNDS_S = (0.000_1, 0.000_25, 0.000_5, 0.001, 0.002_5, 0.005, 0.01, 0.025, 0.1, 0.25, 1.0)
+BOUNDS_S: Final = (0.000_1, 0.000_25, 0.000_5, 0.001, 0.002_5, 0.005, 0.01, 0.025, 0.1, 0.25, 1.0)
 
 
 class Durations:

@@ -1,6 +1,5 @@
 import math
 import random
-from dataclasses import replace
 
 import pytest
 
@@ -114,7 +113,8 @@ def test_a_session_whose_cache_is_not_seen_is_not_moved_for_balance(known_tokens
     rig = busy_rig(2)
     keys, homes = rig.text(known_tokens), set()
     for _ in range(5):
-        request = replace(rig.request(keys, session="s"), tokens=4_001)
+        request = rig.request(keys, session="s")
+        request.tokens = 4_001
         placement = rig.pool.place(request, rig.pool.fleet.match(request), rig.now)
         rig.pool.finish(rig.booking_id, rig.now)
         homes.add(placement.chosen.node.id)

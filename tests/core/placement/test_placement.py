@@ -307,6 +307,9 @@ def test_a_pair_avoids_a_version_that_nothing_decodes():
 
 
 def test_explaining_agrees_with_placing_and_changes_nothing():
+    def terms(offers):
+        return [(offer.node, offer.cached_tokens, offer.cost) for offer in offers]
+
     rig, rng = Rig(6, capacity_tokens=60_000), random.Random(3)
     families = [rig.text(rng.randint(16, 4_000)) for _ in range(5)]
     for _ in range(100):
@@ -316,8 +319,11 @@ def test_explaining_agrees_with_placing_and_changes_nothing():
         arrival = rig.arrival(request)
         offers = [arrival.offer(node) for node in rig.nodes.values()]
         explained = rig.pool.placer.choose(arrival)
-        assert rig.pool.place(request, match, rig.now) == explained
-        assert {explained.chosen, *explained.fallbacks} == set(offers)
+        placed = rig.pool.place(request, match, rig.now)
+        shown = terms([explained.chosen, *explained.fallbacks])
+        assert terms([placed.chosen, *placed.fallbacks]) == shown
+        assert (placed.reason, placed.prestage) == (explained.reason, explained.prestage)
+        assert set(shown) == set(terms(offers))
         totals = [sum(offer.cost) for offer in explained.fallbacks]
         assert totals == sorted(totals)
 

@@ -210,3 +210,18 @@ def test_only_a_heartbeat_that_changes_nothing_is_skipped_and_it_still_counts_as
     replica.node.load.book(100)
     replica.node.load.release(100)
     assert [skipped(now) for now in (10, 11, 12, 13, 60)] == [False, False, False, True, False]
+
+
+def test_a_heartbeat_tells_each_change_of_health_and_ends_a_silence(uplink):
+    agent = Agent(uplink).join()
+    for fields, state in [
+        ({"incomplete_reason": "warm"}, State.INCOMPLETE),
+        ({"incomplete_reason": "warm", "down_reason": "x" * 5_000}, State.DOWN),
+        ({}, State.READY),
+    ]:
+        agent.send(heartbeat=fields)
+        assert agent.state is state
+        uplink.notice_silence(SILENT_AFTER_S)
+        assert agent.state is State.SILENT
+        agent.send(heartbeat=fields)
+        assert agent.state is state
