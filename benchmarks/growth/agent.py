@@ -4,10 +4,10 @@ import random
 import threading
 import time
 from collections import deque
-from contextlib import ExitStack
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 from benchmarks.harness.meters import cpu_s, resident_bytes
+from benchmarks.harness.processes import running
 from kvatlas import Client
 from tests.node_agent import captures
 from tests.support.processes import wait_until
@@ -19,7 +19,7 @@ NODE_BLOCKS = 30_000
 STEPS_PER_S = 50
 STEP_BLOCKS = 25  # 20,000 tokens a second
 WARM_UP_S = 5
-MEASURED_S = 12
+MEASURED_S = 20
 
 
 class _Engine(BaseHTTPRequestHandler):
@@ -64,23 +64,22 @@ def _batches(sizes):
         yield payload(*evictions, stored(hashes, rng.choices(range(128_000), k=blocks * 16)))
 
 
-def agent_use(processes, build):
-    """Its share of a core, and its peak memory in MB."""
-    with ExitStack() as stack:
-        return _measure(stack, processes, build)
-
-
-def _measure(stack, processes, build):
-    server = build.server(processes)
+def agent_use(stack, builds):
+    """Each build's share of a core, and its peak memory in MB. All follow the same engines."""
     publishers = [stack.enter_context(Publisher()) for _ in range(ENGINES)]
     https = [_start_http(stack) for _ in publishers]
-    command = ["--server", server.address, "--model", MODEL]
+    engines = []
     for publisher, http in zip(publishers, https, strict=True):
-        command += ["--engine-url", f"http://127.0.0.1:{http.server_port}", *publisher.flags]
-    agent = build.agent(processes, *command, "--data-dir", processes.folder / "agent")
-    client = stack.enter_context(Client(server.address))
-    for publisher in publishers:
-        publisher.wait_for_subscriber()
+        engines += ["--engine-url", f"http://127.0.0.1:{http.server_port}", *publisher.flags]
+    agents, clients = [], []
+    for build in builds:
+        processes = stack.enter_context(running())
+        address = build.server(processes).address
+        flags = ["--server", address, "--model", MODEL, "--data-dir", processes.folder / "agent"]
+        agents.append(build.agent(processes, *flags, *engines))
+        clients.append(stack.enter_context(Client(address)))
+        for publisher in publishers:
+            publisher.wait_for_subscriber()
 
     def play(batches):
         """The engines step out of phase."""
@@ -92,15 +91,17 @@ def _measure(stack, processes, build):
                 publisher.send_payload(batch)
 
     def caught_up():
-        held = [(node.blocks, node.engine_sequence) for node in client.nodes(MODEL)]
-        return held == [(NODE_BLOCKS, publishers[0].sequence)] * ENGINES
+        held = [(node.blocks, node.engine_sequence) for c in clients for node in c.nodes(MODEL)]
+        return held == [(NODE_BLOCKS, publishers[0].sequence)] * ENGINES * len(builds)
 
     sizes = [1000] * (NODE_BLOCKS // 1000) + [STEP_BLOCKS] * STEPS_PER_S * (WARM_UP_S + MEASURED_S)
     batches = list(_batches(sizes))
     play(batches[: -STEPS_PER_S * MEASURED_S])
-    cpu, started, scrapes = cpu_s(agent), time.monotonic(), sum(http.scrapes for http in https)
+    scrapes = sum(http.scrapes for http in https)
+    before, started = [cpu_s(agent) for agent in agents], time.monotonic()
     play(batches[-STEPS_PER_S * MEASURED_S :])
-    share = (cpu_s(agent) - cpu) / (time.monotonic() - started)
-    assert sum(http.scrapes for http in https) - scrapes >= ENGINES * (MEASURED_S - 1)
+    elapsed_s = time.monotonic() - started
+    shares = [(cpu_s(agent) - was) / elapsed_s for agent, was in zip(agents, before, strict=True)]
+    assert sum(http.scrapes for http in https) - scrapes >= ENGINES * len(builds) * (MEASURED_S - 1)
     wait_until(caught_up)
-    return share, resident_bytes(agent, peak=True) / 1e6
+    return shares, [resident_bytes(agent, peak=True) / 1e6 for agent in agents]

@@ -1,4 +1,4 @@
-"""A pool of 1,024 nodes and a busy agent, beside the last release. It takes turns between them."""
+"""A pool of 1,024 nodes and a busy agent, beside the last release."""
 
 import asyncio
 import random
@@ -38,14 +38,9 @@ def measure_release(stack, folder):
 
 
 def measure_agents(stack, folder):
-    shares = []
-    for build in (TODAY, kept_release()):
-        with running() as processes:
-            share, megabytes = agent_use(processes, build)
-        shares.append(share)
-        if build is TODAY:
-            yield "Peak memory of an agent for 8 busy engines", f"{megabytes:.0f} MB"
-    yield "Its CPU, today and released", _beside(shares, ".1%")
+    shares, megabytes = agent_use(stack, (TODAY, kept_release()))
+    yield "CPU of an agent for 8 busy engines, today and released", _beside(shares, ".1%")
+    yield "Its peak memory in MB", _beside(megabytes, ".0f")
 
 
 def _beside(figures, form):

@@ -1,7 +1,7 @@
 """One KV cache: the engine's batches go in; deltas, heartbeats and saved entries come out."""
 
 import logging
-from collections import Counter, deque
+from collections import defaultdict, deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
@@ -15,7 +15,7 @@ from kvatlas_agent.mirror.mirror import Mirror
 from kvatlas_agent.mirror.offloads import AGES
 from kvatlas_agent.mirror.versions import DEFAULT_VERSION, Versions, VersionState
 from kvatlas_agent.storage.checkpoints import Checkpoints, Header, Saved, restore
-from kvatlas_core.index.planes import Tier
+from kvatlas_core.index.planes import TIERS, Tier
 from kvatlas_core.keys import GRAIN, KEY_BYTES, root_seed, stable_hash
 from kvatlas_proto.v1.registry_pb2 import Registry
 from kvatlas_proto.v1.types_pb2 import ROLE_BOTH, Engine, Load, Role, Stamp
@@ -60,7 +60,7 @@ class Node:
         self.adoptions, self.reloads = Adoptions(self.mirror), Reloads(self.mirror)
         self.sequencer = Sequencer(self, position, has_replay=spec.has_replay)
         self.log = DeltaLog()
-        self.counts: Counter[str] = Counter()
+        self.counts: defaultdict[str, int] = defaultdict(int)
 
         # Whoever watches the engine keeps these up to date.
         self.names: tuple[str, ...] = ()
@@ -191,6 +191,7 @@ class Node:
         self._catching_up = self._catching_up and self.sequencer.repairing
         if self.versions.state.due_bans:
             self.versions.ban_adapters(caught_up=not self.sequencer.repairing)
+        self.adoptions.expects_hints = self.wants_hints
         clear, changes = self.mirror.publish()
         info_changed = self._describe()
         hidden = self.sequencer.unproven
@@ -258,7 +259,7 @@ class Node:
         return tiers.lasting or shared or (_LASTING[slowest - 1] if slowest else "")
 
     def _chunk_grains(self) -> list[int]:
-        grains = [0] * len(Tier)
+        grains = [0] * TIERS
         for group in self.mirror.state.groups:
             for tier, pieces in group.pieces.items():
                 tokens = max(pieces * group.size, self.spec.tiers.chunk(group.block_size))

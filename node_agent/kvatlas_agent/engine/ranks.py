@@ -43,7 +43,7 @@ class Ranks:
             if last and message.sequence <= last.sequence and message.batch.rank != last.batch.rank:
                 self._numbered_together = False
         if self._numbered_together and len(self.nodes) > 1:
-            message = message._replace(since=self._run_start)
+            message.since = self._run_start
         node.sequencer.live(message)
 
     def replayed(self, node: Node, frames: Sequence[bytes]) -> bool:

@@ -3,6 +3,7 @@
 import math
 import re
 from collections.abc import Iterator
+from functools import lru_cache
 
 from kvatlas_agent.engine import sglang, vllm
 from kvatlas_proto.v1.types_pb2 import Load
@@ -42,8 +43,13 @@ def _samples(text: bytes) -> Iterator[tuple[str, int, float]]:
             gauge, value = _GAUGES[name], float(number)
         except ValueError:
             continue
-        labels = {label: int(digits) for label, digits in _LABEL.findall(label_text)}
+        labels = _numeric_labels(label_text)
         if gauge == "config":
             gauge, value = "capacity", vllm.capacity_tokens(labels)
         if math.isfinite(value):
             yield gauge, labels.get(vllm.RANK_LABEL, labels.get(sglang.RANK_LABEL, 0)), value
+
+
+@lru_cache(maxsize=256)
+def _numeric_labels(text: bytes) -> dict[bytes, int]:
+    return {label: int(digits) for label, digits in _LABEL.findall(text)}

@@ -1,5 +1,6 @@
 """The bulky parts of an engine's batches, read without an object per token or per removal."""
 
+from cpython.buffer cimport PyBUF_SIMPLE, PyBuffer_Release, PyObject_GetBuffer
 from cpython.bytes cimport PyBytes_AS_STRING, PyBytes_FromStringAndSize
 from cpython.long cimport PyLong_AsUnsignedLongLongMask
 from libc.stdint cimport uint8_t, uint32_t, uint64_t
@@ -9,10 +10,14 @@ from kvatlas_core.keys.chain cimport TOKEN_BYTES
 
 cdef extern from *:
     uint32_t __builtin_bswap32(uint32_t)
+    void* memmem(const void*, size_t, const void*, size_t)
 
 cdef struct Reader:
     const uint8_t* at
     const uint8_t* end
+
+cdef enum:
+    ARRAY_HEADER = 5  # bytes, in its longest form
 
 cdef bytes MAP_START = b"\xa4type\xacBlockRemoved\xacblock_hashes\x91"
 cdef bytes ARRAY_START = b"\xacBlockRemoved\x91"
@@ -59,10 +64,18 @@ def split_hashes(bytes hashes not None, Py_ssize_t pieces):
     return packed
 
 
-def pack_token_ids(const uint8_t[::1] raw):
-    if not raw.shape[0] or raw[0] == 0xC0:
+def pack_token_ids(raw):
+    cdef Py_buffer view
+    PyObject_GetBuffer(raw, &view, PyBUF_SIMPLE)
+    try:
+        return read_tokens(Reader(<const uint8_t*>view.buf, <const uint8_t*>view.buf + view.len))
+    finally:
+        PyBuffer_Release(&view)
+
+
+cdef tuple read_tokens(Reader reader):
+    if reader.at == reader.end or reader.at[0] == 0xC0:
         return b"", False
-    cdef Reader reader = Reader(&raw[0], &raw[0] + raw.shape[0])
     cdef Py_ssize_t i, count = read_length(&reader)
     cdef bytes packed = PyBytes_FromStringAndSize(NULL, count * TOKEN_BYTES)
     cdef uint32_t* out = <uint32_t*>PyBytes_AS_STRING(packed)
@@ -122,12 +135,16 @@ cdef inline long long read_token(Reader* reader) except -1:
 
 def merge_removals(bytes payload not None):
     """vLLM removes one block an event. Decoding each would double what a full cache costs us."""
-    if MAP_START not in payload and ARRAY_START not in payload:
+    if not (contains(payload, MAP_START) or contains(payload, ARRAY_START)):
         return payload
     try:
         return rewrite(payload)
     except ValueError:
         return payload  # the decoder says what is wrong with it
+
+
+cdef bint contains(bytes payload, bytes part) noexcept:
+    return memmem(<char*>payload, len(payload), <char*>part, len(part)) != NULL
 
 
 cdef bytes rewrite(bytes payload):
@@ -136,45 +153,57 @@ cdef bytes rewrite(bytes payload):
     cdef Py_ssize_t left, events = 0
     if read_length(&reader) < 2:
         return payload
+    # Only array headers grow, each by at most 4 bytes, and a removal takes more than that.
+    cdef bytes room = PyBytes_FromStringAndSize(NULL, 2 * len(payload) + ARRAY_HEADER)
+    cdef uint8_t* first = <uint8_t*>PyBytes_AS_STRING(room)
     skip(&reader)  # the time
-    parts = [start[:reader.at - start], None]
+    cdef uint8_t* header = put(first, start, reader.at)
+    cdef uint8_t* out = header + ARRAY_HEADER
     left = read_length(&reader)
     while left:
-        left -= copy_run(&reader, left, parts)
+        left -= copy_run(&reader, left, &out)
         events += 1
-    parts[1] = array_header(events)
-    parts.append(reader.at[:reader.end - reader.at])
-    return b"".join(parts)
+    put_array_header(header, events)
+    return first[:put(out, reader.at, reader.end) - first]
 
 
-cdef Py_ssize_t copy_run(Reader* reader, Py_ssize_t most, list parts) except -1:
+cdef Py_ssize_t copy_run(Reader* reader, Py_ssize_t most, uint8_t** out) except -1:
     """Copy one event, merged with those after it that differ only in their one hash."""
     cdef const uint8_t* event = reader.at
     skip(reader)
     cdef bytes opening = MAP_START if event[0] >> 4 == 0x8 else ARRAY_START
     cdef Py_ssize_t head = 1 + len(opening), count = 1
-    if not 0x82 <= event[0] <= 0x9F or reader.at - event <= head or event[1:head] != opening:
-        parts.append(event[:reader.at - event])
+    cdef bint may_merge = 0x82 <= event[0] <= 0x9F and reader.at - event > head
+    if not may_merge or memcmp(event + 1, <char*>opening, head - 1):
+        out[0] = put(out[0], event, reader.at)
         return 1
     cdef Reader ahead = Reader(event + head, reader.end)
     skip(&ahead)
     cdef const uint8_t* rest = ahead.at
     cdef Py_ssize_t tail = reader.at - rest
-    hashes = [event[head:rest - event]]
+    cdef uint8_t* header = put(out[0], event, event + head - 1)
+    out[0] = put(header + ARRAY_HEADER, event + head, rest)
     while count < most and reader.end - reader.at > head and not memcmp(reader.at, event, head):
         ahead.at = reader.at + head
         skip(&ahead)
         if reader.end - ahead.at < tail or memcmp(ahead.at, rest, tail):
             break
-        hashes.append(reader.at[head:ahead.at - reader.at])
+        out[0] = put(out[0], reader.at + head, ahead.at)
         reader.at = ahead.at + tail
         count += 1
-    parts += event[:head - 1], array_header(count), b"".join(hashes), rest[:tail]
+    put_array_header(header, count)
+    out[0] = put(out[0], rest, rest + tail)
     return count
 
 
-cdef bytes array_header(count):
-    return b"\xdd" + count.to_bytes(4, "big")
+cdef inline uint8_t* put(uint8_t* out, const uint8_t* start, const uint8_t* end) noexcept:
+    memcpy(out, start, end - start)
+    return out + (end - start)
+
+
+cdef inline void put_array_header(uint8_t* out, uint32_t count) noexcept:
+    count, out[0] = __builtin_bswap32(count), 0xDD
+    memcpy(out + 1, &count, 4)
 
 
 cdef int skip(Reader* reader) except -1:

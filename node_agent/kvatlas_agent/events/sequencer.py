@@ -7,7 +7,7 @@ connection, what we hold is in doubt until replay returns our last batch unchang
 import zlib
 from collections import deque
 from enum import Enum, auto
-from typing import NamedTuple, Protocol
+from typing import Protocol
 
 from msgspec import Struct
 
@@ -17,7 +17,7 @@ _RECENT_BATCHES = 4096
 _MAX_HELD = 20_000
 
 
-class Message(NamedTuple):
+class Message(Struct, gc=False):
     sequence: int
     since: int  # the numbers from here up to `sequence` were not lost, but went to other ranks
     fingerprint: int

@@ -59,6 +59,8 @@ class Adoptions:
         self._mirror = mirror
         self._hints: dict[str, _Hint] = {}  # by booking
         self._recent: deque[tuple[int, Stored, Chain | None]] = deque(maxlen=_LATE_STORES)
+        self.expects_hints = True
+        self._unkept = 0  # the last delta with a store that was not kept for a late hint
         self._era = mirror.era
         mirror.disown(mirror.state.on_trial)  # their outcomes went to an earlier agent
 
@@ -67,7 +69,8 @@ class Adoptions:
         if message.booking_id in self._hints:
             self._judge(message.booking_id)
         keys, tokens = message.keys, message.tokens
-        usable = message.sequence >= self._mirror.era_began and len(self._hints) < _MAX_HINTS
+        since = max(self._mirror.era_began, self._unkept)
+        usable = message.sequence >= since and len(self._hints) < _MAX_HINTS
         if usable and len(keys) == tokens // GRAIN * KEY_BYTES:
             hint = _Hint(keys, tokens, message.lora, message.sequence, now + _LONGEST_WAIT_S)
             self._hints[message.booking_id] = hint
@@ -93,7 +96,11 @@ class Adoptions:
     def stored(self, event: Stored, chain: Chain | None, delta: int) -> None:
         """Hear of a GPU store that the mirror has taken, with its keys if it found any."""
         self._follow_era()
-        self._recent.append((delta, event, chain))
+        if self.expects_hints or self._hints or chain is None:
+            self._recent.append((delta, event, chain))
+        else:
+            self._unkept = delta
+            self._recent.clear()
         if self._hints:
             self._examine(event, chain, list(self._hints.values()))
 

@@ -76,10 +76,12 @@ cdef class Blocks(Tree):
         checked(tier)
         memset(&new, 0, sizeof(Block))
         new.hash, new.adapter = chain.parent, chain.adapter
-        for i in range(count):
+        for i in range(-AHEAD, count):
             if i + AHEAD < count and not self.paged:
                 self.table.prefetch(key_at(hashes, i + AHEAD))
                 self.claims.table.prefetch(key_at(keys, (i + AHEAD + 1) * self.size // GRAIN - 1))
+            if i < 0:
+                continue
             if self.paged:
                 memcpy(new.tokens, <char*>tokens + TOKEN_BYTES * end, self.token_bytes)
             end += self.size
@@ -108,15 +110,18 @@ cdef class Blocks(Tree):
         return unknown
 
     def remove(self, int tier, bytes hashes not None):
-        cdef Py_ssize_t i, count = len(hashes) // 8
+        cdef Py_ssize_t i, due, count = len(hashes) // 8
         cdef Block* block
         checked(tier)
-        for i in range(count):
+        for i in range(-2 * AHEAD, count):
             if i + 2 * AHEAD < count:
                 self.table.prefetch(key_at(hashes, i + 2 * AHEAD))
+            if 0 <= i + AHEAD < count:
+                due = (self.removals + 1 + min(i + AHEAD, AHEAD)) % REMEMBERED  # to be forgotten
+                self.table.prefetch(self.removed[due])
                 if block := self.find(key_at(hashes, i + AHEAD)):
                     self.claims.table.prefetch(block.key)
-            block = self.find(key_at(hashes, i))
+            block = self.find(key_at(hashes, i)) if i >= 0 else NULL
             if not block or not (block.copies[tier] or (tier == GPU and block.doubted)):
                 continue
             if block.copies[tier]:

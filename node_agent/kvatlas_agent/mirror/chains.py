@@ -1,14 +1,15 @@
 """The keys of a store event's blocks, from its tokens, its namespace and where its parent ended."""
 
 from functools import lru_cache
-from typing import NamedTuple
+
+from msgspec import Struct
 
 from kvatlas_agent.events.decode import Stored
 from kvatlas_agent.mirror.blocks import Blocks
 from kvatlas_core.keys import GRAIN, TOKEN_BYTES, chain_keys, root_seed, stable_hash
 
 
-class Chain(NamedTuple):
+class Chain(Struct, frozen=True, gc=False):
     parent: int
     seed: int
     tokens: bytes  # from the start of the grain in which the first block begins
@@ -48,7 +49,9 @@ def _extras(event: Stored) -> tuple[str | None, list[tuple[int, str]], int]:
     salt, size = event.salt, event.block_size
     media: list[tuple[int, str]] = []
     tokens = len(event.tokens) // TOKEN_BYTES
-    for start, entry in zip(range(0, tokens, size), event.extra_keys or (), strict=False):
+    if not event.extra_keys:
+        return salt, media, tokens
+    for start, entry in zip(range(0, tokens, size), event.extra_keys, strict=False):
         items = entry if isinstance(entry, list) else [entry] if entry else []
         for item in items[1:] if event.lora and items[:1] == [event.lora] else items:
             match item:

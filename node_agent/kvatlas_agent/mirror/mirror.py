@@ -64,17 +64,16 @@ class Mirror:
         return None
 
     def remove(self, event: Removed) -> None:
-        for group, blocks, anchors in zip(
-            self.state.groups, self.tables, self.anchors, strict=True
-        ):
+        for position, group in enumerate(self.state.groups):
+            blocks = self.tables[position]
             for tier, pieces in group.pieces.items():
                 if event.tier is not None and (event.tier != tier or event.group != group.index):
                     continue
-                if tier == Tier.GPU:
-                    blocks.remove(tier, split_hashes(event.hashes, pieces))
-                    anchors.release(event.hashes)
-                else:
+                if tier:
                     self.offloads.remove(tier, event.hashes, pieces, blocks)
+                else:
+                    blocks.remove(tier, split_hashes(event.hashes, pieces))
+                    self.anchors[position].release(event.hashes)
         if not event.tier:
             self.orphans.note(event)
 

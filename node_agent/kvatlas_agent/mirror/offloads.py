@@ -23,6 +23,8 @@ AGES = 8  # calls of `age` that a claim outlasts
 
 _RECENT_BYTES = 4 << 20  # of the tokens of GPU stores
 _RECENT_STORES = 256
+_FEW_BYTES = 128 << 10  # the same two, until a slower tier has stored anything
+_FEW_STORES = 16
 _MAX_ROOTS = 256
 _MAX_ALIASES = 16
 _UNSEEN = "the agent never saw them on the GPU"
@@ -39,9 +41,9 @@ class Offloads:
     def note_gpu_store(self, event: Stored, chain: Chain) -> None:
         self._recent.append((event, chain))
         self._recent_bytes += len(event.tokens)
-        while len(self._recent) > _RECENT_STORES or (
-            self._recent_bytes > _RECENT_BYTES and len(self._recent) > 1
-        ):
+        offloading = self._stored or self._state.lasting_tiers
+        stores, size = (_RECENT_STORES, _RECENT_BYTES) if offloading else (_FEW_STORES, _FEW_BYTES)
+        while len(self._recent) > stores or (self._recent_bytes > size and len(self._recent) > 1):
             self._recent_bytes -= len(self._recent.popleft()[0].tokens)
         if not event.parent:
             self._roots[chain.seed] = self._roots.pop(chain.seed, chain.adapter)

@@ -3,7 +3,11 @@ from libc.stdint cimport uint64_t
 from libc.string cimport memcpy
 
 cdef extern from *:
-    void __builtin_prefetch(const void*)
+    """
+    /* The empty statement keeps GCC from dropping calls to a function that only prefetches. */
+    #define fetch_line(address) do { __builtin_prefetch(address); __asm__ volatile(""); } while (0)
+    """
+    void fetch_line(const void*)
 
 cdef enum:
     AHEAD = 8  # how many records ahead to prefetch
@@ -26,8 +30,8 @@ cdef class Table:
         return (id ^ self.bits * 0xD6E8FEB86659FD93ULL) * 0x9E3779B97F4A7C15ULL >> (64 - self.bits)
 
     cdef inline void prefetch(self, uint64_t id) noexcept:
-        __builtin_prefetch(self.at(self.home(id)))
-        __builtin_prefetch(<char*>self.at(self.home(id)) + 64)  # probes run on
+        fetch_line(self.at(self.home(id)))
+        fetch_line(<char*>self.at(self.home(id)) + 64)  # probes run on
 
     cdef inline uint64_t* probe(self, uint64_t id) noexcept:
         cdef size_t slot = self.home(id)

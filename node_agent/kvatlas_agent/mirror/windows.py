@@ -6,6 +6,8 @@ the window before such an end, so the hashes just before a shared one are the bl
 
 from collections.abc import Callable, Iterator
 
+from msgspec.structs import replace
+
 from kvatlas_agent.mirror.chains import Chain
 from kvatlas_core.keys import GRAIN, KEY_BYTES, TOKEN_BYTES, key_at
 
@@ -28,7 +30,8 @@ def kept_runs(
         start = end - length
         yield (
             hashes[(count - length) * KEY_BYTES : count * KEY_BYTES],
-            chain._replace(
+            replace(
+                chain,
                 parent=0,
                 tokens=chain.tokens[start * size * TOKEN_BYTES : end * size * TOKEN_BYTES],
                 keys=chain.keys[start * stride * KEY_BYTES : end * stride * KEY_BYTES],

@@ -207,3 +207,17 @@ def test_only_a_node_with_something_to_learn_asks_for_hints(rig):
     for now in 1000, 2000:
         rig.node.tick(now)
     assert not (rig.node.incomplete_reason or rig.node.wants_hints)
+
+
+@pytest.mark.parametrize("overtaken", [False, True])
+def test_a_late_hint_is_void_if_a_store_since_its_placement_was_not_kept(overtaken):
+    """That store, from while the node wanted no hints, may have been the request's own."""
+    rig = Rig().send(store(text("known", 32), 0) | {"parent_block_hash": None})
+    assert not rig.node.wants_hints
+    placed_at = rig.node.log.sequence
+    if overtaken:
+        rig.send(store(text("other", 32), 0) | {"parent_block_hash": None})
+    rig.send(store(CHAT, len(SYSTEM)))
+    hint = Hint(booking_id="r", keys=keys_of(CHAT), tokens=len(CHAT), sequence=placed_at)
+    rig.node.hint(hint, now=0)
+    assert rig.cached(CHAT) == (0 if overtaken else 160)

@@ -135,3 +135,13 @@ def test_saved_claims_go_when_their_medium_becomes_a_shared_store(rig):
     rig = rig.send(*chunks()).restarted(tiers=shared)
     rig.replay()
     assert (rig.cached(TOKENS, Tier.DISK), rig.cached(TOKENS, Tier.EXTERNAL)) == (0, 1024)
+
+
+@pytest.mark.parametrize("offloading", [False, True])
+def test_old_gpu_stores_are_kept_for_chunks_only_once_a_slower_tier_is_in_use(rig, offloading):
+    if offloading:
+        rig.send(stored([7000], range(7000, 7256), block_size=256, medium="cpu"))
+    rig.send(chain(1, 64), *(chain(1, 1, 10_000 * n) for n in range(1, 100)))
+    assert rig.send(*chunks(2, 4), *chunks(0, 2), off_gpu(0)).cached(TOKENS, Tier.CPU) == (
+        1024 if offloading else 512
+    )
