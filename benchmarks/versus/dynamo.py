@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 import selectors
+import socket
 import time
 from typing import NamedTuple
 
@@ -148,6 +149,8 @@ def _converse(scripts):
         while selector.get_map():
             for key, _ in selector.select():
                 owed[key.data] -= len(key.data.receive())
+                # Dynamo holds a pipelined response until the one before it is acknowledged.
+                key.data.socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_QUICKACK, 1)
                 if not owed[key.data]:
                     advance(key.data)
 
