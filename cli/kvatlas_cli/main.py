@@ -56,7 +56,7 @@ def main() -> None:
     if garbled := next((word for word in arguments if not _is_text(word)), None):
         sys.exit(f"Error: the argument {os.fsencode(garbled)!r} is not valid UTF-8")
     if name in ("--help", "-h"):
-        print(usage())
+        typer.echo(usage())
     elif name == "--version":
         from importlib.metadata import version
 

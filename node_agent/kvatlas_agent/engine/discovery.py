@@ -1,6 +1,7 @@
 """Finds an engine's model, ranks and event sockets. Explicit flags come first."""
 
-import contextlib
+import asyncio
+import logging
 from dataclasses import replace
 from enum import Enum, auto
 from typing import NamedTuple
@@ -14,6 +15,9 @@ from kvatlas_agent.events.tiers import USUALLY_SHARED, Tiers
 from kvatlas_proto.v1.types_pb2 import Engine
 
 _WILDCARDS = ("*", "0.0.0.0", "::", "[::]")
+_SLOW_S = 3.0
+
+_log = logging.getLogger(__name__)
 
 
 class Side(Enum):
@@ -113,10 +117,17 @@ async def discover(http: EngineHttp, config: AgentConfig, engine: EngineConfig) 
 
 
 async def _vllm_tiers(http: EngineHttp, host: str) -> Tiers:
-    with contextlib.suppress(EngineRefusalError):
-        if info := await http.read(connectors.INFO_ROUTE, connectors.ServerInfo):
-            return connectors.tiers(info, host)
-    return Tiers()
+    notice = "waiting for the engine at %s to answer %s, which may take a minute the first time"
+    telling = asyncio.get_running_loop().call_later(
+        _SLOW_S, _log.info, notice, http.url, connectors.INFO_ROUTE
+    )
+    try:
+        info = await http.read(connectors.INFO_ROUTE, connectors.ServerInfo)
+    except EngineRefusalError:
+        info = None
+    finally:
+        telling.cancel()
+    return connectors.tiers(info, host) if info else Tiers()
 
 
 def _with_flags(tiers: Tiers, config: AgentConfig) -> Tiers:

@@ -1,4 +1,6 @@
+import asyncio
 import json
+import logging
 
 import aiohttp
 import pytest
@@ -7,6 +9,7 @@ from aiohttp.test_utils import TestServer
 
 from kvatlas import SetupError
 from kvatlas_agent.config import AgentConfig, EngineConfig
+from kvatlas_agent.engine import discovery
 from kvatlas_agent.engine.discovery import Side, Source, discover
 from kvatlas_agent.engine.http import EngineError, EngineHttp
 from kvatlas_agent.engine.scrape import read_metrics
@@ -45,6 +48,8 @@ class FakeEngine:
         if self.api_key and request.headers.get("Authorization") != f"Bearer {self.api_key}":
             return web.Response(status=401)
         answer = self.routes.get(request.path, 404)
+        if callable(answer):
+            answer = await answer()
         return web.Response(status=answer) if isinstance(answer, int) else web.json_response(answer)
 
     async def discover(self, given=None, **settings):
@@ -72,6 +77,21 @@ async def test_a_recorded_vllm_connects_so_the_agent_binds(engine):
     assert layout.sources == (
         Source("tcp://127.0.0.1:18001", Side.BIND_IF_FREE, "tcp://127.0.0.1:18002", 0),
     )
+
+
+async def test_the_agent_says_what_it_waits_for_while_vllm_surveys_its_system(
+    engine, caplog, monkeypatch
+):
+    async def survey():
+        while "to answer /server_info" not in caplog.text:
+            await asyncio.sleep(0.01)
+        return 404
+
+    monkeypatch.setattr(discovery, "_SLOW_S", 0)
+    caplog.set_level(logging.INFO, discovery.__name__)
+    engine.routes |= {"/kv_event_sources": recorded("kv_event_sources"), "/server_info": survey}
+    async with asyncio.timeout(30):
+        assert (await engine.discover()).sources
 
 
 async def test_each_rank_of_a_vllm_that_binds_is_reached_at_its_host(engine):
