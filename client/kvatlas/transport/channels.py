@@ -2,6 +2,7 @@
 
 import ipaddress
 import random
+import re
 from collections.abc import Iterable
 
 import grpc
@@ -11,6 +12,8 @@ from kvatlas.transport.errors import KvatlasError, SetupError, UnavailableError,
 
 MAX_MESSAGE_BYTES = 64 << 20
 
+# All that a caller sees of a server that wants TLS, or a certificate, and gets none.
+_HUNG_UP = re.compile("failed to connect.*(Socket closed|reset by peer|Broken pipe)")
 _CHANNEL_OPTIONS = (
     ("grpc.max_send_message_length", MAX_MESSAGE_BYTES),
     ("grpc.max_receive_message_length", MAX_MESSAGE_BYTES),
@@ -72,7 +75,9 @@ def call_error(address: str, failure: grpc.RpcError) -> KvatlasError:
     """The typed error for a failed call."""
     error = error_for(failure.code(), failure.details() or failure.code().name)
     if isinstance(error, UnavailableError):
-        return UnavailableError(f"{address} is unavailable: {error}")
+        hint = "; if it uses TLS, check the authority and the client certificate given here"
+        hung_up = _HUNG_UP.search(str(error))
+        return UnavailableError(f"{address} is unavailable: {error}{hint if hung_up else ''}")
     return error
 
 
