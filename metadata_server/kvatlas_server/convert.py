@@ -195,7 +195,7 @@ def write_node(out: router_pb2.Target, node: Node, retention: int | None = None)
         out.retention = retention
 
 
-@lru_cache(maxsize=_MAX_LISTED)
+@lru_cache(maxsize=4_096)
 def _target(node: str, endpoint: str, version: str, dp_rank: int | None, engine: Engine) -> bytes:
     """Copying a message in takes a fraction of the time of setting each field."""
     return router_pb2.Target(

@@ -301,7 +301,7 @@ cdef class Costs:
             if expected[slot] <= too_short or not mask[slot]:
                 continue
             if self.least_ms(slot) > self.totals[best]:
-                too_short = expected[slot]
+                too_short = expected[slot]  # and so is any shorter, whose least cost is higher
                 continue
             self.total_of(slot)
             if self.before(slot, best):

@@ -24,10 +24,9 @@ class Offer:
         self.cost = cost  # if the request asks for costs
 
 
-class Choice:
-    def __init__(self, node: Node, reason: str = "the policy chose it") -> None:
-        self.node = node
-        self.reason = reason  # for `kvatlas explain`
+class Choice(NamedTuple):
+    node: Node
+    reason: str = "the policy chose it"  # for `kvatlas explain`
 
 
 class Prestage(NamedTuple):

@@ -132,6 +132,7 @@ class Dispatch:
         return await rank_pool(self._pools.require(request.model), self._servers, request.limit)
 
     def _is_home(self, model: str) -> bool:
+        """Spares a lone server the call into code that is not compiled."""
         return not self._servers.links or self._homes.is_here(model)
 
     def _answer(self, call: _Call, now: float) -> Answer | Later:

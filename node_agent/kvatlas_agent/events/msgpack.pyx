@@ -202,8 +202,9 @@ cdef inline uint8_t* put(uint8_t* out, const uint8_t* start, const uint8_t* end)
 
 
 cdef inline void put_array_header(uint8_t* out, uint32_t count) noexcept:
-    count, out[0] = __builtin_bswap32(count), 0xDD
-    memcpy(out + 1, &count, 4)
+    cdef uint32_t big_endian = __builtin_bswap32(count)
+    out[0] = 0xDD
+    memcpy(out + 1, &big_endian, 4)
 
 
 cdef int skip(Reader* reader) except -1:

@@ -76,7 +76,7 @@ cdef class Blocks(Tree):
         checked(tier)
         memset(&new, 0, sizeof(Block))
         new.hash, new.adapter = chain.parent, chain.adapter
-        for i in range(-AHEAD, count):
+        for i in range(-AHEAD, count):  # the rounds below 0 only prefetch
             if i + AHEAD < count and not self.paged:
                 self.table.prefetch(key_at(hashes, i + AHEAD))
                 self.claims.table.prefetch(key_at(keys, (i + AHEAD + 1) * self.size // GRAIN - 1))
@@ -113,6 +113,7 @@ cdef class Blocks(Tree):
         cdef Py_ssize_t i, due, count = len(hashes) // 8
         cdef Block* block
         checked(tier)
+        # A block is fetched, then its claim, and then it is removed. The rounds below 0 only fetch.
         for i in range(-2 * AHEAD, count):
             if i + 2 * AHEAD < count:
                 self.table.prefetch(key_at(hashes, i + 2 * AHEAD))

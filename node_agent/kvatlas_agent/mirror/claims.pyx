@@ -17,7 +17,7 @@ cdef class Claims:
         cdef Py_ssize_t i, count = len(touched) // KEY_BYTES
         cdef Claim* claim
         cdef int tier, held
-        for i in range(-AHEAD, count):
+        for i in range(-AHEAD, count):  # the rounds below 0 only prefetch
             if i + AHEAD < count:
                 self.table.prefetch(key_at(touched, i + AHEAD))
             claim = <Claim*>self.table.find(key_at(touched, i)) if i >= 0 else NULL

@@ -69,11 +69,11 @@ class Mirror:
             for tier, pieces in group.pieces.items():
                 if event.tier is not None and (event.tier != tier or event.group != group.index):
                     continue
-                if tier:
-                    self.offloads.remove(tier, event.hashes, pieces, blocks)
-                else:
+                if tier == Tier.GPU:
                     blocks.remove(tier, split_hashes(event.hashes, pieces))
                     self.anchors[position].release(event.hashes)
+                else:
+                    self.offloads.remove(tier, event.hashes, pieces, blocks)
         if not event.tier:
             self.orphans.note(event)
 

@@ -23,8 +23,9 @@ AGES = 8  # calls of `age` that a claim outlasts
 
 _RECENT_BYTES = 4 << 20  # of the tokens of GPU stores
 _RECENT_STORES = 256
-_FEW_BYTES = 128 << 10  # the same two, until a slower tier has stored anything
-_FEW_STORES = 16
+# An engine that has stored this much and offloaded nothing most likely never will. A few of its
+# steps are still kept, in case its prompts have only been too short for a chunk.
+_PROOF_BYTES, _FEW_BYTES = 1 << 20, 128 << 10
 _MAX_ROOTS = 256
 _MAX_ALIASES = 16
 _UNSEEN = "the agent never saw them on the GPU"
@@ -34,16 +35,19 @@ class Offloads:
     def __init__(self, state: MirrorState, tables: list[Blocks], secret: bytes) -> None:
         self._state, self._tables, self._secret = state, tables, secret
         self._recent: deque[tuple[Stored, Chain]] = deque()  # GPU stores
-        self._recent_bytes = 0
+        self._recent_bytes = self._all_bytes = 0
         self._roots: dict[int, int] = {}  # the seeds that prompts began with, and their adapters
         self._stored: deque[tuple[int, bytes]] = deque(maxlen=4096)  # with the clock of each
 
     def note_gpu_store(self, event: Stored, chain: Chain) -> None:
         self._recent.append((event, chain))
         self._recent_bytes += len(event.tokens)
-        offloading = self._stored or self._state.lasting_tiers
-        stores, size = (_RECENT_STORES, _RECENT_BYTES) if offloading else (_FEW_STORES, _FEW_BYTES)
-        while len(self._recent) > stores or (self._recent_bytes > size and len(self._recent) > 1):
+        self._all_bytes += len(event.tokens)
+        may_offload = self._all_bytes < _PROOF_BYTES or self._stored or self._state.lasting_tiers
+        room = _RECENT_BYTES if may_offload else _FEW_BYTES
+        while len(self._recent) > _RECENT_STORES or (
+            self._recent_bytes > room and len(self._recent) > 1
+        ):
             self._recent_bytes -= len(self._recent.popleft()[0].tokens)
         if not event.parent:
             self._roots[chain.seed] = self._roots.pop(chain.seed, chain.adapter)

@@ -137,11 +137,24 @@ def test_saved_claims_go_when_their_medium_becomes_a_shared_store(rig):
     assert (rig.cached(TOKENS, Tier.DISK), rig.cached(TOKENS, Tier.EXTERNAL)) == (0, 1024)
 
 
-@pytest.mark.parametrize("offloading", [False, True])
-def test_old_gpu_stores_are_kept_for_chunks_only_once_a_slower_tier_is_in_use(rig, offloading):
-    if offloading:
-        rig.send(stored([7000], range(7000, 7256), block_size=256, medium="cpu"))
-    rig.send(chain(1, 64), *(chain(1, 1, 10_000 * n) for n in range(1, 100)))
-    assert rig.send(*chunks(2, 4), *chunks(0, 2), off_gpu(0)).cached(TOKENS, Tier.CPU) == (
-        1024 if offloading else 512
-    )
+def other_prompts(count, blocks, start):
+    return [chain(1, blocks, start + 100_000 * n) for n in range(count)]
+
+
+@pytest.mark.parametrize(
+    ("earlier", "between"),
+    [((0, 0), (12, 1_000)), ((20, 1_000), (200, 5))],
+    ids=["in a burst at the start", "after a long time without any"],
+)
+def test_the_first_chunks_find_their_blocks_behind_other_stores(rig, earlier, between):
+    rig.send(*other_prompts(*earlier, start=10**7))
+    rig.send(chain(1, 64), *other_prompts(*between, start=10**8))
+    assert rig.send(*chunks(2, 4), *chunks(0, 2), off_gpu(0)).cached(TOKENS, Tier.CPU) == 1024
+    assert not rig.node.incomplete_reason
+
+
+@pytest.mark.parametrize("offloads", [False, True])
+def test_tokens_are_kept_at_length_only_for_an_engine_that_offloads(rig, offloads):
+    rig.send(*chunks() if offloads else ())
+    rig.send(*other_prompts(40, 1_000, start=10**7))
+    assert (rig.node.mirror.offloads._recent_bytes > 1 << 20) == offloads
