@@ -4,7 +4,6 @@ import asyncio
 import gc
 import random
 import statistics
-import sys
 import time
 from pathlib import Path
 
@@ -42,11 +41,9 @@ def large_pool():
     for keys in cold + hot * 20:
         prompt = {"keys": keys, "length": 2 * len(keys) + 1}
         place = {"model": MODEL, "prompt": prompt, "booking_id": "b"}
-        assert app.dispatch.answer(Query(place=place), Asker(""), time.monotonic()).HasField(
-            "place"
-        )
-        finish = BookingReport(model=MODEL, booking_id="b", finish={})
-        app.dispatch.report(finish, Asker(""), time.monotonic())
+        now = time.monotonic()
+        assert app.dispatch.answer(Query(place=place), Asker(""), now).HasField("place")
+        app.dispatch.report(BookingReport(model=MODEL, booking_id="b", finish={}), Asker(""), now)
     return app
 
 
@@ -81,5 +78,4 @@ async def measure_stalls():
 
 
 if __name__ == "__main__":
-    if "stalls" not in sys.argv:
-        asyncio.run(measure_stalls())
+    asyncio.run(measure_stalls())
