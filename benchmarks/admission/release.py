@@ -37,8 +37,11 @@ def releases_us(mode, held, tenants):
         pool.first_token(running, now)
         pool.finish(running, now)
         began = time.thread_time()
-        (outcome,) = pool.queue.release(now)
+        outcomes = pool.queue.release(now)
+        while pool.queue.cut_short:
+            outcomes += pool.queue.release(now)
         yield (time.thread_time() - began) * 1e6
+        (outcome,) = outcomes
         running = outcome.held.request.booking_id
         ask(held + 1 + number, now)
 

@@ -54,6 +54,7 @@ class Queue:
         self.forecast = Forecast(placer.fleet, placer.estimates.averages)
         self.held: dict[str, Held] = {}  # by booking id, oldest first
         self.work = 0.0
+        self.cut_short = False  # the last release used all its steps, and may have left work
         self._placer, self._book = placer, book
         self._mode = placer.settings.admission
         self._open, self._gated = Backlog(self._new_order), Backlog(ByArrival)
@@ -98,12 +99,12 @@ class Queue:
         return held
 
     def release(self, now: float, most: int = 64) -> list[Outcome]:
-        """The requests that are now placed or refused. If there are `most`, call it again."""
+        """The requests that are now placed or refused. While `cut_short`, call it again."""
         self._follow_settings(now)
         outcomes: list[Outcome] = []
-        for _ in range(most):
-            if not (self.held and (step := self._next(now))):
-                break
+        steps = 0  # moving a request behind the gate is one too
+        while steps < most and self.held and (step := self._next(now)):
+            steps += 1
             if isinstance(step, Outcome):
                 outcomes.append(step)
         while self.held and len(outcomes) < most and self._deadlines[0][0] <= now:
@@ -114,6 +115,7 @@ class Queue:
         if self.held and now - self._reviewed_at >= _REVIEW_S:
             self._reviewed_at = now
             outcomes.extend(self._review(now))
+        self.cut_short = max(steps, len(outcomes)) >= most
         return outcomes
 
     def cancel(self, booking_id: str, now: float) -> Held | None:

@@ -71,7 +71,7 @@ class Waiting:
                 for outcome in outcomes:
                     _deliver(pool, room.callers[outcome.held], outcome)
                 with contextlib.suppress(TimeoutError):
-                    async with asyncio.timeout(0 if outcomes else _TICK_S):
+                    async with asyncio.timeout(0 if outcomes or pool.queue.cut_short else _TICK_S):
                         await room.load_fell.wait()
         finally:
             del self._rooms[pool]

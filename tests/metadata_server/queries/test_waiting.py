@@ -4,6 +4,8 @@ import asyncio
 import json
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
+from unittest.mock import Mock
 
 import grpc
 import pytest
@@ -13,6 +15,8 @@ from kvatlas_proto.v1 import admin_pb2, router_pb2, status_pb2
 from kvatlas_proto.v1.admin_pb2_grpc import AdminStub
 from kvatlas_proto.v1.router_pb2_grpc import RouterStub
 from kvatlas_proto.v1.status_pb2_grpc import StatusStub
+from kvatlas_server.queries import waiting
+from tests.core.admission.rig import backlog_that_the_gate_now_stops
 from tests.support.cluster import NAMES, ShardedPool, call, own_prompt
 from tests.support.engines import fetch
 from tests.support.nodes import MODEL, Nodes, prompt
@@ -178,3 +182,17 @@ def test_a_sharded_pool_holds_through_any_server_and_keeps_the_order_when_its_ho
         assert not any(future.result().degraded for future in futures)
         assert order == list("abcd")
         assert relayed.result().target.cached_tokens == 1_024
+
+
+@pytest.mark.parametrize("sharded", [False, True])
+async def test_a_backlog_moves_behind_the_gate_without_waiting_for_ticks(monkeypatch, sharded):
+    rig = backlog_that_the_gate_now_stops(200)
+    monkeypatch.setattr(waiting, "_TICK_S", 3_600)
+    monkeypatch.setattr(waiting, "time", SimpleNamespace(monotonic=lambda: rig.now))
+    monkeypatch.setattr(waiting, "has_remote_keys", lambda pool, servers: sharded)
+    rooms, pool = waiting.Waiting(servers=Mock(), homes=Mock()), Mock(queue=rig.queue)
+    callers = [rooms.enter(pool, held) for held in rig.queue.held.values()]
+    await asyncio.to_thread(wait_until, lambda: all(h.gated for h in [*rig.queue.held.values()]))
+    assert len(rig.queue.held) == 200
+    for caller in callers:
+        caller.cancel()
