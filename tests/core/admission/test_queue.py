@@ -309,8 +309,10 @@ def test_a_long_backlog_that_the_gate_now_stops_moves_behind_it_a_part_at_a_time
     rig = backlog_that_the_gate_now_stops(1_200)
     assert rig.release() == {}
     assert 0 < sum(held.gated for held in rig.queue.held.values()) < 1_200
-    while rig.queue.cut_short:
+    assert rig.queue.cut_short
+    for _ in range(20):
         assert rig.release() == {}
+    assert not rig.queue.cut_short
     assert sum(held.gated for held in rig.queue.held.values()) == 1_200
 
 
