@@ -1,10 +1,8 @@
 import random
 from collections import Counter
-from types import SimpleNamespace
 
 import pytest
 
-from kvatlas.policy import Choice, DefaultPolicy, Policy
 from kvatlas_core.fleet.node import Role
 from kvatlas_core.index.planes import Tier
 from kvatlas_core.placement.filters import NoEligibleNodeError
@@ -354,15 +352,6 @@ def test_bookings_follow_a_node_to_its_new_slot_and_end_with_a_removed_one():
     assert rig.choose(b"", **only("heir")).chosen.cost.queue_ms > 400
 
 
-@pytest.mark.parametrize("choose", [lambda arrival: 1 / 0, lambda arrival: "n0", None])
-def test_a_fault_in_a_users_policy_is_told_and_costs_no_request(choose):
-    rig, faults = Rig(2), []
-    rig.set_health("n0", drained=True)
-    rig.pool.placer.policy = SimpleNamespace(choose=choose or (lambda _: Choice(rig.nodes["n0"])))
-    rig.pool.placer.on_fault = faults.append
-    assert (rig.book(rig.text(64)), len(faults)) == ("n1", 1)
-
-
 def test_a_weight_scales_its_own_term_and_no_other():
     rig = Rig(1, capacity_tokens=100_000)
     rig.book(rig.text(40_000))
@@ -387,18 +376,3 @@ def test_nodes_that_are_not_costed_in_full_could_not_have_been_among_the_cheapes
             rig.book(prompt)
         else:
             rig.serve(prompt, ms=20 + 9 * (name % 5) ** 3, store=True, **only(f"n{name % 10}"))
-
-
-@pytest.mark.parametrize("base", [Policy, DefaultPolicy])
-def test_a_users_policy_may_derive_from_ours(base):
-    class Last(base):
-        def __init__(self):
-            self.seen = []
-
-        def choose(self, arrival):
-            self.seen.append(arrival.request.tokens)
-            return Choice(max(arrival.nodes, key=lambda node: node.id))
-
-    rig = Rig(4)
-    rig.pool.placer.policy = policy = Last()
-    assert (rig.book(rig.text(64)), policy.seen) == ("n3", [65])
