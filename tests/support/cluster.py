@@ -7,7 +7,7 @@ import grpc
 import pytest
 
 from kvatlas import Client
-from kvatlas_core.shards import HOME_SHARD, Server, owners, preference, shard_of
+from kvatlas_core.shards import COPIES, HOME_SHARD, Server, owners, preference, shard_of
 from kvatlas_proto.v1 import admin_pb2, peer_pb2
 from kvatlas_proto.v1.admin_pb2_grpc import AdminStub
 from kvatlas_proto.v1.peer_pb2_grpc import PeerStub
@@ -60,10 +60,27 @@ class Cluster:
     def server_at(self, address):
         return self.servers[self.addresses.index(address)]
 
+    @property
+    def members(self):
+        return [Server(s.address) for s in self.servers if s.popen.poll() is None]
+
+    def order_for(self, model):
+        """The pool's primary, its standby, and then the others."""
+        return [self.server_at(a) for a in preference(self.members, model, HOME_SHARD)]
+
+    def wait_for_homes(self, model):
+        """Until its primary is ready, a new pool's bookings may be made by another server."""
+        for server in self.order_for(model)[:COPIES]:
+            wait_until(lambda server=server: model in holdings(server).ready_models)
+
 
 def call(server, stub, method, request):
     with grpc.insecure_channel(server.address) as channel:
         return getattr(stub(channel), method)(request, timeout=60)
+
+
+def holdings(server):
+    return call(server, PeerStub, "Holdings", peer_pb2.HoldingsRequest())
 
 
 def own_prompt(name):
@@ -83,12 +100,8 @@ class ShardedPool(Cluster):
         self.wait_until_held()
 
     @property
-    def members(self):
-        return [Server(s.address) for s in self.servers if s.popen.poll() is None]
-
-    @property
     def by_preference(self):
-        return [self.server_at(a) for a in preference(self.members, MODEL, HOME_SHARD)]
+        return self.order_for(MODEL)
 
     @property
     def home(self):
@@ -103,7 +116,7 @@ class ShardedPool(Cluster):
         """Until both owners of every shard have all of it, and answers are whole."""
 
         def holds(server):
-            held = call(server, PeerStub, "Holdings", peer_pb2.HoldingsRequest())
+            held = holdings(server)
             current = {
                 holding.status.node
                 for holding in held.nodes

@@ -43,6 +43,13 @@ class Names:
             await asyncio.shield(self._ask_after(_LEAST_GAP_S))
         return self.pool_of(name)
 
+    async def learn(self, names: Iterable[str]) -> None:
+        """Ask the other servers if any of these names is new here."""
+        for name in names:
+            if name and name not in self._pools and name not in self._in_cluster:
+                await self.find(name)
+                return
+
     def _ask_after(self, gap_s: float) -> asyncio.Task[None]:
         now = time.monotonic()
         if self._asking is None or (self._asking.done() and now - self._asked_at > gap_s):

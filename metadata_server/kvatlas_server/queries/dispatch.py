@@ -141,11 +141,13 @@ class Dispatch:
         if call.kind not in ("place", "overlap"):
             raise InvalidRequestError("a query must be a place or an overlap request")
         model: str = call.message.model
+        if call.asker.server:
+            # Only under the pool's own name has the asker tried its servers in the right order.
+            self._homes.require_ready(model)
+            return self._answer_here(call, model, now)
         if model not in self._pools:
             model = call.message.model = self.names.pool_of(checked_name(model, "model"))
-        if call.asker.server:
-            self._homes.require_ready(model)
-        elif not self._is_home(model):
+        if not self._is_home(model):
             return self._relay(call, model)
         return self._answer_here(call, model, now)
 

@@ -67,6 +67,7 @@ def test_every_server_of_a_cluster_knows_every_name(processes):
     engine.send(chain(1, 4))
     pool.attach(a=engine)
     pool.wait("a", engine_sequence=0, state="ready")
+    cluster.wait_for_homes("m")
     for server in cluster.servers:
         request = OverlapRequest(model="m-latest", prompt={"tokens": prompt(5)})
         answer = wait_until(partial(call, server, RouterStub, "Overlap", request), 20, RpcError)
