@@ -30,8 +30,6 @@ class RouterService(Service):
 
     @open_to(Caller.ROUTER)
     async def Report(self, request: pb.ReportRequest, context: Context) -> pb.ReportResponse:
-        # Behind a load balancer, another server may have taken the placement.
-        await self.dispatch.names.learn(report.model for report in request.reports)
         for report in request.reports:
             self.dispatch.report(report, Asker(context.peer()), time.monotonic())
         return pb.ReportResponse()

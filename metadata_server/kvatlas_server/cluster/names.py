@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 from kvatlas_proto.v1.peer_pb2 import NamesRequest
 from kvatlas_server.cluster.servers import Servers
@@ -20,6 +20,7 @@ class Names:
         self._in_cluster: dict[str, str] = {}
         self._asked_at = float("-inf")
         self._asking: asyncio.Task[None] | None = None
+        self._awaited: list[tuple[str, Callable[[str], None]]] = []
 
     def here(self) -> dict[str, str]:
         pools = self._pools.values()
@@ -43,12 +44,11 @@ class Names:
             await asyncio.shield(self._ask_after(_LEAST_GAP_S))
         return self.pool_of(name)
 
-    async def learn(self, names: Iterable[str]) -> None:
-        """Ask the other servers if any of these names is new here."""
-        for name in names:
-            if name and name not in self._pools and name not in self._in_cluster:
-                await self.find(name)
-                return
+    def when_found(self, name: str, then: Callable[[str], None]) -> None:
+        """If a name that is new here turns out to stand for another pool, hand `then` that pool."""
+        new = name and self._servers.links and name not in self._in_cluster
+        if new and not self._ask_after(_LEAST_GAP_S).done():
+            self._awaited.append((name, then))
 
     def _ask_after(self, gap_s: float) -> asyncio.Task[None]:
         now = time.monotonic()
@@ -62,6 +62,10 @@ class Names:
         )
         tables = [self.here(), *(response.pools for response in responses.values())]
         self._in_cluster = _table(pair for table in tables for pair in table.items())
+        awaited, self._awaited = self._awaited, []
+        for name, then in awaited:
+            if (pool := self.pool_of(name)) != name:
+                then(pool)
 
 
 def _table(pairs: Iterable[tuple[str, str]]) -> dict[str, str]:

@@ -4,6 +4,7 @@ import asyncio
 import os
 import time
 from collections.abc import Callable, Coroutine
+from functools import partial
 from typing import TYPE_CHECKING, Any, Final, NamedTuple
 
 from grpc import StatusCode
@@ -110,9 +111,10 @@ class Dispatch:
 
     def report(self, report: BookingReport, asker: Asker, now: float) -> None:
         model = report.model
-        if (pool := self._pools.get(model)) is None:
+        if (pool := self._pools.get(model)) is None and not asker.server:
             model = report.model = self.names.pool_of(model)
-            pool = self._pools.get(model)
+            if (pool := self._pools.get(model)) is None:
+                self.names.when_found(model, partial(self._report_again, report, asker))
         if self._matching and report.HasField("finish"):
             self._matching.pop(report.booking_id, None)
         relay = not (asker.server or self._is_home(model))
@@ -130,6 +132,13 @@ class Dispatch:
 
     async def rank(self, request: RankRequest) -> RankResponse:
         return await rank_pool(self._pools.require(request.model), self._servers, request.limit)
+
+    def _report_again(self, report: BookingReport, asker: Asker, model: str) -> None:
+        """It was relayed under another name than the pool's own, which no server takes."""
+        renamed = BookingReport()
+        renamed.CopyFrom(report)
+        renamed.model = model
+        self.report(renamed, asker, time.monotonic())
 
     def _is_home(self, model: str) -> bool:
         """Spares a lone server the call into code that is not compiled."""

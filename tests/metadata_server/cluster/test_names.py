@@ -3,9 +3,10 @@
 from functools import partial
 from itertools import count
 
-from grpc import RpcError
+import pytest
+from grpc import RpcError, insecure_channel
 
-from kvatlas_proto.v1.router_pb2 import OverlapRequest, PlaceRequest, ReportRequest
+from kvatlas_proto.v1.router_pb2 import OverlapRequest, PlaceRequest, ReportRequest, RouteRequest
 from kvatlas_proto.v1.router_pb2_grpc import RouterStub
 from tests.support.cluster import Cluster, call, holdings
 from tests.support.processes import wait_until
@@ -18,7 +19,19 @@ def bookings(server):
     return sum(holding.status.bookings for holding in holdings(server).nodes)
 
 
-def test_a_name_that_only_the_standby_has_met_is_booked_and_finished_at_the_primary(processes):
+def report_in_a_call(processes, server, reports):
+    call(server, RouterStub, "Report", ReportRequest(reports=reports))
+
+
+def report_on_a_stream(processes, server, reports):
+    channel = processes.closing(insecure_channel(server.address))
+    request = RouteRequest(reports=reports, queries=[{"id": 1}])
+    responses = RouterStub(channel).Route(iter([request]), timeout=60)
+    assert any(response.answers for response in responses)
+
+
+@pytest.mark.parametrize("report", [report_in_a_call, report_on_a_stream])
+def test_a_name_that_only_the_standby_has_met_is_booked_at_the_primary(processes, report):
     cluster = Cluster(processes)
     primary, standby, other = cluster.order_for("m")
     aliases = (f"m-{number}" for number in count())
@@ -34,5 +47,5 @@ def test_a_name_that_only_the_standby_has_met_is_booked_and_finished_at_the_prim
     assert (bookings(primary), bookings(standby)) == (1, 0)
 
     finish = {"model": alias, "booking_id": placed.booking_id, "finish": {}}
-    call(other, RouterStub, "Report", ReportRequest(reports=[finish]))
+    report(processes, other, [finish | {"model": "unknown"}, finish])
     wait_until(lambda: not bookings(primary))
