@@ -21,6 +21,13 @@ KeySecretFile = Annotated[
     Path | None,
     Option(help="The fleet secret that keys are made under; or set KVATLAS_KEY_SECRET."),
 ]
+HttpCert = Annotated[Path | None, Option(help="Serve --http over TLS with this certificate.")]
+HttpKey = Annotated[Path | None, Option(help="The key of --http-cert.")]
+EngineCa = Annotated[
+    Path | None, Option(help="The authority of https:// engines; by default the system's.")
+]
+EngineCert = Annotated[Path | None, Option(help="Our client certificate for those engines.")]
+EngineKey = Annotated[Path | None, Option(help="The key of --engine-cert.")]
 
 
 def new_app(summary: str | None = None) -> typer.Typer:

@@ -8,12 +8,12 @@ from typing import Annotated
 from typer import Option
 
 from kvatlas import SetupError
-from kvatlas.transport.serving import TlsFiles
 from kvatlas_cli.daemon import Format, Level, LogFormat, LogLevel, run_daemon
 from kvatlas_cli.options import new_app
 from kvatlas_cli.routing import with_routing
 from kvatlas_gateway.config import RoutingConfig
 from kvatlas_gateway.picker.config import PickerConfig
+from kvatlas_serving.tls import TlsFiles
 
 app = new_app()
 

@@ -100,6 +100,7 @@ class NodeStatus:
     bookings: int
     queued_tokens: int  # booked, and still to be prefilled
     engine: str = ""  # "vllm" or "sglang", if it is known
+    engine_release: str = ""  # such as "0.32.0", if it is known
     served_names: tuple[str, ...] = ()
     context_tokens: int = 0  # 0 if unknown
     bootstrap_port: int | None = None  # of an SGLang prefill node
@@ -177,6 +178,7 @@ def read_status(status: types_pb2.NodeStatus) -> NodeStatus:
         bookings=status.bookings,
         queued_tokens=status.queued_tokens,
         engine=status.engine.kind,
+        engine_release=status.engine.release,
         served_names=tuple(status.engine.served_names),
         context_tokens=status.engine.context_tokens,
         bootstrap_port=status.engine.bootstrap_port or None,

@@ -5,8 +5,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from kvatlas.policy import DefaultPolicy, Policy
-from kvatlas.transport.serving import TlsFiles
 from kvatlas_core.admission.queue import MAX_HELD
+from kvatlas_serving.tls import TlsFiles
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -9,13 +9,13 @@ from pathlib import Path
 
 from kvatlas import SetupError, UnavailableError
 from kvatlas.transport.channels import split_address
-from kvatlas.transport.serving import check_free
 from kvatlas_proto.v1.registry_pb2 import View
 from kvatlas_server.api.access import refuse_open_doors
 from kvatlas_server.api.listen import Ports
 from kvatlas_server.app import App
 from kvatlas_server.config import Etcd, ServerConfig
 from kvatlas_server.registry.rocksdb import LocalRegistry
+from kvatlas_serving.ports import check_free
 
 Chores = list[asyncio.Task[None]]
 

@@ -69,20 +69,29 @@ def read_bearer_tokens(file: File) -> list[str]:
 
 
 def parse_bearer_tokens(text: str, source: str) -> list[str]:
-    """One token a line; a line that starts with # is a comment. Errors never show a token."""
-    tokens = []
+    """For a caller, which presents the first. So a bad line after that one does no harm."""
+    tokens, faults = split_bearer_tokens(text)
+    if faults and not (tokens and min(tokens) < min(faults)):
+        raise SetupError(f"{source}, line {min(faults)}: {faults[min(faults)]}")
+    if not tokens:
+        raise SetupError(f"{source} is empty" + " but for comments" * bool(text.strip()))
+    return list(tokens.values())
+
+
+def split_bearer_tokens(text: str) -> tuple[dict[int, str], dict[int, str]]:
+    """The tokens, and what is wrong with the other lines, both by line number.
+
+    A line that starts with # is a comment. No message shows a token.
+    """
+    tokens, faults = {}, {}
     for number, line in enumerate(map(str.strip, text.splitlines()), 1):
         if not line or line.startswith("#"):
             continue
-        if not (line.isascii() and line.isprintable()) or " " in line:
-            raise SetupError(
-                f"{source} must hold only printable ASCII without spaces, one token a line; "
-                f"line {number} does not"
-            )
-        tokens.append(line)
-    if not tokens:
-        raise SetupError(f"{source} is empty" + " but for comments" * bool(text.strip()))
-    return tokens
+        if line.isascii() and line.isprintable() and " " not in line:
+            tokens[number] = line
+        else:
+            faults[number] = "expected one token a line, of printable ASCII without spaces"
+    return tokens, faults
 
 
 def read_pem(file: File) -> bytes:

@@ -5,8 +5,8 @@ from dataclasses import dataclass, field
 
 from kvatlas import SetupError
 from kvatlas.transport.channels import is_loopback, split_address
-from kvatlas.transport.serving import TlsFiles
 from kvatlas_gateway.config import RoutingConfig
+from kvatlas_serving.tls import TlsFiles
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -12,7 +12,6 @@ from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from prometheus_client import CONTENT_TYPE_LATEST
 
 from kvatlas.transport.channels import split_address
-from kvatlas.transport.serving import check_free, read_certificates
 from kvatlas_gateway.picker.chooser import Chooser
 from kvatlas_gateway.picker.config import PickerConfig
 from kvatlas_gateway.picker.contract import SERVICE
@@ -20,6 +19,8 @@ from kvatlas_gateway.picker.service import Service
 from kvatlas_gateway.routing.metrics import Metrics
 from kvatlas_gateway.routing.upkeep import open_dispatcher
 from kvatlas_proto.v1.ext_proc_pb2 import FromProxy, ToProxy
+from kvatlas_serving.ports import check_free
+from kvatlas_serving.tls import read_certificates
 
 _DRAIN_S = 600.0  # a response in duplex mode cannot outlive us
 _LOOK_S = 0.1

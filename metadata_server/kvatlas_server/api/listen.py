@@ -15,9 +15,10 @@ from grpc_reflection.v1alpha import reflection
 
 from kvatlas import SetupError
 from kvatlas.transport.channels import MAX_MESSAGE_BYTES, split_address
-from kvatlas.transport.serving import Certificates, check_free, read_certificates
 from kvatlas_server.api.streams import Context, Door, Service
 from kvatlas_server.config import ServerConfig
+from kvatlas_serving.ports import check_free
+from kvatlas_serving.tls import Certificates, read_certificates
 
 SERVICES = [f"kvatlas.v1.{name}" for name in ("Admin", "Peer", "Router", "Status", "Uplink")]
 

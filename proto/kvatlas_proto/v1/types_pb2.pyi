@@ -67,7 +67,7 @@ class Load(_message.Message):
     def __init__(self, running: _Optional[int] = ..., waiting: _Optional[int] = ..., kv_usage: _Optional[float] = ..., capacity_tokens: _Optional[int] = ...) -> None: ...
 
 class Engine(_message.Message):
-    __slots__ = ("kind", "served_names", "context_tokens", "local_rank", "eviction", "bootstrap_port", "no_events")
+    __slots__ = ("kind", "served_names", "context_tokens", "local_rank", "eviction", "bootstrap_port", "no_events", "release")
     KIND_FIELD_NUMBER: _ClassVar[int]
     SERVED_NAMES_FIELD_NUMBER: _ClassVar[int]
     CONTEXT_TOKENS_FIELD_NUMBER: _ClassVar[int]
@@ -75,6 +75,7 @@ class Engine(_message.Message):
     EVICTION_FIELD_NUMBER: _ClassVar[int]
     BOOTSTRAP_PORT_FIELD_NUMBER: _ClassVar[int]
     NO_EVENTS_FIELD_NUMBER: _ClassVar[int]
+    RELEASE_FIELD_NUMBER: _ClassVar[int]
     kind: str
     served_names: _containers.RepeatedScalarFieldContainer[str]
     context_tokens: int
@@ -82,7 +83,8 @@ class Engine(_message.Message):
     eviction: Eviction
     bootstrap_port: int
     no_events: bool
-    def __init__(self, kind: _Optional[str] = ..., served_names: _Optional[_Iterable[str]] = ..., context_tokens: _Optional[int] = ..., local_rank: _Optional[int] = ..., eviction: _Optional[_Union[Eviction, str]] = ..., bootstrap_port: _Optional[int] = ..., no_events: bool = ...) -> None: ...
+    release: str
+    def __init__(self, kind: _Optional[str] = ..., served_names: _Optional[_Iterable[str]] = ..., context_tokens: _Optional[int] = ..., local_rank: _Optional[int] = ..., eviction: _Optional[_Union[Eviction, str]] = ..., bootstrap_port: _Optional[int] = ..., no_events: bool = ..., release: _Optional[str] = ...) -> None: ...
 
 class NodeStatus(_message.Message):
     __slots__ = ("node", "model", "state", "reason", "endpoint", "dp_rank", "role", "zone", "version", "serving", "adapters", "blocks", "cached_tokens", "engine_sequence", "orphan_blocks", "load", "bookings", "queued_tokens", "prefill_tokens_per_s", "shard", "engine", "ejected")

@@ -1,0 +1,1 @@
+"""What the server, the agent, the gateway and the picker share: ports, TLS and key files."""
