@@ -11,7 +11,18 @@ from kvatlas import SetupError
 from kvatlas.transport.credentials import key_secret
 from kvatlas_agent.config import TIER_TTL_S, AgentConfig, EngineConfig
 from kvatlas_cli.daemon import Format, Level, LogFormat, LogLevel, run_daemon
-from kvatlas_cli.options import Connection, KeySecretFile, new_app, with_connection
+from kvatlas_cli.options import (
+    Connection,
+    EngineCa,
+    EngineCert,
+    EngineKey,
+    HttpCert,
+    HttpKey,
+    KeySecretFile,
+    new_app,
+    with_connection,
+)
+from kvatlas_serving.tls import EngineTls, tls_files
 
 app = new_app()
 
@@ -78,6 +89,9 @@ def agent(
     engine_api_key_file: Annotated[
         Path | None, Option(help="The engine's API key; or set KVATLAS_ENGINE_API_KEY.")
     ] = None,
+    engine_ca: EngineCa = None,
+    engine_cert: EngineCert = None,
+    engine_key: EngineKey = None,
     allow_no_events: Annotated[
         bool,
         Option("--allow-no-events", help="Serve an engine without KV events, approximately."),
@@ -89,6 +103,8 @@ def agent(
     http: Annotated[
         str | None, Option(metavar="ADDR", help="Serve /healthz, /readyz and /metrics here.")
     ] = None,
+    http_cert: HttpCert = None,
+    http_key: HttpKey = None,
     key_secret_file: KeySecretFile = None,
     log_level: LogLevel = Level.INFO,
     log_format: LogFormat = Format.TEXT,
@@ -122,9 +138,11 @@ def agent(
         secret=key_secret(key_secret_file),
         engine_api_key=os.environ.get("KVATLAS_ENGINE_API_KEY"),
         engine_api_key_file=engine_api_key_file,
+        engine_tls=EngineTls(ca=engine_ca, cert=engine_cert, key=engine_key),
         flush_on_change=flush_on_change,
         allow_no_events=allow_no_events,
         http=http,
+        http_tls=tls_files("--http", http_cert, http_key),
         shared_store=shared_store,
         shared_media=tuple(shared_medium or ()),
         tier_ttl_s=tier_ttl_s,

@@ -129,6 +129,7 @@ def read_info(info: uplink_pb2.NodeInfo, registry_id: int) -> NodeInfo:
 def _read_engine(engine: types_pb2.Engine) -> Engine:
     if len(engine.served_names) > _MAX_LISTED:
         raise LimitError(f"a node may list at most {_MAX_LISTED:,} names")
+    checked_name(engine.release, "the engine's release")
     known = engine.eviction in types_pb2.Eviction.values()
     return Engine(
         kind=checked_name(engine.kind, "the engine's kind"),

@@ -39,15 +39,17 @@ async def _serve(
     async with contextlib.AsyncExitStack() as stack:
         context = zmq.Context()
         stack.callback(context.destroy, linger=0)
-        connector, cookies = aiohttp.TCPConnector(limit=0), aiohttp.DummyCookieJar()
-        session = aiohttp.ClientSession(connector=connector, cookie_jar=cookies)
+        connector = aiohttp.TCPConnector(limit=0, ssl=config.engine_tls.context())
+        session = aiohttp.ClientSession(connector=connector, cookie_jar=aiohttp.DummyCookieJar())
         await stack.enter_async_context(session)
         engines = [Engine(config, engine, host, context, session) for engine in config.engines]
         attached = [engine.attached for engine in engines]
         if config.http:
-            from kvatlas_agent.monitoring import monitoring
+            from kvatlas_agent.monitoring import agent_app
+            from kvatlas_serving.ports import bind, serve_http
 
-            await stack.enter_async_context(monitoring(config.http, host, attached))
+            app, listeners = agent_app(host, attached), await bind("--http", config.http)
+            await stack.enter_async_context(serve_http(app, listeners, config.http_tls))
         # What the imports made is there to stay; collections need not walk it again and again.
         gc.freeze()
         parts = (host.run(), _prune(host, attached), *(engine.run() for engine in engines))

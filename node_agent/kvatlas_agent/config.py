@@ -10,6 +10,7 @@ from urllib.parse import urlsplit
 from kvatlas import Credentials, SetupError
 from kvatlas.transport.channels import is_loopback, split_address
 from kvatlas.transport.credentials import parse_bearer_tokens, read_bearer_tokens
+from kvatlas_serving.tls import EngineTls, TlsFiles
 
 TIER_TTL_S = 3600.0
 
@@ -66,9 +67,11 @@ class AgentConfig:
     secret: bytes = field(default=b"", repr=False)
     engine_api_key: str | None = field(default=None, repr=False)
     engine_api_key_file: Path | None = None
+    engine_tls: EngineTls = field(default_factory=EngineTls)
     flush_on_change: bool = False
     allow_no_events: bool = False
     http: str | None = None
+    http_tls: TlsFiles | None = None
     shared_store: str | None = None
     shared_media: tuple[str, ...] = ()
     tier_ttl_s: float = TIER_TTL_S
@@ -81,6 +84,8 @@ class AgentConfig:
             raise SetupError("give --model: without --engine-url it cannot be discovered")
         if self.flush_on_change and not all(engine.url for engine in self.engines):
             raise SetupError("--flush-on-change needs --engine-url")
+        if self.http_tls and not self.http:
+            raise SetupError("--http-cert needs --http")
         if self.shared_media and not self.shared_store:
             raise SetupError("--shared-medium needs --shared-store")
         if "GPU" in self.shared_media:

@@ -1,19 +1,17 @@
 """The agent's own HTTP routes: /healthz, /readyz and Prometheus's /metrics."""
 
 import asyncio
-import contextlib
-from collections.abc import AsyncIterator, Callable, Iterator
+from collections.abc import Callable, Iterator
 
 import prometheus_client as prometheus
 from aiohttp import web
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from kvatlas import SetupError
-from kvatlas.transport.channels import split_address
 from kvatlas_agent.host import Host
 from kvatlas_agent.node import Node
 from kvatlas_core.index.planes import Tier
+from kvatlas_serving.monitoring import monitoring_app
 
 _COUNTERS = {
     "batches": "Event batches applied.",
@@ -58,36 +56,18 @@ class _Metrics(Collector):
         yield GaugeMetricFamily("kvatlas_agent_store_up", summary, host.directory.is_working)
 
 
-@contextlib.asynccontextmanager
-async def monitoring(address: str, host: Host, engines: list[asyncio.Event]) -> AsyncIterator[None]:
+def agent_app(host: Host, engines: list[asyncio.Event]) -> web.Application:
     """Each of `engines` is set once that engine is attached."""
     registry = prometheus.CollectorRegistry()
     registry.register(_Metrics(host))
     prometheus.ProcessCollector(registry=registry)
 
-    async def healthz(_: web.Request) -> web.Response:
-        return web.Response(text="ok\n")
-
-    async def readyz(_: web.Request) -> web.Response:
+    def why_not_ready() -> str:
         if not all(attached.is_set() for attached in engines):
-            return web.Response(text="waiting for an engine\n", status=503)
-        if not host.answering_servers():
-            return web.Response(text="waiting for a server\n", status=503)
-        return web.Response(text="ok\n")
+            return "waiting for an engine"
+        return "" if host.answering_servers() else "waiting for a server"
 
-    async def metrics(_: web.Request) -> web.Response:
-        headers = {"Content-Type": prometheus.CONTENT_TYPE_LATEST}
-        return web.Response(body=prometheus.generate_latest(registry), headers=headers)
+    async def page() -> bytes:
+        return prometheus.generate_latest(registry)
 
-    app = web.Application()
-    app.add_routes(web.get(f"/{route.__name__}", route) for route in (healthz, readyz, metrics))
-    runner = web.AppRunner(app, access_log=None, shutdown_timeout=1)
-    await runner.setup()
-    try:
-        try:
-            await web.TCPSite(runner, *split_address(address)).start()
-        except OSError as error:
-            raise SetupError(f"cannot listen on {address}: {error.strerror}") from None
-        yield
-    finally:
-        await runner.cleanup()
+    return monitoring_app(why_not_ready, page)

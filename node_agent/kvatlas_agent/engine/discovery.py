@@ -69,6 +69,8 @@ async def discover(http: EngineHttp, config: AgentConfig, engine: EngineConfig) 
         described.kind = models.owner
     if info and described.kind != vllm.KIND:
         sglang.describe(info, described)
+    else:
+        described.release = await _vllm_release(http)
     model = config.model or next(iter(described.served_names), None)
     if not model:
         raise SetupError(f"{http.url}/v1/models names no model: check the URL, or give --model")
@@ -114,6 +116,14 @@ async def discover(http: EngineHttp, config: AgentConfig, engine: EngineConfig) 
     if engine.replay:
         found = [found[0]._replace(replay=engine.replay)]
     return Layout(model, role, tuple(found), described, tiers, tuple(publishers))
+
+
+async def _vllm_release(http: EngineHttp) -> str:
+    try:
+        release = await http.read(vllm.RELEASE_ROUTE, vllm.Release)
+    except (EngineRefusalError, SetupError):  # a proxy in front may forbid the route
+        return ""
+    return release.version if release else ""
 
 
 async def _vllm_tiers(http: EngineHttp, host: str) -> Tiers:

@@ -35,6 +35,7 @@ class _Descriptor(Struct):
 
 
 class ServerInfo(Struct):
+    version: str | None = None  # of SGLang itself
     kv_events: _Descriptor | None = None
     kv_events_config: str | vllm.Publisher | None = None
     dp_size: Annotated[int, Meta(ge=1, le=MAX_RANKS)] = 1
@@ -67,7 +68,7 @@ def tiers(info: ServerInfo, host: str) -> Tiers:
 
 def describe(info: ServerInfo, engine: Engine) -> None:
     """Add what only the server info tells."""
-    engine.kind = KIND
+    engine.kind, engine.release = KIND, info.version or ""
     if info.served_model_name:
         engine.served_names[:] = [info.served_model_name]
     # A cache that is smaller than the model's context is a limit too.

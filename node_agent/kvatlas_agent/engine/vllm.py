@@ -10,6 +10,7 @@ EVENTS_FLAG = (
     """"endpoint": "tcp://*:5557", "replay_endpoint": "tcp://*:5657"}'"""
 )
 SOURCES_ROUTE = "/kv_event_sources"
+RELEASE_ROUTE = "/version"
 # Each answers {its name: bool}. A paused engine says that it is sleeping too.
 HALT_ROUTES = {"/is_sleeping": "asleep or paused", "/is_paused": "paused"}
 VERSION_ROUTES = ("/weight_info",)
@@ -25,6 +26,10 @@ GAUGES = {
     b"vllm:gpu_cache_usage_perc": "usage",
     b"vllm:cache_config_info": "config",
 }
+
+
+class Release(Struct):
+    version: str
 
 
 class Publisher(Struct):

@@ -59,7 +59,8 @@ class Sglang:
             "endpoint": settings.events,
             "replay_endpoint": settings.replay,
         }
-        return {
+        release = {"version": settings.told_release} if settings.told_release else {}
+        return release | {
             "served_model_name": settings.model,
             "dp_size": settings.ranks,
             "kv_events_config": msgspec.json.encode(events).decode() if settings.events else None,

@@ -50,6 +50,8 @@ class Engine:
             self.app.router.add_get("/kv_event_sources", self._event_sources)
             self.app.router.add_get("/weight_info", self._weight_info)
             self.app.router.add_post("/reset_prefix_cache", self._reset)
+            if settings.told_release:
+                self.app.router.add_get("/version", self._release)
 
     async def __aenter__(self) -> Self:
         runner = web.AppRunner(
@@ -112,6 +114,9 @@ class Engine:
     async def _event_sources(self, _: web.Request) -> web.Response:
         publishing = self.ranks if self.settings.events else []
         return web.json_response({n: r.publisher.describe() for n, r in enumerate(publishing)})
+
+    async def _release(self, _: web.Request) -> web.Response:
+        return web.json_response({"version": self.settings.told_release})
 
     async def _server_info(self, _: web.Request) -> web.Response:
         return web.json_response(Sglang(self.settings).server_info())

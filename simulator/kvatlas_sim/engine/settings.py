@@ -5,6 +5,8 @@ from dataclasses import dataclass
 
 from kvatlas import SetupError
 
+_USUAL_RELEASES = {"vllm": "0.32.0", "sglang": "1.0.1"}
+
 
 @dataclass(frozen=True, kw_only=True)
 class EngineSettings:
@@ -16,6 +18,8 @@ class EngineSettings:
     ranks: int = 1  # Data-parallel ranks, each with a cache and a publisher of its own.
 
     dialect: str = "vllm"  # Or "sglang". Its events and metrics stay vLLM's.
+    # What it tells of its own release. Empty is the dialect's usual one, and None tells nothing.
+    release: str | None = ""
     role: str = "both"  # Or "prefill" or "decode".
     handover_s: float = 30.0  # How long one of those waits for the other.
     render_routes: bool = False
@@ -55,6 +59,10 @@ class EngineSettings:
     @property
     def served_names(self) -> tuple[str, ...]:
         return self.model, *self.aliases
+
+    @property
+    def told_release(self) -> str | None:
+        return _USUAL_RELEASES[self.dialect] if self.release == "" else self.release
 
     @property
     def longest_request(self) -> int:
