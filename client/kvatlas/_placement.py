@@ -63,22 +63,26 @@ class Placement:
         """The request is over. Give the engine's count here if it came after the first token."""
         self._finish(cached_tokens=_checked(cached_tokens))
 
-    def fail(self, node: str | None = None) -> None:
+    def fail(self, node: str | None = None, *, busy: bool = False) -> None:
         """Finish, saying that the node was at fault. One that keeps failing is ejected.
 
         Of a pair, `node` says which; by default the decode node once there was a first token.
+        `busy` says that its queue was full (HTTP 429 or 503), so it is only passed over briefly.
         """
         if node not in (None, self.node, self.decode and self.decode.node):
             raise InvalidRequestError(f"{node!r} is not a node of this placement")
         running = self.decode.node if self.decode and self._decoding else self.node
-        self._finish(failed=not self._decoding, failed_node=node or running)
+        self._finish(failed=not self._decoding, failed_node=node or running, busy=bool(busy))
 
     def cancel(self) -> None:
         """Finish, saying that no node was at fault: the caller left, or its request was invalid."""
         self._finish(failed=not self._decoding, cancelled=True)
 
-    def fall_back(self) -> bool:
-        """Move this placement to its next fallback, because its node failed. False if none."""
+    def fall_back(self, *, busy: bool = False) -> bool:
+        """Move this placement to its next fallback, because its node failed. False if none.
+
+        `busy` is as in `fail`.
+        """
         if not self.fallbacks or self._finished:
             return False
         failed_node = self.node
@@ -86,7 +90,7 @@ class Placement:
         self.fallbacks = self.fallbacks[1:]
         self._placed_at = time.monotonic()
         self._decoding = False
-        self._rebook(failed_node)
+        self._rebook(failed_node, bool(busy))
         return True
 
     def __enter__(self) -> Self:
@@ -125,7 +129,7 @@ class Placement:
             self._finished = True
             self._report(finish=how)
 
-    def _rebook(self, failed_node: str = "") -> None:
+    def _rebook(self, failed_node: str = "", busy: bool = False) -> None:
         if self._finished:
             return
         rebook = Rebook(
@@ -137,6 +141,8 @@ class Placement:
             lease_ms=self._request.lease_ms,
             session=self._request.session,
             failed_node=failed_node,
+            busy=busy,
+            stream=self._request.stream,
         )
         self._report(rebook=rebook)
         if self._finished:  # by another thread, whose report may have overtaken this one

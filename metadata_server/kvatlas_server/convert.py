@@ -71,7 +71,7 @@ def read_place(place: router_pb2.PlaceRequest, secret: bytes, router: str) -> Re
     request.zone = checked_name(place.zone, "zone")
     request.booking_id = checked_name(place.booking_id, "booking_id") or os.urandom(12).hex()
     request.lease_s = read_lease(place.lease_ms)
-    request.pair, request.costs = place.pair, place.costs
+    request.pair, request.stream, request.costs = place.pair, place.stream, place.costs
     request.sketch = prompt.sketch or _sketch_of(prompt, secret)
     request.fallbacks = min(place.fallbacks, MAX_FALLBACKS)
     request.router = router

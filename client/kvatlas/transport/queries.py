@@ -34,6 +34,7 @@ class PlaceOptions(OverlapOptions, total=False):
     session: str | None  # a conversation, which stays on one node until moving is cheaper
     nodes: Iterable[str] | None  # only these nodes
     pair: bool  # a node for prefill and another for decode
+    stream: bool  # `first_token` will be called as soon as prefill is over
     fallbacks: int  # how many next-best nodes to name
     costs: bool  # include the cost terms
     lease_s: float | None  # how long the booking lasts without a report
@@ -91,6 +92,7 @@ def _choices(options: PlaceOptions) -> dict[str, object]:
         "version": options.get("version"),
         "session": options.get("session"),
         "pair": options.get("pair"),
+        "stream": options.get("stream"),
         "fallbacks": _fallbacks(options.get("fallbacks")),
         "costs": options.get("costs"),
         "nodes": _subset(options.get("nodes")),

@@ -19,6 +19,7 @@ class Request:
     nodes: frozenset[str] = _ALL_NODES
     avoid: str = ""  # a node that has just failed this prompt
     pair: bool = False
+    stream: bool = False  # its router will report the first token as soon as prefill is over
     fallbacks: int = 0
     costs: bool = False  # the answer is to give each term
     sketch: int = 0  # of its text, to notice prompts that diverge early

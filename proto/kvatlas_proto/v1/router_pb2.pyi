@@ -34,7 +34,7 @@ class Media(_message.Message):
     def __init__(self, offset: _Optional[int] = ..., id: _Optional[str] = ...) -> None: ...
 
 class PlaceRequest(_message.Message):
-    __slots__ = ("model", "prompt", "session", "version", "nodes", "zone", "booking_id", "lease_ms", "pair", "fallbacks", "costs", "wait_ms", "priority", "tenant", "waited_ms")
+    __slots__ = ("model", "prompt", "session", "version", "nodes", "zone", "booking_id", "lease_ms", "pair", "fallbacks", "costs", "wait_ms", "priority", "tenant", "waited_ms", "stream")
     MODEL_FIELD_NUMBER: _ClassVar[int]
     PROMPT_FIELD_NUMBER: _ClassVar[int]
     SESSION_FIELD_NUMBER: _ClassVar[int]
@@ -50,6 +50,7 @@ class PlaceRequest(_message.Message):
     PRIORITY_FIELD_NUMBER: _ClassVar[int]
     TENANT_FIELD_NUMBER: _ClassVar[int]
     WAITED_MS_FIELD_NUMBER: _ClassVar[int]
+    STREAM_FIELD_NUMBER: _ClassVar[int]
     model: str
     prompt: Prompt
     session: str
@@ -65,7 +66,8 @@ class PlaceRequest(_message.Message):
     priority: int
     tenant: str
     waited_ms: int
-    def __init__(self, model: _Optional[str] = ..., prompt: _Optional[_Union[Prompt, _Mapping]] = ..., session: _Optional[str] = ..., version: _Optional[str] = ..., nodes: _Optional[_Iterable[str]] = ..., zone: _Optional[str] = ..., booking_id: _Optional[str] = ..., lease_ms: _Optional[int] = ..., pair: bool = ..., fallbacks: _Optional[int] = ..., costs: bool = ..., wait_ms: _Optional[int] = ..., priority: _Optional[int] = ..., tenant: _Optional[str] = ..., waited_ms: _Optional[int] = ...) -> None: ...
+    stream: bool
+    def __init__(self, model: _Optional[str] = ..., prompt: _Optional[_Union[Prompt, _Mapping]] = ..., session: _Optional[str] = ..., version: _Optional[str] = ..., nodes: _Optional[_Iterable[str]] = ..., zone: _Optional[str] = ..., booking_id: _Optional[str] = ..., lease_ms: _Optional[int] = ..., pair: bool = ..., fallbacks: _Optional[int] = ..., costs: bool = ..., wait_ms: _Optional[int] = ..., priority: _Optional[int] = ..., tenant: _Optional[str] = ..., waited_ms: _Optional[int] = ..., stream: bool = ...) -> None: ...
 
 class Cost(_message.Message):
     __slots__ = ("queue_ms", "prefill_ms", "reload_ms", "network_ms", "decode_ms", "recompute_ms", "tail_ms", "crowding_ms", "sharing_ms", "balance_ms")
@@ -212,19 +214,21 @@ class FirstToken(_message.Message):
     def __init__(self, cached_tokens: _Optional[int] = ..., elapsed_ms: _Optional[float] = ...) -> None: ...
 
 class Finish(_message.Message):
-    __slots__ = ("cached_tokens", "failed", "failed_node", "cancelled")
+    __slots__ = ("cached_tokens", "failed", "failed_node", "cancelled", "busy")
     CACHED_TOKENS_FIELD_NUMBER: _ClassVar[int]
     FAILED_FIELD_NUMBER: _ClassVar[int]
     FAILED_NODE_FIELD_NUMBER: _ClassVar[int]
     CANCELLED_FIELD_NUMBER: _ClassVar[int]
+    BUSY_FIELD_NUMBER: _ClassVar[int]
     cached_tokens: int
     failed: bool
     failed_node: str
     cancelled: bool
-    def __init__(self, cached_tokens: _Optional[int] = ..., failed: bool = ..., failed_node: _Optional[str] = ..., cancelled: bool = ...) -> None: ...
+    busy: bool
+    def __init__(self, cached_tokens: _Optional[int] = ..., failed: bool = ..., failed_node: _Optional[str] = ..., cancelled: bool = ..., busy: bool = ...) -> None: ...
 
 class Rebook(_message.Message):
-    __slots__ = ("node", "decode_node", "prompt_tokens", "cached_tokens", "decoding", "lease_ms", "session", "failed_node")
+    __slots__ = ("node", "decode_node", "prompt_tokens", "cached_tokens", "decoding", "lease_ms", "session", "failed_node", "busy", "stream")
     NODE_FIELD_NUMBER: _ClassVar[int]
     DECODE_NODE_FIELD_NUMBER: _ClassVar[int]
     PROMPT_TOKENS_FIELD_NUMBER: _ClassVar[int]
@@ -233,6 +237,8 @@ class Rebook(_message.Message):
     LEASE_MS_FIELD_NUMBER: _ClassVar[int]
     SESSION_FIELD_NUMBER: _ClassVar[int]
     FAILED_NODE_FIELD_NUMBER: _ClassVar[int]
+    BUSY_FIELD_NUMBER: _ClassVar[int]
+    STREAM_FIELD_NUMBER: _ClassVar[int]
     node: str
     decode_node: str
     prompt_tokens: int
@@ -241,7 +247,9 @@ class Rebook(_message.Message):
     lease_ms: int
     session: str
     failed_node: str
-    def __init__(self, node: _Optional[str] = ..., decode_node: _Optional[str] = ..., prompt_tokens: _Optional[int] = ..., cached_tokens: _Optional[int] = ..., decoding: bool = ..., lease_ms: _Optional[int] = ..., session: _Optional[str] = ..., failed_node: _Optional[str] = ...) -> None: ...
+    busy: bool
+    stream: bool
+    def __init__(self, node: _Optional[str] = ..., decode_node: _Optional[str] = ..., prompt_tokens: _Optional[int] = ..., cached_tokens: _Optional[int] = ..., decoding: bool = ..., lease_ms: _Optional[int] = ..., session: _Optional[str] = ..., failed_node: _Optional[str] = ..., busy: bool = ..., stream: bool = ...) -> None: ...
 
 class ReportRequest(_message.Message):
     __slots__ = ("reports",)
