@@ -5,14 +5,23 @@ It runs when the router or the server is already in trouble, so it looks at a fe
 
 import math
 from collections.abc import Iterable, Mapping
+from itertools import islice
 
+from kvatlas_core.fleet.node import Role
 from kvatlas_core.keys import KEY_BYTES, key_at, stable_hash
-from kvatlas_core.placement.contexts import context_sizes, fits, needed_context
+from kvatlas_core.placement.eligibility import (
+    Candidate,
+    Needs,
+    context_sizes,
+    eligible,
+    needed_context,
+)
 from kvatlas_proto.v1 import types_pb2 as wire
 from kvatlas_proto.v1.router_pb2 import PlaceRequest, PlaceResponse, Target
 from kvatlas_proto.v1.types_pb2 import NodeStatus
 
 _BARRED = (wire.NODE_STATE_DRAINING, wire.NODE_STATE_STALE, wire.NODE_STATE_DOWN)
+_ROLES = {role.value: role for role in Role}
 _FAMILY_GRAINS = 64  # deep enough to see past most system prompts
 _LOAD_BOUND = 1.25
 _FAMILY_NODES = 2  # when these are full, a family's requests spread over the pool
@@ -20,20 +29,52 @@ _SPREAD_NODES = 4
 _KEPT_LISTS = 4096
 
 
-class _Known:
-    """What a choice needs of a node, read from its message once."""
+class Fallback:
+    """Chooses among the nodes of one listing of a pool."""
 
-    def __init__(self, status: NodeStatus) -> None:
-        self.id, self.role, self.version = status.node, status.role, status.version
-        self.serving, self.context_tokens = status.serving, status.engine.context_tokens
-        self.adapters = frozenset(status.adapters)
-        # As on a server: a silent node is a last resort, and an ejected one the very last.
-        self.doubt = 2 if status.ejected else int(status.state == wire.NODE_STATE_SILENT)
-        self.status = status
+    def __init__(self, nodes: Iterable[NodeStatus]) -> None:
+        self._statuses = {node.node: node for node in nodes if node.role in _ROLES}
+        self._candidates = [_describe(self._statuses[name]) for name in sorted(self._statuses)]
+        self._sizes = context_sizes(self._candidates)
+        self._lists: dict[Needs, list[Candidate]] = {}
 
-    def write(self, target: Target) -> None:
-        status, engine = self.status, self.status.engine
-        target.node, target.endpoint, target.version = self.id, status.endpoint, self.version
+    def place(
+        self, request: PlaceRequest, load: Mapping[str, int], total: int
+    ) -> PlaceResponse | None:
+        """None if no node is eligible. `load` and its `total` are this router's open placements."""
+        needs = Needs(
+            Role.PREFILL if request.pair else Role.BOTH,
+            request.version,
+            request.prompt.lora,
+            frozenset(request.nodes),
+            needed_context(self._sizes, request.prompt.length),
+        )
+        if not (nodes := self._eligible(needs)):
+            return None
+        response, at = PlaceResponse(degraded=True), _choose(nodes, request, load, total)
+        self._write(response.target, nodes[at])
+        others = (nodes[(at + step) % len(nodes)] for step in range(1, len(nodes)))
+        if request.pair:
+            # The decode node must not be handed KV that other weights computed.
+            version = nodes[at].version
+            others = (node for node in others if node.version == version)
+            decoders = self._eligible(needs._replace(role=Role.DECODE, version=version))
+            self._write(response.decode, decoders[_choose(decoders, request, load, total)])
+        for node in islice(others, request.fallbacks):
+            self._write(response.fallbacks.add(), node)
+        return response
+
+    def _eligible(self, needs: Needs) -> list[Candidate]:
+        if (found := self._lists.get(needs)) is None:
+            if len(self._lists) >= _KEPT_LISTS:
+                self._lists.clear()
+            found = self._lists[needs] = eligible(self._candidates, needs)
+        return found
+
+    def _write(self, target: Target, node: Candidate) -> None:
+        status = self._statuses[node.id]
+        engine = status.engine
+        target.node, target.endpoint, target.version = node.id, status.endpoint, node.version
         target.engine_kind = engine.kind
         target.served_names.extend(engine.served_names)
         if status.HasField("dp_rank"):
@@ -42,54 +83,24 @@ class _Known:
             target.local_rank = engine.local_rank
 
 
-class Fallback:
-    """Chooses among the nodes of one listing of a pool."""
-
-    def __init__(self, nodes: Iterable[NodeStatus]) -> None:
-        usable = (_Known(node) for node in nodes if node.ejected or node.state not in _BARRED)
-        self._nodes = {node.id: node for node in sorted(usable, key=lambda node: node.id)}
-        self._sizes = context_sizes(node.context_tokens for node in self._nodes.values())
-        self._lists: dict[object, list[_Known]] = {}
-
-    def place(
-        self, request: PlaceRequest, load: Mapping[str, int], total: int
-    ) -> PlaceResponse | None:
-        """None if no node is eligible. `load` and its `total` are this router's open placements."""
-        role = wire.ROLE_PREFILL if request.pair else wire.ROLE_BOTH
-        if not (nodes := self._eligible(request, role, request.version)):
-            return None
-        response, at = PlaceResponse(degraded=True), _choose(nodes, request, load, total)
-        nodes[at].write(response.target)
-        for step in range(1, min(request.fallbacks + 1, len(nodes))):
-            nodes[(at + step) % len(nodes)].write(response.fallbacks.add())
-        if request.pair:
-            if not (decoders := self._eligible(request, wire.ROLE_DECODE, nodes[at].version)):
-                return None
-            decoders[_choose(decoders, request, load, total)].write(response.decode)
-        return response
-
-    def _eligible(self, request: PlaceRequest, role: int, version: str) -> list[_Known]:
-        lora, named = request.prompt.lora, tuple(request.nodes)
-        needed = needed_context(self._sizes, request.prompt.length)
-        name = role, version, lora, needed, named
-        if (found := self._lists.get(name)) is None:
-            ids = sorted(self._nodes.keys() & named) if named else self._nodes
-            found = [
-                node
-                for node in map(self._nodes.__getitem__, ids)
-                if node.role in (role, wire.ROLE_BOTH)
-                and (node.version == version if version else node.serving)
-                and (not lora or not node.adapters or lora in node.adapters)
-                and fits(node.context_tokens, needed)
-            ]
-            least = min((node.doubt for node in found), default=0)
-            if len(self._lists) >= _KEPT_LISTS:
-                self._lists.clear()
-            found = self._lists[name] = [node for node in found if node.doubt == least]
-        return found
+def _describe(status: NodeStatus) -> Candidate:
+    barred = status.also_barred or (status.state in _BARRED and not status.ejected)
+    return Candidate(
+        id=status.node,
+        role=_ROLES[status.role],
+        version=status.version,
+        serving=status.serving,
+        adapters=frozenset(status.adapters) if status.adapters or status.adapters_known else None,
+        context_tokens=status.engine.context_tokens,
+        barred="barred" if barred else "",
+        ejected=status.ejected or status.also_ejected,
+        silent=status.state == wire.NODE_STATE_SILENT,
+    )
 
 
-def _choose(nodes: list[_Known], request: PlaceRequest, load: Mapping[str, int], total: int) -> int:
+def _choose(
+    nodes: list[Candidate], request: PlaceRequest, load: Mapping[str, int], total: int
+) -> int:
     count = len(nodes)
     bound = math.ceil(_LOAD_BOUND * total / count) + 1
     home = _family(request)

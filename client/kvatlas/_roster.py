@@ -6,8 +6,15 @@ from collections.abc import Callable
 
 from kvatlas._fallback import Fallback
 from kvatlas.transport.errors import KvatlasError
-from kvatlas_proto.v1.router_pb2 import PlaceRequest, Target
-from kvatlas_proto.v1.types_pb2 import EVICTION_PRIORITY, ROLE_BOTH, ROLE_PREFILL, NodeStatus
+from kvatlas_proto.v1.router_pb2 import PlaceRequest, PlaceResponse, Target
+from kvatlas_proto.v1.types_pb2 import (
+    EVICTION_PRIORITY,
+    ROLE_BOTH,
+    ROLE_DECODE,
+    ROLE_PREFILL,
+    NodeStatus,
+    Role,
+)
 
 _REFRESH_S = 5.0
 _LEAST_GAP_S = 0.2
@@ -47,26 +54,16 @@ class Roster:
             self._names[model] = nodes[0].model
             self._start()
 
-    def meet(self, request: PlaceRequest, target: Target) -> None:
+    def meet(self, request: PlaceRequest, response: PlaceResponse) -> None:
         """If a placement names a node that is not listed, keep it and ask for the rest."""
-        known = self.nodes(request.model)
-        if target.node in known:
+        known, target = self.nodes(request.model), response.target
+        if target.node in known and (not request.pair or response.decode.node in known):
             return
-        stranger = NodeStatus(
-            node=target.node,
-            endpoint=target.endpoint,
-            dp_rank=target.dp_rank if target.HasField("dp_rank") else None,
-            role=ROLE_PREFILL if request.pair else ROLE_BOTH,
-            version=target.version,
-            serving=not request.version,
-            engine={
-                "kind": target.engine_kind,
-                "served_names": target.served_names,
-                "local_rank": target.local_rank if target.HasField("local_rank") else None,
-                "eviction": EVICTION_PRIORITY if target.HasField("retention") else None,
-            },
-        )
-        self.remember(request.model, [*known.values(), stranger])
+        roles = [(target, ROLE_BOTH)]
+        if request.pair and response.decode.node != target.node:
+            roles = [(target, ROLE_PREFILL), (response.decode, ROLE_DECODE)]
+        strangers = [_stranger(request, t, role) for t, role in roles if t.node not in known]
+        self.remember(request.model, [*known.values(), *strangers])
         self.refresh_soon()
 
     def refresh_soon(self) -> None:
@@ -91,3 +88,25 @@ class Roster:
                     self._fetch(model)
             if self._closed.wait(_LEAST_GAP_S):
                 return
+
+
+def _stranger(request: PlaceRequest, target: Target, role: Role) -> NodeStatus:
+    """Credits the node only with what its placement proves: that it can take such a request."""
+    prompt = request.prompt
+    return NodeStatus(
+        node=target.node,
+        endpoint=target.endpoint,
+        dp_rank=target.dp_rank if target.HasField("dp_rank") else None,
+        role=role,
+        version=target.version,
+        serving=not request.version,
+        adapters=[prompt.lora] if prompt.lora else [],
+        adapters_known=True,
+        engine={
+            "kind": target.engine_kind,
+            "served_names": target.served_names,
+            "context_tokens": prompt.length + 1,
+            "local_rank": target.local_rank if target.HasField("local_rank") else None,
+            "eviction": EVICTION_PRIORITY if target.HasField("retention") else None,
+        },
+    )

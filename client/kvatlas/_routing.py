@@ -117,7 +117,7 @@ class Routing:
         request = query.place
         if answer:
             response = answer.place
-            self._roster.meet(request, response.target)
+            self._roster.meet(request, response)
             if response.retention_clock:
                 self._clocks[request.model].hear(response.retention_clock, time.monotonic())
         else:

@@ -57,12 +57,12 @@ class Pool:
             self.accounts.refuse(request.booking_id)
             raise
 
-    def rebook(self, booking: Booking, failed_node: str = "") -> None:
+    def rebook(self, booking: Booking, failed_node: str = "", busy: bool = False) -> None:
         """Book a request on a node that its router names, in place of any booking of that id."""
         if left := self.bookings.get(booking.request.booking_id):
             booking.origin = left.origin or left.request
             if left.node is not booking.node:
-                self.ejection.failed(left, failed_node, booking.placed_at)
+                self.ejection.failed(left, failed_node, busy, booking.placed_at)
         self._end(booking.request.booking_id, booking.placed_at)
         self.accounts.move(booking.request.booking_id, booking.node, booking.expected_tokens)
         booking.timed = False
@@ -96,12 +96,13 @@ class Pool:
         failed: bool = False,
         *,
         failed_node: str = "",
+        busy: bool = False,
         cancelled: bool = False,
     ) -> None:
         """`failed` says that no engine ran it; the others, whose fault it was, if that is known."""
         if not cancelled and (booking := self.bookings.get(booking_id)):
             if failed or failed_node:
-                self.ejection.failed(booking, failed_node, now)
+                self.ejection.failed(booking, failed_node, busy, now)
             else:
                 booking.served = True
                 self.ejection.served(booking, now)
@@ -120,6 +121,7 @@ class Pool:
 
     def scraped(self, node: Node, engine: EngineLoad | None, now: float) -> None:
         node.load.scraped(engine)
+        self.ejection.scraped(node, now)
         self.estimates.age(node.load, now)
         self.estimates.requote(node)
 

@@ -1,5 +1,7 @@
 """What routers report of a bad node, through a real server."""
 
+import time
+
 import pytest
 
 from benchmarks.harness.feeder import Feeder
@@ -21,6 +23,42 @@ REPORTS = {
     "fall_back": lambda placement: placement.fall_back(),
     "exception": raise_an_error,
 }
+
+
+@pytest.mark.parametrize("report", ["fail", "fall_back"])
+@pytest.mark.parametrize("how", [{"busy": True}, {}], ids=["as busy", "plainly"])
+def test_a_node_whose_queue_was_full_takes_work_again_in_a_quiet_pool(processes, report, how):
+    server = processes.server()
+    feeder = processes.closing(Feeder(server.address, MODEL))
+    for name in ("a", "b", "full"):
+        feeder.add(name)
+    feeder.settle()
+    client, seeds = processes.closing(Client(server.address, timeout_s=30)), iter(range(10**6))
+
+    def serve(**options):
+        with client.place(MODEL, prompt(next(seeds)), **options) as placement:
+            return placement.node
+
+    refused = []
+    while len(refused) < 6:
+        placement = client.place(MODEL, prompt(next(seeds)), nodes=["a", "full"], fallbacks=1)
+        if placement.node == "full":
+            refused.append(placement)
+        else:
+            placement.finish()
+    for _ in range(200):
+        serve(nodes=["a", "b"])
+    for placement in refused:
+        getattr(placement, report)(**how)
+        placement.finish()
+    serve(nodes=["a"])  # Reports are applied before a later query.
+    assert how == {} or client.nodes(MODEL)[2].state == NodeState.READY
+
+    for _ in range(100):  # too few placements to earn a probe by their number
+        if serve() == "full":
+            return
+        time.sleep(0.2)
+    pytest.fail("it was given no request")
 
 
 @pytest.mark.parametrize("report", REPORTS)

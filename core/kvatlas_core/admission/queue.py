@@ -23,7 +23,7 @@ from kvatlas_core.fleet.node import Role
 from kvatlas_core.fleet.request import Request
 from kvatlas_core.index import Match
 from kvatlas_core.placement.arrival import Arrival
-from kvatlas_core.placement.filters import Eligible, NoEligibleNodeError
+from kvatlas_core.placement.filters import Eligible, NoEligibleNodeError, barred
 from kvatlas_core.placement.offers import Placement
 from kvatlas_core.placement.policy import Placer
 from kvatlas_core.placement.settings import Admission
@@ -197,7 +197,8 @@ class Queue:
             node
             for node in self._placer.fleet.nodes.values()
             if node.info.role is not Role.DECODE
-            and not (node.health.drained or node.health.down or node.health.stale)
+            and not barred(node.health)
+            and node not in self._placer.fleet.busy
         ]
         return sum(1 << 8 * n.slot for n in nodes if n.health.on_trial or not n.health.ejected)
 

@@ -8,20 +8,22 @@ from dataclasses import dataclass, field
 from enum import Enum, auto
 from typing import Final
 
+from kvatlas_core.fleet.backoff import Backoff
 from kvatlas_core.fleet.bookings import Booking
 from kvatlas_core.fleet.fleet import Fleet
+from kvatlas_core.fleet.hangs import LEAST_SILENCE_S, Hangs
 from kvatlas_core.fleet.node import Node
 from kvatlas_core.fleet.outcomes import Ending, Outcome, Outcomes, prompt_id
 from kvatlas_core.fleet.request import Request
 
 _FIRST_PAUSE_S: Final = 1.0  # before a probe; it doubles with each that fails
-_LONGEST_PAUSE_S: Final = 30.0
-_PLACEMENTS_PER_PROBE: Final = 150  # which keeps probes under 1% of the traffic
-_QUIET_PAUSE_S: Final = 120.0  # a pool with little traffic probes this often regardless
+_LONGEST_PAUSE_S: Final = 120.0
+# A pool with much traffic can afford to probe sooner, and still keep probes under 1% of it.
+_SHORTENED_PAUSE_S: Final = 30.0
+_PLACEMENTS_PER_PROBE: Final = 300
 _GOOD_PROBES: Final = 2
 _GOOD_ON_NOTICE: Final = 12
 _OFFER_S: Final = 10.0
-_LEAST_SILENCE_S: Final = 1.0
 _SLOW: Final = 3  # times the wait that 95% of the pool's requests stay within
 _RETRY_S: Final = 10.0
 _KEPT_RETRIES: Final = 1024
@@ -44,9 +46,11 @@ class _Record:
     pause_s: float = 0.0
     good: int = 0  # requests since its last ejection
     probe: Booking | None = None
-    # Its bookings without an answer, oldest first, but for those already counted as hung.
-    waiting: dict[Booking, None] = field(default_factory=dict)
-    owes_since: float | None = None  # its first placement after its last answer
+    hangs: Hangs = field(default_factory=Hangs)
+    was_loaded: bool = False  # its engine, since it entered that standing
+
+    def pause_longer(self) -> None:
+        self.pause_s = min(2 * self.pause_s or _FIRST_PAUSE_S, _LONGEST_PAUSE_S)
 
 
 class Ejection:
@@ -56,6 +60,7 @@ class Ejection:
         self.count = 0  # of ejections so far
         self._fleet = fleet
         self._outcomes = Outcomes()
+        self._backoff = Backoff(fleet)
         self._records: dict[Node, _Record] = {}
         self._placements = 0
         self._waits_s: deque[float] = deque(maxlen=256)  # until a first token, or else the end
@@ -63,26 +68,24 @@ class Ejection:
         self._retries: dict[int, tuple[str, float]] = {}  # by prompt: where and when it failed
 
     def steer(self, request: Request, now: float) -> None:
-        """Keep a retry off the node that has just failed it."""
+        """Keep a retry off the node that has just failed it, and any request off a busy one."""
+        if now >= self._backoff.next_end:
+            self._backoff.end_pauses(now)
         if self._retries and request.keys:
             node, failed_at = self._retries.get(prompt_id(request), ("", now))
             request.avoid = node if now - failed_at < _RETRY_S else ""
 
     def opened(self, booking: Booking) -> None:
         self._placements += 1
-        record = self._record(booking.node)
-        record.waiting[booking] = None
-        if record.owes_since is None:
-            record.owes_since = booking.placed_at
+        self._record(booking.node).hangs.opened(booking)
         for node in (booking.node, booking.decode_node):
             if node and node.health.on_trial:
                 self._enter(node, Standing.PROBED, booking.placed_at)
                 self._record(node).probe = booking
 
     def answered(self, booking: Booking, now: float) -> None:
-        record = self._record(booking.node)
-        record.waiting.pop(booking, None)
-        record.owes_since = now if record.waiting else None
+        self._record(booking.node).hangs.answered(booking, now)
+        self._backoff.answered(booking.node)
         self._outcomes.add(Outcome(Ending.SERVED, booking.node, booking, now))
         if booking.timed:
             self._waits_s.append(now - booking.placed_at)
@@ -92,20 +95,23 @@ class Ejection:
             self.answered(booking, now)
         self._pass_trial(booking.node, booking, now)
         if node := booking.decode_node:
+            self._backoff.answered(node)
             self._outcomes.add(Outcome(Ending.SERVED, node, booking, now))
             self._pass_trial(node, booking, now)
 
-    def failed(self, booking: Booking, failed_node: str, now: float) -> None:
-        """`failed_node` is the node that its router blames, if any."""
+    def failed(self, booking: Booking, failed_node: str, busy: bool, now: float) -> None:
+        """`failed_node` is the node that its router blames, if any, or reports as `busy`."""
         nodes = (booking.node, booking.decode_node)
         node = next((node for node in nodes if node and node.id == failed_node), booking.node)
         if failed_node and node.id != failed_node:
             return  # our answer came too late, and the router chose a node by itself
-        if booking in self._record(node).waiting:
+        if busy and failed_node and self._excuse(node, booking, now):
+            return
+        if booking in self._record(node).hangs.waiting:
             # After a long wait it may be a timeout, which in a busy pool is no node's fault.
-            soon = now - booking.placed_at < _LEAST_SILENCE_S
-            ending = Ending.BLAMED if failed_node and soon else Ending.UNCLEAR
-            self._note(Ending.HUNG if self._hangs(booking, now) else ending, node, booking, now)
+            soon = now - booking.placed_at < LEAST_SILENCE_S
+            ending = Ending.BLAMED if failed_node and (soon or busy) else Ending.UNCLEAR
+            self._note(Ending.HUNG if self._hung(booking, now) else ending, node, booking, now)
         elif failed_node and (booking.first_token_at is not None or node is not booking.node):
             self._outcomes.take_back(node, booking.placed_at)
             self._note(Ending.BLAMED, node, booking, now)
@@ -113,24 +119,35 @@ class Ejection:
 
     def closed(self, booking: Booking, now: float) -> None:
         """Follows `served` or `failed`. Alone, it says nothing of the node, unless that hangs."""
-        record = self._record(booking.node)
-        if booking in record.waiting and self._hangs(booking, now):
+        waiting = self._record(booking.node).hangs.waiting
+        if booking in waiting and self._hung(booking, now):
             self._note(Ending.HUNG, booking.node, booking, now)
             self._judge(booking.node, now)
-        record.waiting.pop(booking, None)
+        waiting.pop(booking, None)
         for node in (booking.node, booking.decode_node):
             if node and node.health.ejected and self._record(node).probe is booking:
+                if node not in self._fleet.busy:  # Its caller left, perhaps because it hung.
+                    self._record(node).pause_longer()
                 self._enter(node, Standing.OUT, now)
+
+    def scraped(self, node: Node, now: float) -> None:
+        record, engine = self._record(node), node.load.engine
+        record.hangs.scraped(engine, node.sequence, now)
+        if engine and engine.running + engine.waiting > 1:  # more than a probe
+            record.was_loaded = True
 
     def tick(self, now: float) -> None:
         """Call it about once a second, to notice hangs and to offer probes."""
         if waits_s := sorted(self._waits_s):
             self._slow_s = _SLOW * waits_s[len(waits_s) * 95 // 100]
+        self._backoff.end_pauses(now)
         hanging = []
         for node, record in list(self._records.items()):
             if self._fleet.nodes.get(node.id) is not node or node.health.down:
                 self._forget(node)  # an engine that comes back starts with a clean record
-            elif record.waiting and self._note_hangs(node, record, now):
+            elif hung := record.hangs.find(self._slow_s, now):
+                for booking in hung:
+                    self._note(Ending.HUNG, node, booking, now)
                 hanging.append(node)
         for node in hanging:  # only now, so that a pause of the whole pool singles out none
             self._judge(node, now)
@@ -142,8 +159,11 @@ class Ejection:
         waited_s, placements = now - record.since, self._placements - record.placements_before
         was_offered = record.standing is Standing.OFFERED
         if record.standing is Standing.OUT:
-            due = waited_s >= record.pause_s and placements >= _PLACEMENTS_PER_PROBE
-            if due or waited_s >= _QUIET_PAUSE_S:
+            affordable = waited_s >= _SHORTENED_PAUSE_S and placements >= _PLACEMENTS_PER_PROBE
+            # Its failures may have come from a full queue, which its routers did not say.
+            engine = record.hangs.engine(now)
+            emptied = record.was_loaded and engine and not (engine.running or engine.waiting)
+            if waited_s >= record.pause_s or affordable or emptied:
                 self._enter(node, Standing.OFFERED, now)
         # With bookings, it is being passed over for the requests that still hang.
         untaken = waited_s >= _OFFER_S and placements and not node.load.bookings
@@ -152,24 +172,20 @@ class Ejection:
         if self._room(node) < 0:
             self._enter(node, Standing.IN, now)
 
-    def _note_hangs(self, node: Node, record: _Record, now: float) -> bool:
-        found = False
-        while record.waiting and self._hangs(oldest := next(iter(record.waiting)), now):
-            self._note(Ending.HUNG, node, oldest, now)
-            found = True
-        return found
+    def _excuse(self, node: Node, booking: Booking, now: float) -> bool:
+        """A full queue is no fault, unless the node keeps pleading it while it does no work."""
+        hangs = self._record(node).hangs
+        idle = not hangs.is_working(now) if hangs.engine(now) else node.load.bookings <= 1
+        if credible := self._backoff.refused(node, booking.placed_at, idle, now):
+            hangs.answered(booking, now)
+        return credible
 
-    def _hangs(self, booking: Booking, now: float) -> bool:
-        record, load = self._record(booking.node), booking.node.load
-        if record.owes_since is None or now - booking.placed_at <= self._slow_s:
-            return False
-        first = next(iter(record.waiting))  # whose long prefill may rightly hold up the rest
-        prefill_s = first.prefill_tokens / load.prefill_tokens_per_ms / 1000
-        return now - record.owes_since >= max(self._slow_s, _LEAST_SILENCE_S) + 2 * prefill_s
+    def _hung(self, booking: Booking, now: float) -> bool:
+        return self._record(booking.node).hangs.ended_hung(booking, self._slow_s, now)
 
     def _note(self, ending: Ending, node: Node, booking: Booking, now: float) -> None:
         record, outcome = self._record(node), Outcome(ending, node, booking, now)
-        record.waiting.pop(booking, None)
+        record.hangs.waiting.pop(booking, None)
         self._outcomes.add(outcome)
         self._remember_failure(outcome.prompt, node, ending, now)
         excused = ending is Ending.UNCLEAR and record.good >= _GOOD_PROBES
@@ -196,7 +212,7 @@ class Ejection:
 
     def _judge(self, node: Node, now: float) -> None:
         record = self._record(node)
-        open_since = (booking.placed_at for booking in reversed(record.waiting))
+        open_since = (booking.placed_at for booking in reversed(record.hangs.waiting))
         if not node.health.ejected and (reason := self._outcomes.verdict(node, open_since)):
             self._eject(node, reason, now)
 
@@ -206,9 +222,9 @@ class Ejection:
             if self._room(node) < 1:
                 return
             self.count += 1
-        if record.standing is Standing.IN and now - record.since > _QUIET_PAUSE_S:
+        if record.standing is Standing.IN and now - record.since > _LONGEST_PAUSE_S:
             record.pause_s = 0.0
-        record.pause_s = min(2 * record.pause_s or _FIRST_PAUSE_S, _LONGEST_PAUSE_S)
+        record.pause_longer()
         record.reason, record.good = reason, 0
         self._enter(node, Standing.OUT, now)
 
@@ -226,13 +242,12 @@ class Ejection:
     def _enter(self, node: Node, standing: Standing, now: float) -> None:
         record = self._record(node)
         record.standing, record.since, record.probe = standing, now, None
-        record.placements_before = self._placements
+        record.placements_before, record.was_loaded = self._placements, False
         out = standing not in (Standing.IN, Standing.ON_NOTICE)
         if node.health.ejected and not out:
             self._outcomes.of_node.pop(node, None)
         elif standing is Standing.OFFERED:
-            record.waiting.clear()  # they came before it may have recovered
-            record.owes_since = None
+            record.hangs.start_over()  # what it owes came before it may have recovered
         self._mark(node, record.reason if out else "", on_trial=standing is Standing.OFFERED)
 
     def _mark(self, node: Node, reason: str, on_trial: bool) -> None:
@@ -242,6 +257,7 @@ class Ejection:
 
     def _forget(self, node: Node) -> None:
         del self._records[node]
+        self._backoff.forget(node)
         self._outcomes.of_node.pop(node, None)
         self._mark(node, "", on_trial=False)
 

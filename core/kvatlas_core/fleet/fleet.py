@@ -29,6 +29,7 @@ class Fleet:
         self.nodes: dict[str, Node] = {}
         self.by_slot: dict[int, Node] = {}
         self.serving: frozenset[str] = frozenset()  # versions; empty means all
+        self.busy: frozenset[Node] = frozenset()  # they have just said that their queues are full
         self._adapter_revisions: Mapping[str, int] = {}
         self._unlisted_at = self._newest_ban = 0
         self._ticked_at: float | None = None
@@ -96,6 +97,11 @@ class Fleet:
         self.serving = serving
         self._adapter_revisions, self._unlisted_at = adapter_revisions, unlisted_at
         self._derived.clear()
+
+    def set_busy(self, nodes: frozenset[Node]) -> None:
+        if nodes != self.busy:
+            self.busy = nodes
+            self._derived.clear()
 
     def serves(self, node: Node, version: str) -> bool:
         """Whether a node has the pinned version or, if none is pinned, a serving one."""

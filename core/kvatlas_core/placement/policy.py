@@ -69,8 +69,7 @@ class Placer:
         node = choice.node
         placement = Placement(arrival.offer(node), choice.reason, arrival.eligible.degraded)
         if count := request.fallbacks:
-            others = [other for other in arrival.cheapest(count + 1) if other is not node]
-            placement.fallbacks = [arrival.offer(other) for other in others[:count]]
+            placement.fallbacks = [arrival.offer(n) for n in _fallbacks(arrival, node, count)]
         if request.pair:
             placement.decode = self._decoder(arrival, node)
         placement.prestage = prestage(arrival, node)
@@ -92,6 +91,16 @@ class Placer:
         eligible = eligible_nodes(self.fleet, request, Role.DECODE)
         arrival = self.cost(request, prefill.match, eligible, prefill.now, decode=True)
         return arrival.offer(arrival.cheapest(1)[0])
+
+
+def _fallbacks(arrival: Arrival, chosen: Node, count: int) -> list[Node]:
+    """A pair keeps its decode node, which must not be handed KV that other weights computed."""
+    others = [node for node in arrival.cheapest(count + 1) if node is not chosen]
+    version = chosen.info.version
+    if arrival.request.pair and any(node.info.version != version for node in others):
+        ranked = arrival.cheapest(len(arrival.nodes))
+        others = [node for node in ranked if node is not chosen and node.info.version == version]
+    return others[:count]
 
 
 def _raise(error: Exception) -> None:

@@ -14,6 +14,7 @@ from kvatlas_core.fleet.audit import Dispute
 from kvatlas_core.fleet.bookings import Booking
 from kvatlas_core.fleet.node import Health, State
 from kvatlas_core.keys import stable_hash
+from kvatlas_core.placement.filters import barred
 from kvatlas_core.pool import Pool
 from kvatlas_core.shards import shard_of
 from kvatlas_proto.v1 import peer_pb2, types_pb2
@@ -213,6 +214,9 @@ class ServedPool(Pool):
             version=info.version,
             serving=self.fleet.serves(node, ""),
             adapters=replica.info.adapters,
+            adapters_known=info.adapters is not None,
+            also_barred=state is State.SILENT and bool(barred(node.health)),
+            also_ejected=state is State.SILENT and bool(node.health.ejected),
             blocks=self.fleet.key_count(node),
             cached_tokens=self.fleet.gpu_tokens(node),
             engine_sequence=replica.engine_sequence if node.health.synced else None,

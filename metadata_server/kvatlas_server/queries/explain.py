@@ -4,7 +4,7 @@ import time
 
 from kvatlas_core.fleet.node import Node, Role
 from kvatlas_core.fleet.request import Request
-from kvatlas_core.placement.filters import NoEligibleNodeError, exclusion
+from kvatlas_core.placement.filters import NoEligibleNodeError, exclusion_reasons
 from kvatlas_proto.v1.admin_pb2 import ExplainResponse
 from kvatlas_server.cluster.remote_match import match_everywhere
 from kvatlas_server.cluster.servers import Servers
@@ -27,16 +27,18 @@ async def explain(pool: ServedPool, request: Request, servers: Servers) -> Expla
         candidate = response.candidates.add()
         write_overlap(candidate.overlap, node, match)
         write_offer(candidate.target, arrival.offer(node))
+    reasons = exclusion_reasons(pool.fleet, request, role)
     for node in sorted(set(pool.fleet.nodes.values()) - set(eligible), key=lambda node: node.id):
-        excluded = exclusion(pool.fleet, node, request, role)
-        candidate = response.candidates.add(excluded=excluded or _last_resort(node))
+        candidate = response.candidates.add(excluded=reasons[node.id] or _last_resort(pool, node))
         write_overlap(candidate.overlap, node, match)
         write_node(candidate.target, node)
     return response
 
 
-def _last_resort(node: Node) -> str:
+def _last_resort(pool: ServedPool, node: Node) -> str:
     """Why a node that may take the request is used only when no other is left."""
     if node.health.ejected and not node.health.on_trial:
         return f"ejected: {node.health.ejected}"
+    if node in pool.fleet.busy:
+        return "its queue was full a moment ago"
     return "silent" if node.health.silent else "no partner for a pair"

@@ -97,7 +97,12 @@ class LocalQueries:
             end = report.finish
             self._audit(pool, booking_id, end, now)
             pool.finish(
-                booking_id, now, end.failed, failed_node=end.failed_node, cancelled=end.cancelled
+                booking_id,
+                now,
+                end.failed,
+                failed_node=end.failed_node,
+                busy=end.busy,
+                cancelled=end.cancelled,
             )
         elif kind == "rebook":
             self._rebook(pool, booking_id, report.rebook, router, now)
@@ -140,10 +145,10 @@ class LocalQueries:
             return pool.abandon(booking_id, now)
         request = Request(b"", min(rebook.prompt_tokens, MAX_PROMPT_TOKENS), booking_id=booking_id)
         request.session, request.router = rebook.session[:MAX_NAME], router
-        request.lease_s = read_lease(rebook.lease_ms)
+        request.lease_s, request.stream = read_lease(rebook.lease_ms), rebook.stream
         booking = Booking(request, node, now, min(rebook.cached_tokens, request.tokens))
         booking.decode_node = pool.fleet.nodes.get(rebook.decode_node)
-        pool.rebook(booking, rebook.failed_node)
+        pool.rebook(booking, rebook.failed_node, rebook.busy)
         if rebook.decoding:
             pool.first_token(booking_id, now)
         return None

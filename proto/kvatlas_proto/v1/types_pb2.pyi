@@ -67,7 +67,7 @@ class Load(_message.Message):
     def __init__(self, running: _Optional[int] = ..., waiting: _Optional[int] = ..., kv_usage: _Optional[float] = ..., capacity_tokens: _Optional[int] = ...) -> None: ...
 
 class Engine(_message.Message):
-    __slots__ = ("kind", "served_names", "context_tokens", "local_rank", "eviction", "bootstrap_port", "no_events", "release")
+    __slots__ = ("kind", "served_names", "context_tokens", "local_rank", "eviction", "bootstrap_port", "no_events", "release", "open_event_sockets")
     KIND_FIELD_NUMBER: _ClassVar[int]
     SERVED_NAMES_FIELD_NUMBER: _ClassVar[int]
     CONTEXT_TOKENS_FIELD_NUMBER: _ClassVar[int]
@@ -76,6 +76,7 @@ class Engine(_message.Message):
     BOOTSTRAP_PORT_FIELD_NUMBER: _ClassVar[int]
     NO_EVENTS_FIELD_NUMBER: _ClassVar[int]
     RELEASE_FIELD_NUMBER: _ClassVar[int]
+    OPEN_EVENT_SOCKETS_FIELD_NUMBER: _ClassVar[int]
     kind: str
     served_names: _containers.RepeatedScalarFieldContainer[str]
     context_tokens: int
@@ -84,10 +85,11 @@ class Engine(_message.Message):
     bootstrap_port: int
     no_events: bool
     release: str
-    def __init__(self, kind: _Optional[str] = ..., served_names: _Optional[_Iterable[str]] = ..., context_tokens: _Optional[int] = ..., local_rank: _Optional[int] = ..., eviction: _Optional[_Union[Eviction, str]] = ..., bootstrap_port: _Optional[int] = ..., no_events: bool = ..., release: _Optional[str] = ...) -> None: ...
+    open_event_sockets: bool
+    def __init__(self, kind: _Optional[str] = ..., served_names: _Optional[_Iterable[str]] = ..., context_tokens: _Optional[int] = ..., local_rank: _Optional[int] = ..., eviction: _Optional[_Union[Eviction, str]] = ..., bootstrap_port: _Optional[int] = ..., no_events: bool = ..., release: _Optional[str] = ..., open_event_sockets: bool = ...) -> None: ...
 
 class NodeStatus(_message.Message):
-    __slots__ = ("node", "model", "state", "reason", "endpoint", "dp_rank", "role", "zone", "version", "serving", "adapters", "blocks", "cached_tokens", "engine_sequence", "orphan_blocks", "load", "bookings", "queued_tokens", "prefill_tokens_per_s", "shard", "engine", "ejected")
+    __slots__ = ("node", "model", "state", "reason", "endpoint", "dp_rank", "role", "zone", "version", "serving", "adapters", "blocks", "cached_tokens", "engine_sequence", "orphan_blocks", "load", "bookings", "queued_tokens", "prefill_tokens_per_s", "shard", "engine", "ejected", "adapters_known", "also_barred", "also_ejected")
     NODE_FIELD_NUMBER: _ClassVar[int]
     MODEL_FIELD_NUMBER: _ClassVar[int]
     STATE_FIELD_NUMBER: _ClassVar[int]
@@ -110,6 +112,9 @@ class NodeStatus(_message.Message):
     SHARD_FIELD_NUMBER: _ClassVar[int]
     ENGINE_FIELD_NUMBER: _ClassVar[int]
     EJECTED_FIELD_NUMBER: _ClassVar[int]
+    ADAPTERS_KNOWN_FIELD_NUMBER: _ClassVar[int]
+    ALSO_BARRED_FIELD_NUMBER: _ClassVar[int]
+    ALSO_EJECTED_FIELD_NUMBER: _ClassVar[int]
     node: str
     model: str
     state: NodeState
@@ -132,7 +137,10 @@ class NodeStatus(_message.Message):
     shard: int
     engine: Engine
     ejected: bool
-    def __init__(self, node: _Optional[str] = ..., model: _Optional[str] = ..., state: _Optional[_Union[NodeState, str]] = ..., reason: _Optional[str] = ..., endpoint: _Optional[str] = ..., dp_rank: _Optional[int] = ..., role: _Optional[_Union[Role, str]] = ..., zone: _Optional[str] = ..., version: _Optional[str] = ..., serving: bool = ..., adapters: _Optional[_Iterable[str]] = ..., blocks: _Optional[int] = ..., cached_tokens: _Optional[int] = ..., engine_sequence: _Optional[int] = ..., orphan_blocks: _Optional[int] = ..., load: _Optional[_Union[Load, _Mapping]] = ..., bookings: _Optional[int] = ..., queued_tokens: _Optional[int] = ..., prefill_tokens_per_s: _Optional[float] = ..., shard: _Optional[int] = ..., engine: _Optional[_Union[Engine, _Mapping]] = ..., ejected: bool = ...) -> None: ...
+    adapters_known: bool
+    also_barred: bool
+    also_ejected: bool
+    def __init__(self, node: _Optional[str] = ..., model: _Optional[str] = ..., state: _Optional[_Union[NodeState, str]] = ..., reason: _Optional[str] = ..., endpoint: _Optional[str] = ..., dp_rank: _Optional[int] = ..., role: _Optional[_Union[Role, str]] = ..., zone: _Optional[str] = ..., version: _Optional[str] = ..., serving: bool = ..., adapters: _Optional[_Iterable[str]] = ..., blocks: _Optional[int] = ..., cached_tokens: _Optional[int] = ..., engine_sequence: _Optional[int] = ..., orphan_blocks: _Optional[int] = ..., load: _Optional[_Union[Load, _Mapping]] = ..., bookings: _Optional[int] = ..., queued_tokens: _Optional[int] = ..., prefill_tokens_per_s: _Optional[float] = ..., shard: _Optional[int] = ..., engine: _Optional[_Union[Engine, _Mapping]] = ..., ejected: bool = ..., adapters_known: bool = ..., also_barred: bool = ..., also_ejected: bool = ...) -> None: ...
 
 class Error(_message.Message):
     __slots__ = ("code", "message", "transient", "retry_after_s")

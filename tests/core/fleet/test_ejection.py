@@ -6,7 +6,7 @@ import random
 import pytest
 
 from kvatlas_core.fleet.bookings import Booking
-from kvatlas_core.fleet.node import State
+from kvatlas_core.fleet.node import Role, State
 from kvatlas_core.fleet.request import Request
 from tests.core.rig import Rig, only
 
@@ -23,10 +23,14 @@ FAULTS = {
 
 
 class Traffic(Rig):
-    """Seeded arrivals, whose fate a function of the node and the router decides."""
+    """Seeded arrivals, whose fate a function of the node and the router decides.
 
-    def __init__(self, nodes=8, per_s=40, routers=("a", "b"), seed=1):
+    `metrics`, if given, says what a node's engine reports at each scrape.
+    """
+
+    def __init__(self, nodes=8, per_s=40, routers=("a", "b"), seed=1, stream=True, metrics=None):
         super().__init__(nodes)
+        self.stream, self.metrics = stream, metrics
         self.rng, self.per_s, self.routers = random.Random(seed), per_s, routers
         self.tries, self._events, self._ticked_at = [], [], self.now
         self._system = self.text(512)
@@ -38,7 +42,7 @@ class Traffic(Rig):
             self.send(prompt or self._system + self.text(256), fate, router)
 
     def send(self, keys, fate, router="a", **fields):
-        node = self.book(keys, router=router, **fields)
+        node = self.book(keys, router=router, **{"stream": self.stream} | fields)
         self.tries.append(node)
         for after_s, report in fate(node, router):
             heapq.heappush(self._events, (self.now + after_s, self.booking_id, report, node))
@@ -52,6 +56,8 @@ class Traffic(Rig):
         self.now = until
         if until - self._ticked_at >= 0.5:
             self._ticked_at = until
+            for name in self.nodes if self.metrics else ():
+                self.scrape(name, **self.metrics(self, name))
             self.pool.expire(until)
             self.pool.tick(until)
 
@@ -66,9 +72,23 @@ class Traffic(Rig):
             booking_id,
             self.now,
             failed=report != "finish",
-            failed_node=node if report == "blame" else "",
+            failed_node=node if report in ("blame", "busy") else "",
+            busy=report == "busy",
             cancelled=report == "cancel",
         )
+
+
+def decoding(traffic, name):
+    running = traffic.nodes[name].load.bookings
+    return {"running": running, "kv_usage": traffic.now % 100 / 1000 if running else 0.0}
+
+
+def stuck(bad, **load):
+    return lambda traffic, name: load if name == bad else decoding(traffic, name)
+
+
+def unstreamed(fate):
+    return lambda *asked: [event for event in fate(*asked) if event[1] != "first_token"]
 
 
 def well(node, router):
@@ -226,3 +246,131 @@ def test_a_retry_leaves_the_node_that_failed_it_though_its_prompt_is_cached_ther
     traffic.run(4, failing("n1", fault=[(0, FAULTS[fault][0][1])]), prompt)
     assert traffic.tries[:returns] == ["n1"] * returns
     assert "n1" not in traffic.tries[returns:]
+
+
+def queueing(traffic, name):
+    """On n1, new requests wait behind long replies."""
+    load = decoding(traffic, name)
+    return load | {"running": 8, "waiting": load["running"]} if name == "n1" else load
+
+
+def rounding(traffic, name):
+    """Decoding does not show in its metrics."""
+    return {"running": traffic.nodes[name].load.bookings, "kv_usage": 0.01}
+
+
+@pytest.mark.parametrize(
+    ("stream", "metrics", "seconds"),
+    [
+        (False, None, 20),
+        (False, None, 100),
+        (False, rounding, 20),
+        (False, decoding, 20),
+        (False, decoding, 200),  # past their leases
+        (False, queueing, 100),
+        (True, decoding, 100),  # thinking that is not shown
+        (True, queueing, 100),
+    ],
+)
+def test_long_replies_are_no_hang(stream, metrics, seconds):
+    traffic = Traffic(per_s=10, metrics=metrics)
+    traffic.run(300, well)
+    for _ in range(6):
+        fate = failing("n1", fault=[(seconds, "finish")])
+        traffic.send(traffic.text(256), fate, stream=stream, **only("n1"))
+    for _ in range(10 * seconds + 20):
+        traffic.wait(0.1)
+        traffic.send(traffic.text(256), well, **only("n0", "n2", "n3"))
+    assert not traffic.pool.ejection.count
+
+
+def test_a_long_reply_of_a_pair_is_no_hang_of_its_idle_prefill_node():
+    traffic = Traffic(nodes=3, per_s=10, stream=False, metrics=stuck("p"))
+    traffic.add("p", role=Role.PREFILL)
+    traffic.add("d", role=Role.DECODE)
+    traffic.add("spare", role=Role.PREFILL)
+    traffic.run(300, well)
+    for _ in range(6):
+        traffic.send(traffic.text(256), lambda *_: [(20, "finish")], pair=True, **only("p", "d"))
+    traffic.run(250, well)
+    assert not traffic.pool.ejection.count
+
+
+HUNG_ENGINES = {
+    "it takes nothing up": stuck("n3"),
+    "it froze at work": stuck("n3", running=8, kv_usage=0.3),
+    "requests pile up": lambda traffic, name: (
+        rounding(traffic, name) if name == "n3" else decoding(traffic, name)
+    ),
+    "it loses its answers": lambda traffic, name: (
+        decoding(traffic, name) | ({"running": 0} if name == "n3" else {})
+    ),
+    "it has no metrics": None,
+}
+
+
+@pytest.mark.parametrize("engine", HUNG_ENGINES)
+@pytest.mark.parametrize("stream", [True, False])
+def test_a_hung_engine_is_ejected_whether_or_not_replies_are_streamed(engine, stream):
+    traffic = Traffic(per_s=20, stream=stream, metrics=HUNG_ENGINES[engine])
+    fate = failing("n3", fault=[])
+    traffic.run(3_000, fate if stream else unstreamed(fate))
+    assert traffic.pool.ejection.count
+    assert traffic.ejected <= {"n3"}
+    assert traffic.tries.count("n3") <= 28
+
+
+def seconds_until_it_serves(traffic, node):
+    """In a quiet pool."""
+    began = traffic.now
+    while traffic.now - began < 300:
+        traffic.wait(0.5)
+        if traffic.send(traffic.text(256), well, **only(node, "n0")) == node:
+            break
+    return traffic.now - began
+
+
+@pytest.mark.parametrize("report", ["busy", "blame"])
+def test_a_node_that_refused_five_requests_takes_work_again_within_seconds(report):
+    traffic = Traffic(nodes=3)
+    traffic.run(300, well)
+    for _ in range(5):
+        traffic.send(traffic.text(256), lambda *_: [(0.01, report)], **only("n1"))
+        traffic.run(3, failing("n1", fault=[(0.01, report)]))
+    traffic.run(3, failing("n1", fault=[(0.01, report)]))
+    assert traffic.pool.ejection.count == (report == "blame")
+    assert seconds_until_it_serves(traffic, "n1") < 6
+
+
+@pytest.mark.parametrize("report", ["busy", "blame"])
+def test_a_node_that_was_full_for_minutes_takes_work_within_seconds_of_going_idle(report):
+    def full(traffic, name):
+        return decoding(traffic, name) | (
+            {"running": 8, "kv_usage": traffic.now % 10 / 100} if name == "n1" else {}
+        )
+
+    traffic = Traffic(nodes=3, per_s=10, metrics=decoding)
+    traffic.run(300, well)
+    traffic.metrics = full
+    for _ in range(10):
+        traffic.send(traffic.text(256), lambda *_: [(0.01, report)], **only("n1"))
+    traffic.run(1_500, failing("n1", fault=[(0.01, report)]))
+    assert traffic.pool.ejection.count == (report == "blame")
+    traffic.metrics = decoding
+    assert seconds_until_it_serves(traffic, "n1") < 6
+
+
+@pytest.mark.parametrize("metrics", [None, decoding, stuck("n3", running=2)])
+@pytest.mark.parametrize("per_s", [2, 40, pytest.param(400, marks=pytest.mark.slow)])
+def test_a_node_that_is_busy_for_good_without_working_gets_few_requests(per_s, metrics):
+    traffic = Traffic(per_s=per_s, metrics=metrics)
+    traffic.run(3_000, failing("n3", fault=[(0.01, "busy")]))
+    assert traffic.tries.count("n3") <= 30
+    assert traffic.ejected <= {"n3"}
+
+
+def test_busy_nodes_serve_when_no_other_can():
+    traffic = Traffic(nodes=2)
+    traffic.run(500, lambda *_: [(0.01, "busy")])
+    assert set(traffic.tries[-50:]) == {"n0", "n1"}
+    assert not traffic.pool.ejection.count

@@ -1,0 +1,88 @@
+"""Which nodes may take a request. The server and a client without one share this rule."""
+
+import sys
+from bisect import bisect_right
+from collections.abc import Collection, Iterable, Sequence
+from typing import Final, NamedTuple
+
+from kvatlas_core.fleet.node import Role
+
+_UNKNOWN_CONTEXT: Final = sys.maxsize
+
+
+class Candidate(NamedTuple):
+    """What the rule reads of a node."""
+
+    id: str
+    role: Role
+    version: str
+    serving: bool  # its version takes requests that pin none
+    adapters: frozenset[str] | None  # None if its engine does not list them, so it may have any
+    context_tokens: int  # 0 if unknown
+    barred: str  # "down", "stale" or "draining"; empty if it takes traffic
+    ejected: bool
+    silent: bool
+
+
+class Needs(NamedTuple):
+    """What the rule reads of a request. Requests with equal needs can share the result."""
+
+    role: Role  # BOTH, or one half of a pair
+    version: str  # empty means the serving versions
+    lora: str
+    nodes: frozenset[str]  # empty means all
+    context_tokens: int  # from `needed_context`
+
+
+def eligible(candidates: Sequence[Candidate], needs: Needs) -> list[Candidate]:
+    """The nodes to choose among, in the order given.
+
+    Silent nodes are a last resort: if all agents are silent, they more likely lost us than their
+    engines. Ejected nodes are the very last, since one that fails requests is better than none.
+    """
+    reasons = exclusions(candidates, needs)
+    allowed = [node for node, reason in zip(candidates, reasons, strict=True) if not reason]
+    allowed = [node for node in allowed if not node.ejected] or allowed
+    return [node for node in allowed if not node.silent] or allowed
+
+
+def exclusions(candidates: Sequence[Candidate], needs: Needs) -> list[str]:
+    """For each node, why it may not run this part of a request, or nothing if it may."""
+    decodable: set[str] = set()
+    if needs.role is Role.PREFILL:
+        decoding = needs._replace(role=Role.DECODE)
+        decodable = {node.version for node in candidates if not _exclusion(node, decoding, ())}
+    return [_exclusion(node, needs, decodable) for node in candidates]
+
+
+def context_sizes(candidates: Iterable[Candidate]) -> list[int]:
+    """The sizes in a pool, in order. An engine that tells none is given any prompt."""
+    return sorted({node.context_tokens or _UNKNOWN_CONTEXT for node in candidates})
+
+
+def needed_context(sizes: list[int], prompt_tokens: int) -> int:
+    """The smallest of `sizes` that leaves room for a token of output.
+
+    A prompt that fits none goes to the largest, since only an engine can cut it short or refuse it
+    in the words that callers know.
+    """
+    return sizes[min(bisect_right(sizes, prompt_tokens), len(sizes) - 1)] if sizes else 0
+
+
+def _exclusion(node: Candidate, needs: Needs, decodable_versions: Collection[str]) -> str:
+    if needs.nodes and node.id not in needs.nodes:
+        return "not among the caller's nodes"
+    if node.barred:
+        return node.barred
+    if not (node.version == needs.version if needs.version else node.serving):
+        return f"at version {node.version!r}"
+    if needs.lora and node.adapters is not None and needs.lora not in node.adapters:
+        return f"without adapter {needs.lora!r}"
+    if 0 < node.context_tokens < needs.context_tokens:
+        return f"with a context of only {node.context_tokens:,} tokens"
+    if node.role is not needs.role and node.role is not Role.BOTH:
+        advice = " (ask for a pair)" if needs.role is Role.BOTH else ""
+        return f"for {node.role.name.lower()} only{advice}"
+    if needs.role is Role.PREFILL and node.version not in decodable_versions:
+        return "without a decode node of the same version"
+    return ""
