@@ -11,8 +11,9 @@ from kvatlas.policy import DefaultPolicy, load_policy
 from kvatlas.transport.channels import split_address
 from kvatlas.transport.credentials import key_secret
 from kvatlas_cli.daemon import Format, Level, LogFormat, LogLevel, run_daemon
-from kvatlas_cli.options import KeySecretFile, new_app
+from kvatlas_cli.options import HttpCert, HttpKey, KeySecretFile, new_app
 from kvatlas_server.config import Etcd, Limits, ServerConfig, Tls
+from kvatlas_serving.tls import tls_files
 
 app = new_app()
 
@@ -26,9 +27,14 @@ def server(
     http: Annotated[
         str, Option(metavar="ADDR", help="Status page, metrics and health; 'off' for none.")
     ] = HTTP,
+    http_cert: HttpCert = None,
+    http_key: HttpKey = None,
     data_dir: Annotated[
         Path | None,
-        Option(help="Where a lone server keeps its registry; by default under ~/.local/state."),
+        Option(
+            help="Where a lone server keeps its registry; by default under ~/.local/state. "
+            "With --etcd, a registry found there moves to etcd."
+        ),
     ] = None,
     etcd: Annotated[
         str | None, Option(metavar="URL,...", help="Join the cluster kept in this etcd.")
@@ -46,6 +52,9 @@ def server(
     router_token_file: Annotated[
         Path | None, Option(help="Routers' tokens, one a line; or set KVATLAS_ROUTER_TOKEN.")
     ] = None,
+    viewer_token_file: Annotated[
+        Path | None, Option(help="Read-only tokens, one a line; or set KVATLAS_VIEWER_TOKEN.")
+    ] = None,
     admin_token_file: Annotated[
         Path | None, Option(help="Operators' tokens, one a line; or set KVATLAS_ADMIN_TOKEN.")
     ] = None,
@@ -61,7 +70,7 @@ def server(
         str | None, Option(help="The name to expect in other servers' certificates.")
     ] = None,
     insecure: Annotated[
-        bool, Option("--insecure", help="Allow listening beyond loopback without credentials.")
+        bool, Option("--insecure", help="Allow listening beyond loopback without tokens or TLS.")
     ] = False,
     key_secret_file: KeySecretFile = None,
     max_nodes: Annotated[int, Option(min=1, help="On this server.")] = Limits.nodes,
@@ -103,7 +112,15 @@ def server(
         cluster = Etcd(urls=urls, prefix=etcd_prefix, ca=etcd_ca, cert=etcd_cert, key=etcd_key)
     elif etcd_ca or etcd_cert or etcd_key or etcd_prefix != Etcd.prefix:
         raise SetupError("the --etcd-* flags need --etcd; without it this server would run alone")
-    files = {"agent": agent_token_file, "router": router_token_file, "admin": admin_token_file}
+    http_tls = tls_files("--http", http_cert, http_key)
+    if http_tls and http in ("", "off"):
+        raise SetupError("--http-cert has no port to serve, since --http is off")
+    files = {
+        "agent": agent_token_file,
+        "router": router_token_file,
+        "viewer": viewer_token_file,
+        "admin": admin_token_file,
+    }
     config = ServerConfig(
         listen=listen,
         http=None if http in ("", "off") else http,
@@ -111,6 +128,7 @@ def server(
         advertise=advertise,
         etcd=cluster,
         tls=tls,
+        http_tls=http_tls,
         tokens={
             role: source
             for role, file in files.items()

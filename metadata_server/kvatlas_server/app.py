@@ -19,6 +19,7 @@ from kvatlas_server.cluster.commit import Committer
 from kvatlas_server.cluster.holdings import Holdings
 from kvatlas_server.cluster.homes import Homes
 from kvatlas_server.cluster.names import Names
+from kvatlas_server.cluster.restores import Restores
 from kvatlas_server.cluster.servers import Servers
 from kvatlas_server.config import ServerConfig
 from kvatlas_server.pools.directory import Pools
@@ -50,6 +51,7 @@ class App:
         holdings = Holdings(pools, servers)
         self.homes = homes = Homes(pools, servers, holdings)
         self.committer = Committer(views, servers)
+        self.restores = Restores(views, self.committer)
         local = LocalQueries(pools, Waiting(servers, homes), views, limits)
         names = Names(pools, servers)
         self.dispatch = dispatch = Dispatch(pools, local, servers, homes, names, config.secret)
@@ -60,9 +62,11 @@ class App:
             PeerService(door, dispatch, holdings, homes, clustered=bool(config.etcd)),
             RouterService(door, dispatch, holdings),
             StatusService(door, status),
-            UplinkService(door, self.uplink),
+            UplinkService(door, self.uplink, self.restores),
         ]
-        self.metrics = partial(exposition, pools, homes, views, dispatch.meter, limits)
+        self.metrics = partial(
+            exposition, pools, homes, views, dispatch.meter, limits, door.access.bad_lines
+        )
         self.http = http_app(door, status, self.metrics)
         self._awake_at = time.monotonic()
 
@@ -89,7 +93,7 @@ class App:
                 self.uplink.notice_silence(now)
                 for pool in self.pools.values():
                     pool.tick(now)
-                self.door.access.reload()
+                self.door.reload_tokens()
                 self.servers.complain(now)
                 if not untidy:
                     self.uplink.limit_memory()

@@ -43,6 +43,7 @@ class ServerConfig:
     advertise: str | None = None
     etcd: Etcd | None = None
     tls: Tls | None = None
+    http_tls: TlsFiles | None = None
     tokens: dict[str, Path | str] = field(default_factory=dict, repr=False)  # by role
     secret: bytes = field(default=b"", repr=False)
     insecure: bool = False

@@ -14,6 +14,7 @@ from kvatlas_server.api.access import refuse_open_doors
 from kvatlas_server.api.listen import Ports
 from kvatlas_server.app import App
 from kvatlas_server.config import Etcd, ServerConfig
+from kvatlas_server.registry.migration import move_to_etcd, refuse_if_moved
 from kvatlas_server.registry.rocksdb import LocalRegistry
 from kvatlas_serving.ports import check_free
 
@@ -29,14 +30,15 @@ async def serve(config: ServerConfig, stop: asyncio.Event) -> None:
     check_free("--listen", config.listen)
     app = App(config)
     ports = Ports(config, app.door, app.services, app.http)
-    registry = _in_cluster(app, config.etcd, stop) if config.etcd else _alone(app, config.data_dir)
+    data_dir, etcd = config.data_dir, config.etcd
+    registry = _in_cluster(app, etcd, data_dir, stop) if etcd else _alone(app, data_dir)
     upkeep = app.keep_up(), app.keep_clocks(), app.homes.keep_watch(), ports.follow_certificates()
     chores = [asyncio.create_task(chore) for chore in upkeep]
     stopped = asyncio.create_task(stop.wait())
     try:
         await ports.open_http()
         async with registry as more_chores:
-            chores += more_chores
+            chores += [*more_chores, asyncio.create_task(app.restores.keep_watch())]
             if not stop.is_set():
                 await ports.open_grpc()
                 gc.freeze()  # what start-up allocated lives for good; collections need not walk it
@@ -57,13 +59,16 @@ async def serve(config: ServerConfig, stop: asyncio.Event) -> None:
 @contextlib.asynccontextmanager
 async def _alone(app: App, data_dir: Path) -> AsyncIterator[Chores]:
     with contextlib.closing(LocalRegistry(data_dir)) as local:
+        refuse_if_moved(data_dir)
         app.committer.store = local
         app.views.adopt(View(registry=local.registry))
         yield []
 
 
 @contextlib.asynccontextmanager
-async def _in_cluster(app: App, etcd: Etcd, stop: asyncio.Event) -> AsyncIterator[Chores]:
+async def _in_cluster(
+    app: App, etcd: Etcd, data_dir: Path, stop: asyncio.Event
+) -> AsyncIterator[Chores]:
     # Imported here, so that a lone server does not carry an HTTP client.
     from kvatlas_server.cluster.membership import Membership
     from kvatlas_server.registry.etcd import EtcdRegistry
@@ -73,9 +78,18 @@ async def _in_cluster(app: App, etcd: Etcd, stop: asyncio.Event) -> AsyncIterato
         raise SetupError(f"others cannot reach this server at {address}: set --advertise HOST:PORT")
     registry = app.committer.store = EtcdRegistry(etcd, app.views)
     membership = Membership(etcd, address)
+
+    def why_outdated() -> str:
+        # When etcd itself is down nothing can change, and the servers still hear one another.
+        if membership.leased or app.servers.hears_majority():
+            return ""
+        return "this server is cut off from etcd and from most servers, so it may be out of date"
+
+    app.door.why_outdated = why_outdated
     complaint = ""
     while not stop.is_set():
         try:
+            await move_to_etcd(data_dir, registry.replace)
             await registry.refresh()  # so that a registry we cannot read stops us before we join
             await membership.join()
             await registry.refresh()
@@ -86,7 +100,7 @@ async def _in_cluster(app: App, etcd: Etcd, stop: asyncio.Event) -> AsyncIterato
             complaint = str(error)
             await asyncio.sleep(0.25)
     registry.follow()
-    renewing = asyncio.create_task(membership.keep_alive())
+    renewing = asyncio.create_task(membership.keep_alive(registry.refresh))
     try:
         yield [renewing]
         if app.servers.links and await membership.announce_leaving():

@@ -11,6 +11,8 @@ from kvatlas_cli.main import load_command
         (["--etcd-ca", "ca.pem"], "need --etcd"),
         (["--etcd-prefix", "/staging"], "need --etcd"),
         (["--tls-ca", "ca.pem"], "--tls-cert and --tls-key"),
+        (["--http-cert", "cert.pem"], "--http-cert and --http-key"),
+        (["--http", "off", "--http-cert", "cert.pem", "--http-key", "key.pem"], "--http is off"),
     ],
 )
 def test_flag_that_would_have_no_effect_is_refused(flags, cause, monkeypatch):

@@ -1,28 +1,30 @@
 """Who may call what: bearer tokens by role."""
 
 import hashlib
-import logging
 from collections.abc import Mapping
 from enum import StrEnum
 from pathlib import Path
 
 from kvatlas import Credentials, PermissionDeniedError, SetupError, UnauthenticatedError
 from kvatlas.transport.channels import is_loopback, split_address
-from kvatlas.transport.credentials import parse_bearer_tokens, read_bearer_tokens
-from kvatlas.transport.files import KeyFile
+from kvatlas.transport.credentials import parse_bearer_tokens, split_bearer_tokens
 from kvatlas_server.config import ServerConfig
-
-log = logging.getLogger(__name__)
+from kvatlas_serving.key_files import KeyFile
+from kvatlas_serving.tls import TlsFiles
 
 
 class Caller(StrEnum):
     AGENT = "agent"
     ROUTER = "router"
+    VIEWER = "viewer"
     ADMIN = "admin"
 
 
 class Access:
-    """With no token set for any role, everyone may do everything."""
+    """If no role was given tokens at the start, everyone may do everything.
+
+    A role whose file loses its last token admits nobody.
+    """
 
     def __init__(self, sources: Mapping[str, Path | str]) -> None:
         """Each role's source is a file of tokens, or the tokens themselves."""
@@ -30,8 +32,8 @@ class Access:
         self._fingerprints: dict[str, set[bytes]] = {}
         for role, source in sources.items():
             if isinstance(source, Path):
-                file = self._files[role] = KeyFile(source, _read_fingerprints)
-                self._fingerprints[role] = file.content
+                file = self._files[role] = KeyFile(source, _parse_fingerprints)
+                self._fingerprints[role] = file.keys
             else:
                 tokens = parse_bearer_tokens(source, f"the {role} token")
                 self._fingerprints[role] = set(map(_fingerprint, tokens))
@@ -51,16 +53,26 @@ class Access:
         if held.isdisjoint(roles):
             raise PermissionDeniedError(f"this call needs the {wanted} role, not {min(held)}")
 
-    def reload(self) -> None:
-        """A file caught in the middle of being replaced leaves its role's old tokens in force."""
+    def reload(self) -> bool:
+        """Read the files again. True if a token was withdrawn."""
+        withdrawn = False
         for role, file in self._files.items():
-            if problem := file.reload():
-                log.warning("keeping the old %s tokens: %s", role, problem)
-            self._fingerprints[role] = file.content
+            file.reload()
+            withdrawn |= not self._fingerprints[role] <= file.keys
+            self._fingerprints[role] = file.keys
+        return withdrawn
+
+    def bad_lines(self) -> dict[str, int]:
+        """Each file's first bad line, by role: 0 if it is sound, -1 if empty or unreadable."""
+        return {
+            role: (min(file.faults) or -1) if file.faults else 0
+            for role, file in self._files.items()
+        }
 
 
-def _read_fingerprints(path: Path) -> set[bytes]:
-    return set(map(_fingerprint, read_bearer_tokens(path)))
+def _parse_fingerprints(text: str) -> tuple[set[bytes], dict[int, str]]:
+    tokens, faults = split_bearer_tokens(text)
+    return set(map(_fingerprint, tokens.values())), faults
 
 
 def _fingerprint(token: str) -> bytes:
@@ -70,20 +82,40 @@ def _fingerprint(token: str) -> bytes:
 
 def refuse_open_doors(config: ServerConfig) -> None:
     mutual_tls = bool(config.tls and config.tls.client_ca)
-    doors = [("--listen", config.listen, mutual_tls), ("--http", config.http, False)]
-    for flag, address, guarded in doors:
-        if not address or is_loopback(split_address(address)[0]):
+    ports = [
+        ("--listen", config.listen, config.tls, mutual_tls, "--tls-cert and --tls-key"),
+        ("--http", config.http, http_tls(config), False, "--http-cert and --http-key"),
+    ]
+    for flag, address, tls, guarded, tls_flags in ports:
+        if config.insecure or not _beyond_loopback(address):
             continue
-        if not (config.tokens or guarded or config.insecure):
+        if not (config.tokens or guarded):
             raise SetupError(
                 f"{flag} {address} is not a loopback address and would be open to anyone: "
                 "set tokens (--agent-token-file, --router-token-file, --admin-token-file), "
                 "or pass --insecure"
             )
-        if config.tokens and not config.tls:
-            log.warning("tokens sent to %s travel unencrypted; set --tls-cert", address)
+        if not tls:
+            raise SetupError(
+                f"{flag} {address} is not a loopback address, and tokens would reach it "
+                f"unencrypted: set {tls_flags}, or pass --insecure"
+            )
     if config.etcd and config.tokens and Caller.ADMIN not in config.tokens:
         raise SetupError("servers call one another with the admin token: set --admin-token-file")
+
+
+def http_tls(config: ServerConfig) -> TlsFiles | None:
+    """Beyond loopback, the HTTP port borrows the gRPC port's certificate if it has none.
+
+    It never demands a certificate from callers, since probes have none.
+    """
+    if not config.http_tls and config.tls and _beyond_loopback(config.http):
+        return TlsFiles(cert=config.tls.cert, key=config.tls.key)
+    return config.http_tls
+
+
+def _beyond_loopback(address: str | None) -> bool:
+    return address is not None and not is_loopback(split_address(address)[0])
 
 
 def cluster_credentials(config: ServerConfig) -> Credentials:

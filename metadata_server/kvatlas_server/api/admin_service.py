@@ -28,7 +28,7 @@ class AdminService(Service):
     holdings: Holdings
     homes: Homes
 
-    @open_to(Caller.ADMIN)
+    @open_to(Caller.VIEWER, Caller.ADMIN)
     async def ListVersions(
         self, request: pb.ListVersionsRequest, _: Context
     ) -> pb.ListVersionsResponse:
@@ -116,7 +116,7 @@ class AdminService(Service):
             model, [request.node], lambda rules, _: edits.remove(rules, holding)
         )
 
-    @open_to(Caller.ADMIN)
+    @open_to(Caller.VIEWER, Caller.ADMIN)
     async def GetPoolSettings(self, request: pb.GetPoolSettingsRequest, _: Context) -> PoolSettings:
         model = await self._pool_name(request.model)
         await self._pool(model)
@@ -136,7 +136,7 @@ class AdminService(Service):
         ask = self.homes.ask(request.model, lambda stub, **o: stub.Explain(request, **o))
         return await ask or await self.dispatch.explain(request)
 
-    @open_to(Caller.ADMIN)
+    @open_to(Caller.VIEWER, Caller.ADMIN)
     async def Rank(self, request: pb.RankRequest, _: Context) -> pb.RankResponse:
         request.model = await self.dispatch.names.find(request.model)
         ask = self.homes.ask(request.model, lambda stub, **o: stub.Rank(request, **o))

@@ -8,13 +8,13 @@ from importlib.resources import files
 
 from aiohttp import web
 from aiohttp.typedefs import Handler
-from prometheus_client import CONTENT_TYPE_LATEST
 
 from kvatlas import KvatlasError
 from kvatlas_server.api.access import Caller
 from kvatlas_server.api.streams import Door
 from kvatlas_server.status.cluster_status import ClusterStatus
 from kvatlas_server.status.sliced_json import to_json
+from kvatlas_serving.monitoring import monitoring_app
 
 _FRESH_S = 1.0  # so that many viewers cost no more than one
 _FILES = {
@@ -41,22 +41,10 @@ Metrics = Callable[[], Awaitable[bytes]]
 
 
 class _Routes:
-    def __init__(self, door: Door, status: ClusterStatus, metrics: Metrics) -> None:
-        self._door, self._cluster, self._metrics = door, status, metrics
+    def __init__(self, door: Door, status: ClusterStatus) -> None:
+        self._door, self._cluster = door, status
         self._building = asyncio.Lock()
         self._status, self._built_at = b"", float("-inf")
-
-    async def healthz(self, _: web.Request) -> web.Response:
-        return web.Response(text="ok\n")
-
-    async def readyz(self, _: web.Request) -> web.Response:
-        if self._door.serving:
-            return web.Response(text="ok\n")
-        return web.Response(status=503, text="starting or stopping\n")
-
-    async def metrics(self, _: web.Request) -> web.Response:
-        body = await self._metrics()
-        return web.Response(body=body, headers={"Content-Type": CONTENT_TYPE_LATEST})
 
     async def status(self, request: web.Request) -> web.Response:
         self._admit(request)
@@ -79,19 +67,16 @@ class _Routes:
         """Any refusal is a 401, since only that makes a browser ask for the password again."""
         try:
             authorization = _as_bearer(request.headers.get("Authorization", ""))
-            self._door.access.check(authorization, Caller.ADMIN)
+            self._door.access.check(authorization, Caller.VIEWER, Caller.ADMIN)
         except KvatlasError as error:
             raise web.HTTPUnauthorized(
-                text=f"{error}; in a browser, give an admin token as the password\n",
+                text=f"{error}; in a browser, give a viewer token as the password\n",
                 headers=_HEADERS | {"WWW-Authenticate": 'Basic realm="kvatlas", charset="UTF-8"'},
             ) from None
 
 
 def http_app(door: Door, status: ClusterStatus, metrics: Metrics) -> web.Application:
-    routes, app = _Routes(door, status, metrics), web.Application()
-    app.router.add_get("/healthz", routes.healthz)
-    app.router.add_get("/readyz", routes.readyz)
-    app.router.add_get("/metrics", routes.metrics)
+    routes, app = _Routes(door, status), monitoring_app(door.why_not_ready, metrics)
     app.router.add_get("/status.json", routes.status)
     for path, (name, content_type) in _FILES.items():
         app.router.add_get(path, routes.file(name, content_type))

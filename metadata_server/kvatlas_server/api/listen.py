@@ -1,6 +1,7 @@
 """Opens the gRPC and HTTP ports."""
 
 import asyncio
+import contextlib
 import logging
 from collections.abc import Awaitable, Callable
 from typing import Any
@@ -8,16 +9,17 @@ from typing import Any
 import grpc
 from aiohttp import web
 from google.protobuf import descriptor_pool
-from google.protobuf.message import DecodeError, Message
+from google.protobuf.message import Message
 from google.protobuf.message_factory import GetMessageClass
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
 from kvatlas import SetupError
-from kvatlas.transport.channels import MAX_MESSAGE_BYTES, split_address
-from kvatlas_server.api.streams import Context, Door, Service
+from kvatlas.transport.channels import MAX_MESSAGE_BYTES
+from kvatlas_server.api.access import http_tls
+from kvatlas_server.api.streams import Context, Door, Service, Unparsed
 from kvatlas_server.config import ServerConfig
-from kvatlas_serving.ports import check_free
+from kvatlas_serving.ports import bind, check_free, serve_http
 from kvatlas_serving.tls import Certificates, read_certificates
 
 SERVICES = [f"kvatlas.v1.{name}" for name in ("Admin", "Peer", "Router", "Status", "Uplink")]
@@ -25,6 +27,10 @@ SERVICES = [f"kvatlas.v1.{name}" for name in ("Admin", "Peer", "Router", "Status
 _OPTIONS = (
     ("grpc.max_receive_message_length", MAX_MESSAGE_BYTES),
     ("grpc.max_send_message_length", MAX_MESSAGE_BYTES),
+    # gRPC would inflate a message before its token is checked, so that 64 kB from anyone could
+    # cost as much as 64 MiB. Keys are hashes, which do not compress anyway.
+    ("grpc.compression_enabled_algorithms_bitset", 1 << grpc.Compression.NoCompression),
+    ("grpc.per_message_decompression", 0),
     ("grpc.max_concurrent_streams", 32_768),  # held calls must leave room for reports
     ("grpc.keepalive_time_ms", 20_000),
     ("grpc.keepalive_timeout_ms", 10_000),
@@ -43,17 +49,18 @@ class Ports:
         """`services` are in the order of SERVICES."""
         self._config, self._door = config, door
         self._health = health.aio.HealthServicer()
-        self._http = web.AppRunner(http, access_log=None, shutdown_timeout=1.0)
+        self._http = http
+        self._http_port = contextlib.AsyncExitStack()
         self._handlers = list(map(_handlers, SERVICES, services))
         self._certificates: Certificates | None = None
         self._grpc: grpc.aio.Server | None = None
         self._retiring: dict[asyncio.Task[None], grpc.aio.Server] = {}
 
     async def open_http(self) -> None:
-        await self._http.setup()
         if address := self._config.http:
             check_free("--http", address)
-            await web.TCPSite(self._http, *split_address(address)).start()
+            port = serve_http(self._http, await bind("--http", address), http_tls(self._config))
+            await self._http_port.enter_async_context(port)
 
     async def open_grpc(self) -> None:
         check_free("--listen", self._config.listen)
@@ -91,7 +98,7 @@ class Ports:
         self._door.close()
         servers = [*self._retiring.values(), self._grpc]
         await asyncio.gather(*(server.stop(grace=1.0) for server in servers if server))
-        await self._http.cleanup()
+        await self._http_port.aclose()
 
     async def _listen(self, certificates: Certificates | None) -> None:
         # Only with TLS may two share the port. `check_free` keeps another process off it.
@@ -118,7 +125,8 @@ class Ports:
 
 
 def _handlers(name: str, service: Service) -> grpc.GenericRpcHandler:
-    """As the generated `add_..._to_server`, which answers an unreadable request with UNKNOWN."""
+    """In place of the generated `add_..._to_server`, which parses a request before its token is
+    checked, and answers an unreadable one with UNKNOWN."""
     handlers: dict[str, Any] = {}
     for method in descriptor_pool.Default().FindServiceByName(name).methods:
         handle, request = getattr(service, method.name), GetMessageClass(method.input_type)
@@ -126,17 +134,13 @@ def _handlers(name: str, service: Service) -> grpc.GenericRpcHandler:
         if method.client_streaming:
             handler = grpc.stream_stream_rpc_method_handler(handle, request.FromString, write)
         else:
-            handler = grpc.unary_unary_rpc_method_handler(_parsing(handle, request), None, write)
+            handler = grpc.unary_unary_rpc_method_handler(_unparsed(handle, request), None, write)
         handlers[method.name] = handler
     return grpc.method_handlers_generic_handler(name, handlers)
 
 
-def _parsing(handle: Callable[..., Awaitable[Any]], kind: type[Message]) -> Callable[..., Any]:
-    async def parse_and_handle(raw: bytes, context: Context) -> Any:
-        try:
-            request = kind.FromString(raw)
-        except DecodeError:
-            await context.abort(grpc.StatusCode.INVALID_ARGUMENT, f"not a valid {kind.__name__}")
-        return await handle(request, context)
+def _unparsed(handle: Callable[..., Awaitable[Any]], kind: type[Message]) -> Callable[..., Any]:
+    async def handle_bytes(raw: bytes, context: Context) -> Any:
+        return await handle(Unparsed(kind, raw), context)
 
-    return parse_and_handle
+    return handle_bytes

@@ -34,17 +34,20 @@ class RouterService(Service):
             self.dispatch.report(report, Asker(context.peer()), time.monotonic())
         return pb.ReportResponse()
 
-    @open_to(Caller.ROUTER, Caller.ADMIN)
+    @open_to(Caller.ROUTER, Caller.VIEWER, Caller.ADMIN)
     async def ListNodes(self, request: pb.ListNodesRequest, _: Context) -> pb.ListNodesResponse:
+        self.door.require_current()
         holdings = await self.holdings.nodes(await self.dispatch.names.find(request.model))
         statuses = [holding.status for holding in holdings]
         return pb.ListNodesResponse(nodes=statuses, stamp=self.door.views.stamp)
 
     @open_to(Caller.ROUTER)
     async def Route(self, _: Any, context: Context) -> None:
+        self.door.require_current()
         await serve_route(self.door, self.dispatch, context, Asker(context.peer()))
 
     async def _answer(self, query: pb.Query, context: Context) -> pb.Answer:
+        self.door.require_current()
         query.traceparent = header(context, "traceparent")
         answer = self.dispatch.answer(query, Asker(context.peer()), time.monotonic())
         if not isinstance(answer, pb.Answer):
@@ -86,6 +89,8 @@ async def serve_route(door: Door, dispatch: Dispatch, context: Context, asker: A
             stream.respond(len(answers)).answers.extend(answers)
 
     async def handle(request: pb.RouteRequest) -> None:
+        if not asker.server:  # hearing one another is how servers come to be current again
+            door.require_current()
         clock.hear(request.clock_ms, time.monotonic())
         if request.ping:
             stream.respond()

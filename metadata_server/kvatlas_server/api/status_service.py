@@ -12,6 +12,6 @@ from kvatlas_server.status.cluster_status import ClusterStatus
 class StatusService(Service):
     status: ClusterStatus
 
-    @open_to(Caller.ADMIN)
+    @open_to(Caller.VIEWER, Caller.ADMIN)
     async def GetStatus(self, request: StatusRequest, _: Context) -> StatusResponse:
         return await (self.status.part if request.local else self.status.whole)(request.model)

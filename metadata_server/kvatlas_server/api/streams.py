@@ -5,10 +5,10 @@ import functools
 import time
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
-from typing import Any, Generic, TypeVar, cast
+from typing import Any, Generic, NamedTuple, TypeVar, cast
 
 import grpc
-from google.protobuf.message import DecodeError
+from google.protobuf.message import DecodeError, Message
 
 from kvatlas import InvalidRequestError, KvatlasError, OverloadedError, UnavailableError
 from kvatlas_proto.v1.registry_pb2 import View
@@ -33,9 +33,23 @@ class Door:
     access: Access
     views: Views
     notice_stall: Callable[[], None]
+    # Says why this server may have missed a change of the registry, if it may have.
+    why_outdated: Callable[[], str] = lambda: ""
     serving: bool = False
     stopping: bool = False
     streams: "set[Duplex[Any]]" = field(default_factory=set)
+
+    def why_not_ready(self) -> str:
+        return self.why_outdated() if self.serving else "starting or stopping"
+
+    def require_current(self) -> None:
+        if reason := self.why_outdated():
+            raise UnavailableError(reason)
+
+    def reload_tokens(self) -> None:
+        if self.access.reload():
+            for stream in self.streams:
+                stream.check_token()
 
     def close(self) -> None:
         self.stopping = True
@@ -48,6 +62,19 @@ class Service:
     door: Door
 
 
+class Unparsed(NamedTuple):
+    """A request as it arrived. Parsing can be costly, so `open_to` admits the caller first."""
+
+    kind: type[Message]
+    raw: bytes
+
+    def parse(self) -> Message:
+        try:
+            return self.kind.FromString(self.raw)
+        except DecodeError:
+            raise InvalidRequestError(f"not a valid {self.kind.__name__}") from None
+
+
 def open_to(*roles: Caller) -> Callable[[Handler], Handler]:
     """Admit only these roles to a method of a Service, and turn its errors into statuses."""
 
@@ -57,6 +84,8 @@ def open_to(*roles: Caller) -> Callable[[Handler], Handler]:
             try:
                 service.door.access.check(authorization(context), *roles)
                 service.door.notice_stall()
+                if isinstance(request, Unparsed):
+                    request = request.parse()
                 return await handler(service, request, context)
             except KvatlasError as error:
                 if isinstance(error, OverloadedError):
@@ -118,6 +147,8 @@ class Duplex(Generic[Response]):
         self._written = asyncio.Event()
         self.turn_ends_at = 0.0
         self._tasks: set[asyncio.Task[None]] = set()
+        self._reader: asyncio.Task[None] | None = None
+        self._token_withdrawn = False
 
     def respond(self, replies: int = 1) -> Response:
         """The next response, to add to. It will be sent even if it stays empty."""
@@ -136,6 +167,15 @@ class Duplex(Generic[Response]):
         self._tasks.add(task)
         task.add_done_callback(self._tasks.discard)
 
+    def check_token(self) -> None:
+        """End the stream if its token no longer counts, even if its caller is sending nothing."""
+        try:
+            self._door.access.check(authorization(self._context), self._role)
+        except KvatlasError:
+            self._token_withdrawn = True
+            if self._reader:
+                self._reader.cancel()
+
     async def next_turn(self) -> float:
         """Returns the time at which it begins."""
         await asyncio.sleep(0)
@@ -147,7 +187,7 @@ class Duplex(Generic[Response]):
 
     async def run(self, handle: Callable[[Any], Awaitable[None]]) -> None:
         door, views = self._door, self._door.views
-        reader = asyncio.create_task(self._read(handle))
+        reader = self._reader = asyncio.create_task(self._read(handle))
         reader.add_done_callback(lambda _: self.wake.set())
         views.listeners[self._show] = None
         door.streams.add(self)
@@ -160,6 +200,9 @@ class Duplex(Generic[Response]):
                     response, self._next, self._owed = self._next, None, 0
                     await self._context.write(response)
                     self._written.set()
+            if self._token_withdrawn:
+                # Not a refusal, so that the caller comes back with its token file read anew.
+                raise UnavailableError("the token of this stream was withdrawn")
             if not reader.done():
                 raise UnavailableError("the server is stopping")
             reader.result()
@@ -172,14 +215,8 @@ class Duplex(Generic[Response]):
                 task.cancel()
 
     async def _read(self, handle: Callable[[Any], Awaitable[None]]) -> None:
-        door, token = self._door, authorization(self._context)
         while (request := await self._next_request()) is not grpc.aio.EOF:
-            try:
-                door.access.check(token, self._role)
-            except KvatlasError:
-                # Not a refusal, so that the caller comes back with its token file read anew.
-                raise UnavailableError("the token of this stream was withdrawn") from None
-            door.notice_stall()
+            self._door.notice_stall()
             self.turn_ends_at = time.monotonic() + _STEP_S
             if self.congested:
                 await self.next_turn()

@@ -7,12 +7,14 @@ from typing import Any
 from kvatlas_proto.v1.uplink_pb2 import NodeReply, SyncRequest, SyncResponse
 from kvatlas_server.api.access import Caller
 from kvatlas_server.api.streams import Context, Duplex, Service, Turns, open_to
+from kvatlas_server.cluster.restores import Restores
 from kvatlas_server.pools.uplink import AgentStream, Uplink
 
 
 @dataclass
 class UplinkService(Service):
     uplink: Uplink
+    restores: Restores
     _turns: Turns = field(default_factory=Turns)
 
     @open_to(Caller.AGENT)
@@ -32,6 +34,8 @@ class UplinkService(Service):
             for update in request.updates:
                 heartbeat = update.HasField("heartbeat")
                 if not (heartbeat and self.uplink.skip_repeat(agent, update, time.monotonic())):
+                    if update.HasField("hello"):
+                        self.restores.hear(update.hello.info.applied)
                     async with self._turns:
                         self.uplink.receive(agent, update, time.monotonic())
                 if heartbeat:

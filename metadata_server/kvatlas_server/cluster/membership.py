@@ -3,6 +3,8 @@
 import asyncio
 import contextlib
 import logging
+import time
+from collections.abc import Awaitable, Callable
 
 from kvatlas import UnavailableError
 from kvatlas_server.config import Etcd
@@ -23,19 +25,32 @@ class Membership:
         self._key = MEMBERS + address
         self._value = SERVING
         self._lease = 0
+        self._leased_until = float("-inf")
         self._displaced = False
         self._lock = asyncio.Lock()
 
+    @property
+    def leased(self) -> bool:
+        """While this holds, no change of the registry returns until this server has heard it."""
+        return time.monotonic() < self._leased_until
+
     async def join(self) -> None:
         async with self._lock:
+            asked_at = time.monotonic()
             await asyncio.to_thread(self._enter)
+            self._leased_until = asked_at + LEASE_S
 
-    async def keep_alive(self) -> None:
+    async def keep_alive(self, catch_up: Callable[[], Awaitable[None]]) -> None:
+        """`catch_up` reads the changes that were made while this server had no lease."""
         while True:
             await asyncio.sleep(_RENEW_S)
             with contextlib.suppress(UnavailableError):  # the watch has logged it
                 async with self._lock:
+                    asked_at = time.monotonic()
                     await asyncio.to_thread(self._renew)
+                if not self.leased:
+                    await catch_up()
+                self._leased_until = asked_at + LEASE_S
 
     async def announce_leaving(self) -> bool:
         """False if etcd is away, so that nobody will hear of it."""

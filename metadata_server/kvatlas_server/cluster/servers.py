@@ -27,6 +27,7 @@ T = TypeVar("T")
 PATIENCE_S = 0.25
 _BUSY_S = 0.75  # the longest wait for one that goes on answering other queries
 _PING_S = 0.1
+_HEARD_S = 2.0  # well within a lease
 _MAX_ORDERS = 4096
 _COMPLAIN_AFTER_S = 10.0  # by then a server that has died has lost its lease
 
@@ -57,6 +58,11 @@ class Servers:
         """False for this server itself."""
         link = self.links.get(address)
         return link is not None and link.responsive(PATIENCE_S)
+
+    def hears_majority(self) -> bool:
+        """Of the servers that were last known to be in the cluster, counting this one."""
+        heard = sum(link.heard_within(_HEARD_S) for link in self.links.values())
+        return 2 * (heard + 1) > len(self.links) + 1
 
     def unreachable(self) -> list[str]:
         """Why each server that does not answer does not."""

@@ -1,17 +1,20 @@
 """A cluster's registry and server list, in etcd.
 
-Under the cluster's prefix, `registry` holds the registry and `members/ADDRESS` one server each.
+Under the cluster's prefix, `registry` holds the registry, `members/ADDRESS` one server each, and
+`history` what is needed to compact old copies of the registry.
 """
 
 import asyncio
 import logging
 import threading
 import time
+from collections.abc import Callable
 
 from kvatlas import KvatlasError, UnavailableError
 from kvatlas_proto.v1.registry_pb2 import Member, Registry, View
 from kvatlas_server.config import Etcd
 from kvatlas_server.registry.etcd_client import EtcdClient, Stored
+from kvatlas_server.registry.etcd_history import HISTORY, History
 from kvatlas_server.registry.format import changed, decode, encode, new_registry
 from kvatlas_server.registry.views import Change, Views
 
@@ -32,6 +35,7 @@ class EtcdRegistry:
         self._views = views
         self._loop = asyncio.get_running_loop()
         self._etcd = EtcdClient(config)
+        self._history = History()
         self._writing = asyncio.Lock()
         self._closed = threading.Event()
         self._failed_at = float("-inf")
@@ -51,6 +55,20 @@ class EtcdRegistry:
             raise UnavailableError(f"the change is not confirmed, so repeat it: {error}") from None
         return registry
 
+    async def replace(self, choose: Callable[[Registry | None], Registry | None]) -> None:
+        """Store what `choose` makes of the registry in etcd, if anything. It may run again."""
+
+        def swap_in() -> None:
+            for _ in range(_SWAP_ATTEMPTS):
+                revision, entries = self._etcd.read_all()
+                registry = choose(_registry(entries))
+                if registry is None or self._swap(self._etcd, registry, revision, entries):
+                    return
+            raise UnavailableError("other servers keep changing the registry")
+
+        async with self._writing:
+            await asyncio.to_thread(swap_in)
+
     def follow(self) -> None:
         threading.Thread(target=self._watch, name="etcd watch", daemon=True).start()
 
@@ -59,22 +77,29 @@ class EtcdRegistry:
 
     def _swap_in(self, change: Change) -> Registry:
         for _ in range(_SWAP_ATTEMPTS):
-            view, modified = self._read(self._etcd)
+            view, entries = self._read(self._etcd)
             registry = changed(view.registry, change)
-            if self._etcd.swap(_REGISTRY, encode(registry), modified):
+            if self._swap(self._etcd, registry, view.members_revision, entries):
                 return registry
         raise UnavailableError("other servers keep changing the registry")
 
-    def _read(self, etcd: EtcdClient) -> tuple[View, int]:
-        """The view in etcd, and the revision at which its registry was written."""
+    def _swap(
+        self, etcd: EtcdClient, registry: Registry, revision: int, entries: dict[str, Stored]
+    ) -> bool:
+        """False if the registry has changed since `entries` were read, at `revision`."""
+        value, before = encode(registry), entries.get(_REGISTRY)
+        history = self._history.make_room(etcd, entries.get(HISTORY), revision, len(value))
+        return etcd.swap(_REGISTRY, value, before.modified if before else 0, {HISTORY: history})
+
+    def _read(self, etcd: EtcdClient) -> tuple[View, dict[str, Stored]]:
+        """The view in etcd, and the keys that it was made from."""
         while True:
             known = self._views.current
             revision, entries = etcd.read_all()
-            entry = entries.get(_REGISTRY)
-            registry = decode(entry.value, "etcd") if entry else None
-            if entry and registry and not _went_back(known, registry, revision):
+            registry = _registry(entries)
+            if registry and not _went_back(known, registry, revision):
                 view = View(registry=registry, members=_members(entries), members_revision=revision)
-                return view, entry.modified
+                return view, entries
             # etcd is new, wiped or restored from a backup. What was invalidated must stay so, and
             # only a new id makes clients and agents accept revisions that start over.
             successor = new_registry()
@@ -82,7 +107,7 @@ class EtcdRegistry:
                 log.warning("etcd has lost the registry; writing back the last one known")
                 successor.CopyFrom(known.registry)
                 successor.id = new_registry().id
-            etcd.swap(_REGISTRY, encode(successor), entry.modified if entry else 0)
+            self._swap(etcd, successor, revision, entries)
 
     def _watch(self) -> None:
         etcd, complaint = EtcdClient(self._config), ""
@@ -123,6 +148,10 @@ def _went_back(known: View, registry: Registry, revision: int) -> bool:
     if registry.revision < known.registry.revision:
         return True
     return registry.id == known.registry.id and revision < known.members_revision
+
+
+def _registry(entries: dict[str, Stored]) -> Registry | None:
+    return decode(entries[_REGISTRY].value, "etcd") if _REGISTRY in entries else None
 
 
 def _members(entries: dict[str, Stored]) -> list[Member]:

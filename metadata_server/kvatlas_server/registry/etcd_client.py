@@ -2,6 +2,8 @@
 
 import base64
 import json
+import re
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 from urllib.parse import urlsplit
 
@@ -15,6 +17,8 @@ from kvatlas_server.config import Etcd
 
 _TIMEOUT_S = 1.5
 _QUIET_WATCH_S = 3.0
+_DEFAULT_QUOTA_BYTES = 2 << 30
+_QUOTA_METRIC = re.compile(r"^etcd_server_quota_backend_bytes (\d[\d.]*(?:e\+\d+)?)$", re.M)
 
 
 class Stored(NamedTuple):
@@ -54,12 +58,38 @@ class EtcdClient:
         pairs = self._post("kv/range", {"key": self._key(key)}).get("kvs")
         return int(pairs[0].get("lease", 0)) if pairs else None
 
-    def swap(self, key: str, value: bytes, modified: int) -> bool:
-        """Write only if the key is as it was at `modified`; 0 stands for a key that is absent."""
+    def swap(
+        self, key: str, value: bytes, modified: int, also: Mapping[str, bytes] | None = None
+    ) -> bool:
+        """Write only if the key is as it was at `modified`; 0 stands for a key that is absent.
+
+        The keys in `also` are written in the same step.
+        """
         unchanged = {"key": self._key(key), "target": "MOD", "mod_revision": modified}
-        write = {"request_put": {"key": self._key(key), "value": _text(value)}}
-        reply = self._post("kv/txn", {"compare": [unchanged], "success": [write]})
+        writes = [
+            {"request_put": {"key": self._key(name), "value": _text(content)}}
+            for name, content in {key: value, **(also or {})}.items()
+        ]
+        reply = self._post("kv/txn", {"compare": [unchanged], "success": writes})
         return bool(reply.get("succeeded"))
+
+    def compact(self, revision: int) -> None:
+        """Drop the history before `revision`. etcd can do so only for all of its keys at once."""
+        try:
+            self._post("kv/compaction", {"revision": revision})
+        except UnavailableError as error:
+            if "has been compacted" not in str(error):  # else someone has already done it
+                raise
+
+    def quota_bytes(self) -> int:
+        """The size at which etcd refuses writes. Before 3.6, only its metrics tell."""
+        endpoint = self._endpoints[0]
+        try:
+            page = endpoint.session.get(f"{endpoint.base_url}/metrics", timeout=_TIMEOUT_S).text
+        except requests.RequestException:
+            page = ""
+        found = _QUOTA_METRIC.search(page)
+        return (found and int(float(found[1]))) or _DEFAULT_QUOTA_BYTES
 
     def grant(self, ttl_s: int) -> int:
         return int(self._post("lease/grant", {"TTL": ttl_s})["ID"])

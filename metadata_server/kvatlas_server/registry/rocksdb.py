@@ -11,12 +11,17 @@ from kvatlas_proto.v1.registry_pb2 import Registry
 from kvatlas_server.registry.format import changed, decode, encode, new_registry
 from kvatlas_server.registry.views import Change
 
+_FOLDER = "registry"
 _KEY = b"registry"
+
+
+def holds_registry(data_dir: Path) -> bool:
+    return (data_dir / _FOLDER).is_dir()
 
 
 class LocalRegistry:
     def __init__(self, data_dir: Path) -> None:
-        self._path = data_dir / "registry"
+        self._path = data_dir / _FOLDER
         self._staged = data_dir / "registry.next"
         self._lock = asyncio.Lock()
         self._options = Options(raw_mode=True)

@@ -6,7 +6,7 @@ Labels are pools and fixed sets of words. Nodes are labelled by their agents' me
 import asyncio
 import time
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from itertools import accumulate
 
 from prometheus_client import ProcessCollector, generate_latest
@@ -77,10 +77,18 @@ class _Scrape(Collector):
 
 
 async def exposition(
-    pools: Pools, homes: Homes, views: Views, meter: Meter, limits: Limits
+    pools: Pools,
+    homes: Homes,
+    views: Views,
+    meter: Meter,
+    limits: Limits,
+    bad_token_lines: Callable[[], dict[str, int]],
 ) -> bytes:
     scrape = _Scrape()
     _server(scrape, pools, views.current, meter, limits)
+    summary = "The first bad line of a token file; 0 if it is sound, -1 if empty or unreadable."
+    for role, line in bad_token_lines().items():
+        scrape.gauge("token_file_bad_line", summary, line, role=role)
     for pool in list(pools.values()):
         _traffic(scrape, pool)
         if homes.is_here(pool.model):

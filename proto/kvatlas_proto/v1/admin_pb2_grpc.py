@@ -28,7 +28,8 @@ if _version_not_supported:
 
 
 class AdminStub(object):
-    """Needs the admin role. A change returns once every member obeys it or has lost its lease, and
+    """Needs the admin role; ListVersions, GetPoolSettings and Rank are open to viewers too.
+    A change returns once every member obeys it or has lost its lease, and
     fails with UNAVAILABLE if it could not be stored.
     """
 
@@ -96,7 +97,8 @@ class AdminStub(object):
 
 
 class AdminServicer(object):
-    """Needs the admin role. A change returns once every member obeys it or has lost its lease, and
+    """Needs the admin role; ListVersions, GetPoolSettings and Rank are open to viewers too.
+    A change returns once every member obeys it or has lost its lease, and
     fails with UNAVAILABLE if it could not be stored.
     """
 
@@ -240,7 +242,8 @@ def add_AdminServicer_to_server(servicer, server):
 
  # This class is part of an EXPERIMENTAL API.
 class Admin(object):
-    """Needs the admin role. A change returns once every member obeys it or has lost its lease, and
+    """Needs the admin role; ListVersions, GetPoolSettings and Rank are open to viewers too.
+    A change returns once every member obeys it or has lost its lease, and
     fails with UNAVAILABLE if it could not be stored.
     """
 

@@ -1,3 +1,4 @@
+from kvatlas_proto.v1 import types_pb2 as _types_pb2
 from google.protobuf.internal import containers as _containers
 from google.protobuf import descriptor as _descriptor
 from google.protobuf import message as _message
@@ -6,7 +7,7 @@ from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Map
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class Registry(_message.Message):
-    __slots__ = ("id", "revision", "pools", "forgotten_versions")
+    __slots__ = ("id", "revision", "pools", "forgotten_versions", "moved_from")
     class PoolsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -18,11 +19,13 @@ class Registry(_message.Message):
     REVISION_FIELD_NUMBER: _ClassVar[int]
     POOLS_FIELD_NUMBER: _ClassVar[int]
     FORGOTTEN_VERSIONS_FIELD_NUMBER: _ClassVar[int]
+    MOVED_FROM_FIELD_NUMBER: _ClassVar[int]
     id: int
     revision: int
     pools: _containers.MessageMap[str, PoolRecord]
     forgotten_versions: bytes
-    def __init__(self, id: _Optional[int] = ..., revision: _Optional[int] = ..., pools: _Optional[_Mapping[str, PoolRecord]] = ..., forgotten_versions: _Optional[bytes] = ...) -> None: ...
+    moved_from: _types_pb2.Stamp
+    def __init__(self, id: _Optional[int] = ..., revision: _Optional[int] = ..., pools: _Optional[_Mapping[str, PoolRecord]] = ..., forgotten_versions: _Optional[bytes] = ..., moved_from: _Optional[_Union[_types_pb2.Stamp, _Mapping]] = ...) -> None: ...
 
 class PoolRecord(_message.Message):
     __slots__ = ("settings", "serving_versions", "invalidated_versions", "invalidated_adapters", "moves", "drained_nodes", "removed_nodes", "invalidated_at", "versions_forgotten_at", "adapters_forgotten_at", "retention_clock")

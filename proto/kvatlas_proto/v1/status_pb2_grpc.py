@@ -26,7 +26,7 @@ if _version_not_supported:
 
 
 class StatusStub(object):
-    """Needs the admin role.
+    """Needs the viewer or the admin role.
     """
 
     def __init__(self, channel):
@@ -43,7 +43,7 @@ class StatusStub(object):
 
 
 class StatusServicer(object):
-    """Needs the admin role.
+    """Needs the viewer or the admin role.
     """
 
     def GetStatus(self, request, context):
@@ -70,7 +70,7 @@ def add_StatusServicer_to_server(servicer, server):
 
  # This class is part of an EXPERIMENTAL API.
 class Status(object):
-    """Needs the admin role.
+    """Needs the viewer or the admin role.
     """
 
     @staticmethod

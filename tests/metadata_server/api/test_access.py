@@ -1,5 +1,8 @@
+import json
 import socket
 import ssl
+import urllib.error
+import urllib.request
 from concurrent.futures import ThreadPoolExecutor
 from queue import SimpleQueue
 
@@ -24,16 +27,20 @@ from kvatlas_proto.v1.router_pb2_grpc import RouterStub
 from kvatlas_server.api.access import Access, Caller
 from kvatlas_server.api.listen import SERVICES
 from tests.support.cluster import Cluster
+from tests.support.engines import fetch
 from tests.support.nodes import MODEL, Nodes, cached, prompt
 from tests.support.processes import free_address, run_kvatlas, wait_until
 
-TOKENS = {role: f"{role}-4f9a" for role in ("agent", "router", "admin")}
+TOKENS = {role: f"{role}-4f9a" for role in ("agent", "router", "viewer", "admin")}
 ENV = {f"KVATLAS_{role.upper()}_TOKEN": token for role, token in TOKENS.items()}
 
 
 def roles_for(method):
     if method.name == "ListNodes":
-        return {"router", "admin"}
+        return {"router", "viewer", "admin"}
+    reads = ("Status.GetStatus", "Admin.ListVersions", "Admin.GetPoolSettings", "Admin.Rank")
+    if method.full_name.endswith(reads):
+        return {"viewer", "admin"}
     return {{"Router": "router", "Uplink": "agent"}.get(method.containing_service.name, "admin")}
 
 
@@ -135,10 +142,112 @@ def test_unreadable_file_of_one_role_does_not_hold_up_another(tmp_path):
     files["agent"].unlink()
     files["admin"].write_text("new")
     access.reload()
-    access.check(f"Bearer {TOKENS['agent']}", Caller.AGENT)
     access.check("Bearer new", Caller.ADMIN)
     with pytest.raises(UnauthenticatedError):
         access.check(f"Bearer {TOKENS['admin']}", Caller.ADMIN)
+
+
+@pytest.mark.parametrize(
+    ("content", "bad_line"), [("kept\na typo\n", 2), ("", -1), ("# nobody\n", -1), (None, -1)]
+)
+def test_deleted_token_is_refused_whatever_else_is_wrong(processes, tmp_path, content, bad_line):
+    def gauge_is(line):
+        page = fetch(f"http://{server.http}/metrics")[1]
+        return f'kvatlas_token_file_bad_line{{role="router"}} {line}.0' in page
+
+    file = tmp_path / "tokens"
+    file.write_text("kept\ndeleted\n")
+    server = processes.server("--router-token-file", file)
+    with grpc.insecure_channel(server.address) as channel:
+        nothing, token = SimpleQueue(), [("authorization", "Bearer deleted")]
+        idle = RouterStub(channel).Route(iter(nothing.get, None), metadata=token, timeout=20)
+        next(idle)
+        file.unlink() if content is None else file.write_text(content)
+        with pytest.raises(grpc.RpcError, match="withdrawn"):
+            next(idle)
+        nothing.put(None)
+    wait_until(lambda: gauge_is(bad_line))
+    assert not reaches(server.address, token="deleted")
+    assert not reaches(server.address)
+    assert reaches(server.address, token="kept") == (bad_line == 2)
+    file.write_text("kept\n")
+    wait_until(lambda: gauge_is(0))
+    assert reaches(server.address, token="kept")
+
+
+def test_viewer_reads_through_any_server_and_changes_nothing(processes):
+    cluster = Cluster(processes, 2, env=ENV)
+    Nodes(processes, cluster.addresses[0], ["a"], env={"KVATLAS_TOKEN": TOKENS["agent"]})
+
+    def run(server, *words):
+        viewer = {"KVATLAS_TOKEN": TOKENS["viewer"]}
+        return run_kvatlas(*words, "--server", server.address, env=viewer)
+
+    def pools_on_page(server):
+        viewer = {"Authorization": f"Bearer {TOKENS['viewer']}"}
+        return json.loads(fetch(f"http://{server.http}/status.json", headers=viewer)[1])["pools"]
+
+    for server in cluster.servers:
+        wait_until(lambda server=server: pools_on_page(server))
+    assert run(server, "status").returncode == 0
+    assert run(server, "pool", "show", "--model", MODEL).returncode == 0
+    assert "needs the admin role" in run(server, "node", "drain", "a").stderr
+
+
+def test_caller_without_a_token_gets_nothing_inflated_or_parsed(processes):
+    server = processes.server(env=ENV)
+    with grpc.insecure_channel(server.address) as channel:
+        for path in ("/kvatlas.v1.Router/Place", "/grpc.health.v1.Health/Check"):
+            with pytest.raises(grpc.RpcError, match="'gzip' is disabled"):
+                channel.unary_unary(path)(bytes(1 << 20), compression=grpc.Compression.Gzip)
+        with pytest.raises(grpc.RpcError, match="UNAUTHENTICATED"):
+            channel.unary_unary("/kvatlas.v1.Router/Place")(b"\xff is no message")
+
+
+def not_known_as_loopback():
+    """The server takes 127.1 for another host's way in, yet nothing leaves loopback."""
+    return free_address().replace("127.0.0.1", "127.1")
+
+
+@pytest.mark.parametrize("own_certificate", [True, False])
+def test_http_port_speaks_tls_and_demands_no_certificate(processes, tmp_path, own_certificate):
+    files = write_certificates(tmp_path / "grpc", trustme.CA())
+    flags, http = [*as_flags(files), "--tls-client-ca", files["tls_ca"]], not_known_as_loopback()
+    if own_certificate:
+        files, http = write_certificates(tmp_path / "http", trustme.CA()), free_address()
+        flags += ["--http-cert", files["tls_cert"], "--http-key", files["tls_key"]]
+    processes.server("--http", http, *flags, env=ENV)
+    https = urllib.request.HTTPSHandler(context=ssl.create_default_context(cafile=files["tls_ca"]))
+    opener = urllib.request.build_opener(urllib.request.ProxyHandler({}), https)
+
+    def code(path, **headers):
+        url = f"https://127.0.0.1:{http.split(':')[1]}{path}"
+        try:
+            reply = opener.open(urllib.request.Request(url, headers=headers), timeout=20)
+        except urllib.error.HTTPError as error:
+            reply = error
+        with reply:
+            return reply.status
+
+    assert (code("/healthz"), code("/")) == (200, 401)
+    assert code("/", Authorization=f"Bearer {TOKENS['viewer']}") == 200
+
+
+@pytest.mark.parametrize(
+    ("flag", "remedy"), [("--listen", "--tls-cert"), ("--http", "--http-cert")]
+)
+def test_tokens_beyond_loopback_need_tls(tmp_path, flag, remedy):
+    ports = {"--listen": free_address(), "--http": free_address(), flag: not_known_as_loopback()}
+    flags = [word for pair in ports.items() for word in pair]
+    result = run_kvatlas("server", "--data-dir", tmp_path, *flags, env=ENV)
+    assert result.returncode == 1
+    assert f"unencrypted: set {remedy}" in result.stderr
+
+
+def test_insecure_allows_tokens_without_tls(processes):
+    server = processes.server("--http", not_known_as_loopback(), "--insecure", env=ENV)
+    assert not reaches(server.address)
+    assert reaches(server.address, token=TOKENS["viewer"])
 
 
 def test_mutual_tls_admits_only_its_own_certificates_and_rotates(processes, tmp_path):

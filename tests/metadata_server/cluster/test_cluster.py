@@ -8,6 +8,7 @@ import subprocess
 import threading
 from collections import Counter
 
+import grpc
 import pytest
 
 from kvatlas import AsyncClient, Client
@@ -15,7 +16,8 @@ from kvatlas_core.shards import shard_of
 from kvatlas_proto.v1 import admin_pb2, router_pb2
 from kvatlas_proto.v1.admin_pb2_grpc import AdminStub
 from kvatlas_proto.v1.router_pb2_grpc import RouterStub
-from tests.support.cluster import NAMES, SHARDS, ShardedPool, call, own_prompt
+from tests.support.cluster import NAMES, SHARDS, Cluster, ShardedPool, call, own_prompt
+from tests.support.engines import fetch
 from tests.support.nodes import MODEL, Nodes, cached, prompt
 from tests.support.processes import Processes, run_kvatlas, wait_until
 
@@ -212,6 +214,29 @@ def test_invalidation_holds_on_every_member_and_names_one_that_is_frozen(rig):
     frozen.thaw()
     for _ in range(20):
         assert not any(cached(rig.client, own_prompt(name)) for name in NAMES)
+
+
+def test_server_cut_off_from_etcd_and_most_servers_refuses_to_answer(processes):
+    def readiness():
+        return fetch(f"http://{server.http}/readyz")[0]
+
+    cluster = Cluster(processes)
+    server, *others = cluster.servers
+    Nodes(processes, server.address, ["a"])
+    cluster.wait_for_homes(MODEL)
+    place = router_pb2.PlaceRequest(model=MODEL, prompt={"tokens": prompt(1)})
+    for process in (cluster.etcd.process, *others):
+        process.freeze()
+    wait_until(lambda: readiness() == 503)
+    with pytest.raises(grpc.RpcError, match="cut off"):
+        call(server, RouterStub, "Place", place)
+    with grpc.insecure_channel(server.address) as channel:
+        stream = RouterStub(channel).Route(iter([router_pb2.RouteRequest(ping=True)]), timeout=20)
+        with pytest.raises(grpc.RpcError, match="cut off"):
+            next(stream)
+    others[0].thaw()  # two of three are enough, with etcd still away
+    wait_until(lambda: readiness() == 200)
+    wait_until(lambda: call(server, RouterStub, "Place", place).target.node, retry_on=grpc.RpcError)
 
 
 def test_without_etcd_answers_go_on_and_changes_fail_clearly(rig):

@@ -1,9 +1,11 @@
 """What kvatlas assumes of etcd, checked against a real one."""
 
 import asyncio
+import base64
 import json
 import shutil
 import ssl
+import urllib.error
 
 import pytest
 import trustme
@@ -46,6 +48,10 @@ def delete_every_key(etcd):
     etcd.fetch("/v3/kv/deleterange", json.dumps({"key": "AA==", "range_end": "AA=="}).encode())
 
 
+async def nothing_to_catch_up():
+    pass
+
+
 async def until(condition):
     return await asyncio.to_thread(wait_until, condition)
 
@@ -75,6 +81,54 @@ async def test_watch_survives_compaction_and_a_restart(processes, etcd, settings
     await writer.update(drain("c"))
     await until(lambda: views.current.registry.revision == 4)
     assert views.current.registry.pools["m"].drained_nodes == ["a", "b", "c"]
+
+
+def grow(size):
+    def change(registry):
+        registry.forgotten_versions = bytes(size)
+
+    return change
+
+
+def history_reaches(etcd, revision):
+    request = {"key": base64.b64encode(b"/neighbour").decode(), "revision": revision}
+    try:
+        return bool(etcd.fetch("/v3/kv/range", json.dumps(request).encode()))
+    except urllib.error.HTTPError as error:
+        with error:
+            assert b"compacted" in error.read()
+        return False
+
+
+async def test_changes_never_fill_etcd_and_leave_its_recent_history(processes):
+    etcd = Etcd(processes, "--quota-backend-bytes", 8 << 20)
+    settings = config.Etcd(urls=[etcd.url])
+    views, _ = await follower(processes, settings)
+    for _ in range(30):  # 15 MB in all, through servers that come and go
+        writer = EtcdRegistry(settings, Views())
+        for _ in range(5):
+            registry = await writer.update(grow(100_000))
+        assert history_reaches(etcd, max(EtcdClient(settings).read_all()[0] - 3, 1))
+    assert not history_reaches(etcd, 2)
+    await until(lambda: views.current.registry == registry)
+
+
+async def test_history_is_left_alone_while_our_part_of_it_is_small(etcd, settings):
+    writer = EtcdRegistry(settings, Views())
+    for _ in range(20):
+        await writer.update(grow(100_000))
+    assert history_reaches(etcd, 1)
+
+
+async def test_etcd_that_someone_else_compacts_is_no_cause_for_complaint(processes, caplog):
+    etcd = Etcd(processes, "--quota-backend-bytes", 8 << 20)
+    settings = config.Etcd(urls=[etcd.url])
+    writer = EtcdRegistry(settings, Views())
+    for _ in range(8):
+        await writer.update(grow(100_000))
+        revision, _ = EtcdClient(settings).read_all()
+        etcd.fetch("/v3/kv/compaction", json.dumps({"revision": revision}).encode())
+    assert "compact" not in caplog.text
 
 
 async def test_wiped_etcd_gets_the_registry_back_under_a_new_id(processes, etcd, settings):
@@ -107,7 +161,7 @@ async def test_member_joins_again_when_its_lease_has_run_out(processes, etcd, se
     await until(lambda: len(views.current.members) == 2)
     await member.leave()
     await until(lambda: len(views.current.members) == 1)
-    renewing = asyncio.create_task(member.keep_alive())
+    renewing = asyncio.create_task(member.keep_alive(nothing_to_catch_up))
     await until(lambda: "this:1" in [member.address for member in views.current.members])
     renewing.cancel()
 
@@ -160,7 +214,7 @@ async def test_member_joins_again_when_its_key_is_deleted_under_a_live_lease(etc
     member = Membership(settings, "this:1")
     await member.join()
     delete_every_key(etcd)
-    renewing = asyncio.create_task(member.keep_alive())
+    renewing = asyncio.create_task(member.keep_alive(nothing_to_catch_up))
     await until(lambda: "members/this:1" in EtcdClient(settings).read_all()[1])
     renewing.cancel()
 
@@ -169,7 +223,7 @@ async def test_two_members_with_one_address_are_told_so(settings, caplog):
     first, second = Membership(settings, "this:1"), Membership(settings, "this:1")
     await first.join()
     await second.join()
-    renewing = asyncio.create_task(first.keep_alive())
+    renewing = asyncio.create_task(first.keep_alive(nothing_to_catch_up))
     await until(lambda: "its own --advertise" in caplog.text)
     renewing.cancel()
 
