@@ -138,6 +138,7 @@ def _read_engine(engine: types_pb2.Engine) -> Engine:
         local_rank=engine.local_rank if engine.HasField("local_rank") else None,
         eviction=Eviction(engine.eviction) if known else Eviction.LRU,
         no_events=engine.no_events,
+        open_event_sockets=engine.open_event_sockets,
     )
 
 

@@ -3,6 +3,6 @@
     subscriber -> ranks -> sequencer -> node (versions, mirror) -> deltas -> sender -> link
     http, poller ------------------------^        `-> checkpoints -> directory
 
-`subscriber`, `http`, `poller`, `link` and `directory` do the I/O, and `lifecycle`, `host` and
-`agent` run them. The rest are plain objects without I/O or a clock.
+`subscriber`, `http`, `poller`, `link`, `directory`, `drain` and `drain_socket` do the I/O, and
+`lifecycle`, `host` and `agent` run them. The rest are plain objects without I/O or a clock.
 """

@@ -3,13 +3,16 @@
 import asyncio
 import contextlib
 import gc
+from functools import partial
 
 import aiohttp
 import zmq
 
-from kvatlas import KvatlasError
+from kvatlas import KvatlasError, NotFoundError
 from kvatlas.transport.credentials import call_metadata, channel_credentials
 from kvatlas_agent.config import AgentConfig
+from kvatlas_agent.engine.drain import Drains
+from kvatlas_agent.engine.drain_socket import Answer, Order, listening
 from kvatlas_agent.engine.lifecycle import Engine
 from kvatlas_agent.host import Host
 from kvatlas_agent.storage.directory import DataDirectory
@@ -42,7 +45,9 @@ async def _serve(
         connector = aiohttp.TCPConnector(limit=0, ssl=config.engine_tls.context())
         session = aiohttp.ClientSession(connector=connector, cookie_jar=aiohttp.DummyCookieJar())
         await stack.enter_async_context(session)
-        engines = [Engine(config, engine, host, context, session) for engine in config.engines]
+        drains = Drains(config.data_path, [engine.node_id for engine in config.engines])
+        engines = [Engine(config, each, host, context, session, drains) for each in config.engines]
+        await stack.enter_async_context(listening(config.data_path, partial(_obey, engines)))
         attached = [engine.attached for engine in engines]
         if config.http:
             from kvatlas_agent.monitoring import agent_app
@@ -61,6 +66,19 @@ async def _serve(
                 task.cancel()
             await asyncio.wait(tasks)
             await host.stop()
+
+
+def _obey(engines: list[Engine], order: Order) -> Answer:
+    named = [engine for engine in engines if order.node in (None, engine.node_id)]
+    if len(named) != 1:
+        ids = ", ".join(engine.node_id for engine in engines)
+        raise NotFoundError(f"name one of this agent's engines: {ids}")
+    (engine,) = named
+    if order.action == "drain":
+        engine.drain()
+    elif order.action == "undrain":
+        engine.undrain()
+    return Answer([node.name for node in engine.nodes] or [engine.node_id], engine.waiting_for())
 
 
 async def _prune(host: Host, attached: list[asyncio.Event]) -> None:

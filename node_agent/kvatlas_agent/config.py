@@ -1,5 +1,6 @@
 """What an agent is told, and the defaults for what it is not."""
 
+import ipaddress
 import os
 import re
 import socket
@@ -105,14 +106,12 @@ class AgentConfig:
         ):
             if not name.isprintable():
                 raise SetupError(f"{name!r} is not printable text")
+        self._check_endpoints()
         self.engine_headers()
 
     @property
     def data_path(self) -> Path:
-        if self.data_dir:
-            return self.data_dir
-        state = Path(os.environ.get("XDG_STATE_HOME") or Path.home() / ".local/state")
-        return state / "kvatlas/agent" / re.sub(r"[^\w.-]", "_", self.engines[0].node_id)
+        return self.data_dir or default_data_dir(self.engines[0].node_id)
 
     def engine_headers(self) -> dict[str, str]:
         """With the API key as it is now."""
@@ -124,10 +123,41 @@ class AgentConfig:
             return {}
         return {"Authorization": f"Bearer {keys[0]}"}
 
+    def _check_endpoints(self) -> None:
+        """A router on another host would send the prompts to whatever has that port there."""
+        if all(is_this_host(split_address(server)[0]) for server in self.servers):
+            return
+        for url in (engine.url for engine in self.engines if not engine.advertise_url):
+            if url and is_local(urlsplit(url).hostname or ""):
+                raise SetupError(
+                    f"the server is on another host, where {url} means something else: give "
+                    "the engine's URL as routers reach it, in --engine-url or --advertise-url"
+                )
+
+
+def default_data_dir(node_id: str) -> Path:
+    state = Path(os.environ.get("XDG_STATE_HOME") or Path.home() / ".local/state")
+    return state / "kvatlas/agent" / re.sub(r"[^\w.-]", "_", node_id)
+
 
 def is_local(host: str) -> bool:
     """Whether `host` would mean another machine to anyone else."""
     return is_loopback(host) or host in ("*", "0.0.0.0", "::")
+
+
+def is_this_host(host: str) -> bool:
+    """Whether `host` is loopback, our own name or one of our addresses. DNS is not asked."""
+    if is_local(host):
+        return True
+    try:
+        family = socket.AF_INET6 if ipaddress.ip_address(host).version == 6 else socket.AF_INET
+        with socket.socket(family) as probe:
+            probe.bind((host, 0))
+    except ValueError:
+        return host.partition(".")[0] == socket.gethostname().partition(".")[0].lower()
+    except OSError:
+        return False
+    return True
 
 
 def unique_host(host: str) -> str:

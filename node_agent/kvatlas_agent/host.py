@@ -127,6 +127,14 @@ class Host:
     def answering_servers(self) -> list[str]:
         return [address for address, link in self._links.items() if link.is_answering]
 
+    def bookings(self, node: Node) -> int | None:
+        """Of a stopping node. None until each of its servers has drained it."""
+        if node.removed:
+            return 0
+        links = [link for link in self._links.values() if link.sender.serves(node)]
+        counts = [link.sender.bookings(node) if link.is_answering else None for link in links]
+        return None if not counts or None in counts else max(count or 0 for count in counts)
+
     def _plan(self) -> None:
         if self._stopping:
             return

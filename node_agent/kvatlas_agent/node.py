@@ -69,6 +69,7 @@ class Node:
         self.down_reason = ""
         self.unheard_reason = ""  # why its events do not reach us
         self.ask_version: Callable[[], None] = lambda: None
+        self.stopping = False  # drained for a shutdown
         self.removed = False  # by an operator
 
         # As of the last delta.
@@ -273,7 +274,8 @@ class Node:
         slack = self.mirror.state.slack_tokens
         versions = state.version, self.versions.stale_reason, state.registry_id, state.revision
         chunks, tiers = self._chunk_grains(), self.spec.tiers
-        described = versions, groups, chunks, slack, self.names, self.adapters, self.dp_rank
+        watched = self.names, self.adapters, self.stopping
+        described = versions, groups, chunks, slack, watched, self.dp_rank
         if described == self._described:
             return False
         self._described = described
@@ -293,6 +295,7 @@ class Node:
             shared_store=tiers.shared_store,
             shared_store_ttl_s=tiers.ttl_s if tiers.shared_store else 0,
             engine=self.spec.engine,
+            stopping=self.stopping,
         )
         engine, ranks = self.info.engine, self.spec.ranks
         engine.served_names[:] = dict.fromkeys((*engine.served_names, *self.names))

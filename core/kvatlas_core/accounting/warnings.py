@@ -32,6 +32,7 @@ class Kind(StrEnum):
     EJECTED_NODE = "ejected_node"
     THRASHING = "thrashing"
     GROWING_BACKLOG = "growing_backlog"
+    OPEN_EVENT_SOCKETS = "open_event_sockets"
     RETENTION_UNUSED = "retention_unused"
     PROMPT_MISMATCH = "prompt_mismatch"
     NO_TOKENS = "no_tokens"
@@ -66,6 +67,10 @@ REMEDIES = {
     Kind.GROWING_BACKLOG: (
         "Add nodes. Until then, `kvatlas pool set --admission fair` serves urgent requests first "
         "and refuses early what would wait too long."
+    ),
+    Kind.OPEN_EVENT_SOCKETS: (
+        "In the engine's --kv-events-config, put endpoint and replay_endpoint on "
+        "tcp://127.0.0.1:PORT, and restart it. The agent finds them there by itself."
     ),
     Kind.RETENTION_UNUSED: (
         "To have kvatlas say which prompts to keep, start the engine without "
@@ -126,7 +131,7 @@ def diagnose(fleet: Fleet, accounts: Accounts, max_share: float, now: float) -> 
     warnings += _incomplete(incomplete)
     warnings += _over_cap(recent, max_share, fleet)
     warnings += _diverging(recent)
-    return warnings
+    return [*_open_sockets(fleet), *warnings]
 
 
 def capacity_tokens(fleet: Fleet) -> int:
@@ -138,6 +143,13 @@ def capacity_tokens(fleet: Fleet) -> int:
         and not (node.health.drained or node.health.ejected)
         and node.info.role is not Role.DECODE
     )
+
+
+def _open_sockets(fleet: Fleet) -> Iterator[PoolWarning]:
+    if nodes := [node for node in fleet.nodes.values() if node.info.engine.open_event_sockets]:
+        subject = "one node" if len(nodes) == 1 else f"{len(nodes):,} nodes"
+        message = f"Other hosts can read the prompts of {subject} from open event sockets."
+        yield PoolWarning(Kind.OPEN_EVENT_SOCKETS, message, node_ids(nodes))
 
 
 def _unpredicted_hits(recent: Tally) -> Iterator[PoolWarning]:

@@ -18,7 +18,7 @@ class State(IntEnum):
     READY = 1  # takes traffic, and its whole cache is known
     INCOMPLETE = 2  # takes traffic, but may hold more than it claims
     SYNCING = 3  # takes traffic, but gets no credit until its keys have arrived
-    DRAINING = 4  # takes no traffic, at an operator's request
+    DRAINING = 4  # takes no traffic, at an operator's request or before a shutdown
     STALE = 5  # takes no traffic: its cache may come from the wrong weights
     DOWN = 6  # takes no traffic: its engine does not answer
     SILENT = 7  # its agent is not heard: no credit, and traffic only as a last resort
@@ -38,6 +38,7 @@ class Engine(NamedTuple):
     local_rank: int | None = None  # behind its endpoint, if that is not the node's `dp_rank`
     eviction: Eviction = Eviction.LRU
     no_events: bool = False  # so what it holds is only guessed
+    open_event_sockets: bool = False  # to other hosts, without need
 
 
 class NodeInfo(NamedTuple):
@@ -63,6 +64,7 @@ class Health(NamedTuple):
     remote: bool = False  # its keys are another server's job
     silent: bool = False
     drained: bool = False
+    stopping: bool = False  # it is `drained` through its own agent, for a shutdown
     down: str = ""
     stale: str = ""
     incomplete: str = ""
@@ -81,6 +83,8 @@ class Health(NamedTuple):
             return State.DOWN, self.down
         if self.stale:
             return State.STALE, self.stale
+        if self.stopping:
+            return State.DRAINING, "it was drained on its own host, until its engine restarts"
         if self.drained:
             return State.DRAINING, "an operator drained it"
         if self.ejected:

@@ -109,7 +109,9 @@ class Uplink:
         elif kind == "heartbeat":
             quiet = replica.node.load.is_quiet
             resume = replica.apply_heartbeat(update.heartbeat, now)
-            if quiet and not resume:
+            if replica.node.health.stopping:
+                replica.tell(draining={"bookings": replica.node.load.bookings})
+            elif quiet and not resume:
                 replica.last_beat = update.SerializeToString()
                 replica.repeats_until = now + _RECHECK_S
         elif kind == "goodbye":

@@ -8,7 +8,8 @@ from typing import NamedTuple
 from urllib.parse import urlsplit
 
 from kvatlas import SetupError
-from kvatlas_agent.config import AgentConfig, EngineConfig
+from kvatlas.transport.channels import is_loopback
+from kvatlas_agent.config import AgentConfig, EngineConfig, is_this_host
 from kvatlas_agent.engine import connectors, sglang, vllm
 from kvatlas_agent.engine.http import EngineHttp, EngineRefusalError
 from kvatlas_agent.events.tiers import USUALLY_SHARED, Tiers
@@ -91,6 +92,10 @@ async def discover(http: EngineHttp, config: AgentConfig, engine: EngineConfig) 
         _source(publisher, hosts[number * len(hosts) // len(publishers)], rank)
         for number, (rank, publisher) in enumerate(publishers.items())
     ]
+    endpoints = [at for each in publishers.values() for at in (each.endpoint, each.replay_endpoint)]
+    described.open_event_sockets = _open_without_need(
+        [*endpoints, engine.events, engine.replay], hosts
+    )
     if engine.events:
         replay = engine.replay or (found[0].replay if len(found) == 1 else None)
         return Layout(
@@ -116,6 +121,16 @@ async def discover(http: EngineHttp, config: AgentConfig, engine: EngineConfig) 
     if engine.replay:
         found = [found[0]._replace(replay=engine.replay)]
     return Layout(model, role, tuple(found), described, tiers, tuple(publishers))
+
+
+def _open_without_need(endpoints: list[str | None], hosts: tuple[str, ...]) -> bool:
+    """Whether a socket is beyond loopback, although all the ranks' `hosts` are this one."""
+    addresses = [
+        endpoint.removeprefix("tcp://").rpartition(":")[0].strip("[]")
+        for endpoint in endpoints
+        if endpoint and endpoint.startswith("tcp://")
+    ]
+    return not all(map(is_loopback, addresses)) and all(map(is_this_host, (*hosts, *addresses)))
 
 
 async def _vllm_release(http: EngineHttp) -> str:

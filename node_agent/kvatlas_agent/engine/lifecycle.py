@@ -5,19 +5,17 @@ import contextlib
 import logging
 import re
 import time
-from urllib.parse import urlsplit
 
 import aiohttp
 
 from kvatlas import SetupError
-from kvatlas.transport.channels import is_loopback, split_address
-from kvatlas_agent.config import AgentConfig, EngineConfig, is_local
+from kvatlas_agent.config import AgentConfig, EngineConfig
 from kvatlas_agent.engine.discovery import Layout, Side, Source, discover, given_layout
-from kvatlas_agent.engine.http import EngineError, EngineHttp
+from kvatlas_agent.engine.drain import Drain, Drains
+from kvatlas_agent.engine.http import EngineError, EngineHttp, EngineRefusalError, EngineSlowError
 from kvatlas_agent.engine.poller import Poller
 from kvatlas_agent.engine.ranks import Ranks
 from kvatlas_agent.engine.subscriber import REPLAY_TIMEOUT_S, Context, Subscriber, nodes_of
-from kvatlas_agent.engine.vllm import EVENTS_FLAG
 from kvatlas_agent.host import Host
 from kvatlas_agent.node import Node, NodeSpec
 from kvatlas_agent.pace import next_beat
@@ -43,7 +41,9 @@ class Engine:
         host: Host,
         context: Context,
         session: aiohttp.ClientSession,
+        drains: Drains,
     ) -> None:
+        self.node_id = engine.node_id
         self._config, self._engine, self._host, self._context = config, engine, host, context
         self._http = EngineHttp(session, engine.url, config.engine_headers) if engine.url else None
         endpoint = engine.advertise_url or (self._http.url if self._http else "")
@@ -53,10 +53,43 @@ class Engine:
         self._version: str | None = None
         self._adapters: tuple[str, ...] | None = None
         self._serving = False
+        self._unchecked = ""  # why what answers at the URL may not be the engine that we attached
+        self._drains = drains
+        self._is_absent = False  # nothing answers at the URL, while we wait to attach
+        self._seen_ends = 0
         self.attached = asyncio.Event()
 
+    @property
+    def nodes(self) -> list[Node]:
+        return nodes_of(self._subscribers) if self._serving else []
+
+    def drain(self) -> None:
+        """Have the servers send it nothing new, until it is replaced by another process."""
+        self._follow_drain()  # what happened before now must not end this drain
+        if not self._drains.get(self.node_id):
+            _log.info("node %s is drained for a shutdown", self.node_id)
+            self._drains.set(self.node_id, Drain())
+            self._follow_drain()
+
+    def undrain(self) -> None:
+        self._drains.set(self.node_id, None)
+        self._follow_drain()
+
+    def waiting_for(self) -> str:
+        """What a drain waits for. The engine also counts requests that kvatlas did not place."""
+        if self._is_absent or not self._drains.get(self.node_id):
+            return ""
+        if not self._serving:
+            return "the agent has yet to attach to the engine"
+        left = 0
+        for node in self.nodes:
+            if (bookings := self._host.bookings(node)) is None:
+                return "a server has yet to confirm the drain"
+            load = None if node.down_reason else node.load
+            left += max(bookings, load.running + load.waiting if load else 0)
+        return f"requests left: {left}" if left else ""
+
     async def run(self) -> None:
-        self._warn_of_loopback()
         while True:
             layout = await self._wait_for_engine()
             async with asyncio.TaskGroup() as group:
@@ -66,8 +99,8 @@ class Engine:
                     task.cancel()
             url = self._engine.url
             _log.info("the engine at %s came back changed, so it is attached anew", url)
-            self._serving = False
-            self._host.dismiss(nodes_of(self._subscribers))
+            self._host.dismiss(self.nodes)
+            self._serving, self._unchecked = False, ""
 
     async def _wait_for_engine(self) -> Layout:
         if self._http is None:
@@ -78,8 +111,11 @@ class Engine:
                 layout = await discover(self._http, self._config, self._engine)
                 self._version = await self._http.version(search=True)
                 self._adapters = (await self._http.models()).adapters
+                self._is_absent = False
                 return layout
             except EngineError as error:
+                self._is_absent = not isinstance(error, EngineRefusalError | EngineSlowError)
+                self._follow_drain()
                 if not told:
                     _log.warning("waiting for the engine at %s: %s", self._http.url, error)
                     told = True
@@ -87,6 +123,12 @@ class Engine:
 
     async def _attach(self, layout: Layout, group: asyncio.TaskGroup) -> list[asyncio.Task[None]]:
         self._subscribers = [self._subscribe(layout, source) for source in layout.sources]
+        if layout.engine.open_event_sockets:
+            _log.warning(
+                "other hosts can read the prompts of node %s from its event sockets: put both "
+                "endpoints of its --kv-events-config on tcp://127.0.0.1",
+                self.node_id,
+            )
         connect_by = time.monotonic() + _CONNECT_S
         tasks = [group.create_task(subscriber.run()) for subscriber in self._subscribers]
         if self._http:
@@ -104,7 +146,8 @@ class Engine:
             await asyncio.sleep(_CONNECT_POLL_S)
         self._serving = True
         self._report_health("", overdue=False)
-        self._host.serve(nodes_of(self._subscribers))
+        self._follow_drain()
+        self._host.serve(self.nodes)
         self.attached.set()
         return tasks
 
@@ -154,6 +197,7 @@ class Engine:
         saved = directory.take(spec.name)
         node = Node(spec, None if layout.no_events else saved)
         node.adapters = self._adapters
+        node.stopping = self._drains.get(self.node_id) is not None
         if rank is not None:
             node.dp_rank = rank
         node.ask_version = lambda: self._poller.ask_version_now() if self._poller else None
@@ -164,7 +208,7 @@ class Engine:
     async def _supervise(self, layout: Layout) -> None:
         """Keep the nodes' health up to date. Returns if the engine's layout is no longer this."""
         attached_at = ticked_at = time.monotonic()
-        reason, warned = "", False
+        reason, warned, was_down = "", False, False
         check: asyncio.Task[bool] | None = None
         seen_breaks = 0
         try:
@@ -174,7 +218,12 @@ class Engine:
                 if self._poller and now - ticked_at > 1:
                     self._poller.excuse_silence()
                 ticked_at, overdue = now, now - attached_at > _CONNECT_S
-                before, reason = reason, self._report_health(reason, overdue)
+                if self._poller and self._poller.is_unreachable:
+                    self._unchecked = "is back, and is being checked for changes"
+                reason = self._report_health(reason, overdue)
+                self._follow_drain()
+                for subscriber in self._subscribers:
+                    subscriber.bind_if_freed()
                 if overdue and not (warned or layout.no_events):
                     self._warn_if_unconnected()
                     warned = True
@@ -182,7 +231,8 @@ class Engine:
                 breaks = sum(subscriber.disconnections for subscriber in self._subscribers)
                 if check and check.done() and check.result():
                     return
-                came_back = breaks != seen_breaks or (before and not reason)
+                is_down = bool(self._poller and self._poller.down_reason)
+                came_back, was_down = breaks != seen_breaks or (was_down and not is_down), is_down
                 # Without a socket a quick restart goes unnoticed, so the check runs all along.
                 if self._http and (came_back or (layout.no_events and not check)):
                     if check:
@@ -202,16 +252,40 @@ class Engine:
             except EngineError:
                 continue
             except SetupError as error:
-                _log.warning("%s", error)
-                return False
-            if found != layout or all(each.is_connected for each in self._subscribers):
-                return found != layout
+                # It may serve another model now, and SGLang would answer under any name.
+                self._unchecked = f"cannot be used as it is now: {error}"
+            else:
+                if found != layout:
+                    return True
+                self._unchecked = ""
+                if all(each.is_connected for each in self._subscribers):
+                    return False
             await asyncio.sleep(_CONNECT_S)
+
+    def _follow_drain(self) -> None:
+        """End a drain whose engine has been replaced, and tell the nodes."""
+        poller, nodes = self._poller if self._serving else None, self.nodes
+        ends = sum(subscriber.disconnections for subscriber in self._subscribers)
+        ends += sum(node.counts["restarts"] for node in nodes)
+        left = ends > self._seen_ends or self._is_absent or bool(poller and poller.is_unreachable)
+        self._seen_ends = ends
+        if drain := self._drains.get(self.node_id):
+            heard = any(s.is_connected or s.source.side is Side.NONE for s in self._subscribers)
+            up = self._serving and heard and not (poller and poller.down_reason)
+            drain = drain.after(process=poller.process if poller else None, left=left, up=up)
+            self._drains.set(self.node_id, drain)
+            if drain is None:
+                _log.info("node %s has a new engine, so its drain is over", self.node_id)
+        for node in nodes:
+            if node.stopping != (drain is not None):
+                node.stopping = drain is not None
+                self._host.changed([node])
 
     def _report_health(self, before: str, overdue: bool) -> str:
         first = self._subscribers[0]
         if self._poller:
-            reason = self._poller.down_reason
+            unchecked = self._unchecked and f"the engine at {self._engine.url} {self._unchecked}"
+            reason = self._poller.down_reason or unchecked
         elif first.is_connected or not (overdue or first.has_connected):
             reason = ""
         else:
@@ -230,19 +304,11 @@ class Engine:
         for subscriber in self._subscribers:
             if not subscriber.has_connected:
                 _log.warning(
-                    "no engine is connected at %s. If it is running, one end must bind: an engine "
-                    "binds only an endpoint with `*` or ipc://, as in %s, and connects to any "
-                    "other, which the agent then takes with --bind",
+                    "no engine is connected at %s. If it is running, check that this agent is on "
+                    "its host. With --events, one end must bind: an engine connects to "
+                    "tcp://127.0.0.1:PORT, which the agent then takes with --bind",
                     subscriber.source.events,
-                    EVENTS_FLAG,
                 )
-
-    def _warn_of_loopback(self) -> None:
-        remote = not all(is_loopback(split_address(server)[0]) for server in self._config.servers)
-        if remote and is_local(urlsplit(self._endpoint).hostname or ""):
-            _log.warning(
-                "routers on other hosts cannot reach %s: give --advertise-url", self._endpoint
-            )
 
 
 def _unheard(source: Source, overdue: bool) -> str:
@@ -254,6 +320,6 @@ def _unheard(source: Source, overdue: bool) -> str:
     if not overdue:
         return f"its event socket {source.events} has yet to connect"
     return (
-        f"its event socket {source.events} is not heard. For a rank on another host, give the "
-        "agent --rank-host, or give vLLM the endpoint tcp://*:0; else check the port and --bind"
+        f"its event socket {source.events} is not heard. Check the port and --bind, and that the "
+        "agent is on the engine's host; for a rank on another host, give the agent --rank-host"
     )

@@ -7,7 +7,7 @@ from collections.abc import Awaitable, Callable
 
 from kvatlas import SetupError
 from kvatlas_agent.engine import sglang, vllm
-from kvatlas_agent.engine.http import EngineError, EngineHttp, EngineSlowError
+from kvatlas_agent.engine.http import EngineError, EngineHttp, EngineRefusalError, EngineSlowError
 from kvatlas_agent.engine.scrape import read_metrics
 from kvatlas_agent.engine.subscriber import Subscriber, nodes_of
 from kvatlas_agent.host import Host
@@ -26,6 +26,8 @@ class Poller:
         self._subscribers = subscribers
         self._host = host
         self._failure = ""
+        self.is_unreachable = False  # nothing takes its health check, as between two processes
+        self.process: str | None = None  # its start time, as last scraped
         self._halted, self._asleep = "", False  # by its routes, and by its metrics
         self._halt_routes = [*vllm.HALT_ROUTES, sglang.READY_ROUTE]
         self._answered_at = time.monotonic()
@@ -93,6 +95,7 @@ class Poller:
         except (EngineError, SetupError):
             text = None
         loads, process = read_metrics(text or b"")
+        self.process = process
         for subscriber, before in zip(self._subscribers, breaks, strict=True):
             for rank, node in subscriber.ranks.nodes.items():
                 node.load = loads.get(subscriber.source.rank or rank)
@@ -115,11 +118,12 @@ class Poller:
             return
         try:
             await self._http.check_health()
-            self._failure, self._answered_at = "", time.monotonic()
+            self._failure, self._answered_at, self.is_unreachable = "", time.monotonic(), False
         except EngineSlowError:
             pass  # it counts as silence
         except EngineError as error:
             self._failure = str(error)
+            self.is_unreachable = not isinstance(error, EngineRefusalError)
 
     async def _read_halt(self) -> None:
         self._halted = await self._http.halted(self._halt_routes)

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import logging
+import math
 import time
 
 import zmq
@@ -19,6 +20,7 @@ REPLAY_TIMEOUT_S = 1.5  # between two replies; an idle engine looks for requests
 _POLL_S = 1.0  # how often an idle engine is asked whether we lost its last batch
 _PAUSE_S = 0.01  # between the replays of one repair
 _READ_S = 0.01  # the longest that one socket is read at a stretch
+_BIND_AGAIN_S = 2.0
 _BATCHES_AT_ONCE = 32
 _END_OF_REPLAY = b"\xff" * 8
 _OPENED = zmq.EVENT_CONNECTED | zmq.EVENT_ACCEPTED
@@ -40,6 +42,7 @@ class Subscriber:
         self.source, self.ranks = source, ranks
         self._host = host
         self._listening = False
+        self._bind_again_at = math.inf
         self.heard_at = 0.0
         self.disconnections = 0
         self.has_connected = False
@@ -78,6 +81,15 @@ class Subscriber:
                 socket.close(0)
             self._close_dealer()
 
+    def bind_if_freed(self) -> None:
+        """The port may have been taken not by the engine, but by an agent on its way out."""
+        if not self.has_connected and time.monotonic() > self._bind_again_at:
+            self._bind_again_at = math.inf
+            with contextlib.suppress(zmq.ZMQError):
+                self._socket.disconnect(self.source.events)
+            self._attach()
+            self._read()  # any use of a socket may swallow its descriptor's signal
+
     def _attach(self) -> None:
         endpoint, side = self.source.events, self.source.side
         if side is Side.NONE:
@@ -89,6 +101,7 @@ class Subscriber:
         except zmq.ZMQError as error:
             if side is Side.BIND:
                 raise SetupError(f"cannot bind {endpoint}: {error.strerror}") from None
+            self._bind_again_at = time.monotonic() + _BIND_AGAIN_S
         _connect(self._socket, endpoint)
 
     def _listen(self, listening: bool) -> None:

@@ -7,7 +7,7 @@ from msgspec import Struct
 KIND = "vllm"  # also the owner in /v1/models, where it lists every adapter
 EVENTS_FLAG = (
     """--kv-events-config '{"enable_kv_cache_events": true, "publisher": "zmq", """
-    """"endpoint": "tcp://*:5557", "replay_endpoint": "tcp://*:5657"}'"""
+    """"endpoint": "tcp://127.0.0.1:5557", "replay_endpoint": "tcp://127.0.0.1:5657"}'"""
 )
 SOURCES_ROUTE = "/kv_event_sources"
 RELEASE_ROUTE = "/version"

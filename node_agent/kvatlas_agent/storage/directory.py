@@ -135,7 +135,7 @@ class DataDirectory:
         except OSError as error:
             raise self._unusable(error) from None
         try:
-            self._db = Rdict(str(self._mirror), _options())
+            self._db = self._open_db()
             self._read_entries(self._db.iter())
             return
         except Exception as error:
@@ -181,9 +181,16 @@ class DataDirectory:
         self._unclaimed.clear()
         shutil.rmtree(self._mirror, ignore_errors=True)
         try:
-            self._db = Rdict(str(self._mirror), _options())
+            self._db = self._open_db()
         except Exception as error:
             raise self._unusable(error) from None
+
+    def _open_db(self) -> Rdict:
+        # It may hold tokens, and a data directory that the user made may be open to others.
+        self._mirror.mkdir(mode=0o700, exist_ok=True)
+        if self._mirror.stat().st_uid == os.geteuid():
+            self._mirror.chmod(0o700)
+        return Rdict(str(self._mirror), _options())
 
     def _close_db(self) -> None:
         db, self._db = self._db, None

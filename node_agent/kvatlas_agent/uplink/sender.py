@@ -48,6 +48,7 @@ class _Feed:
     chunks: deque[SnapshotChunk] = field(default_factory=deque)
     health: tuple[str, str, bool] | None = None  # as last sent
     info: NodeInfo | None = None
+    bookings: int | None = None  # of a stopping node, once the server has drained it
 
 
 class Sender:
@@ -70,6 +71,13 @@ class Sender:
             known = self._feeds.get(node.name)
             if known is None or known.with_keys != with_keys:
                 self._feeds[node.name] = _Feed(node, with_keys)
+
+    def serves(self, node: Node) -> bool:
+        return node.name in self._feeds
+
+    def bookings(self, node: Node) -> int | None:
+        """What the server still holds on a stopping node. None until it has drained the node."""
+        return self._feeds[node.name].bookings
 
     def reopened(self) -> None:
         """A new stream knows nothing of the last."""
@@ -118,6 +126,8 @@ class Sender:
                 feed.node.dispute(reply.dispute, now)
             elif reply.HasField("refusal"):
                 self._refused(feed, reply.refusal, now)
+            elif reply.HasField("draining"):
+                feed.bookings = reply.draining.bookings
             elif reply.HasField("hint"):
                 feed.node.hint(reply.hint, now)
                 hinted.add(feed.node)
@@ -160,6 +170,8 @@ class Sender:
 
     def _add_heartbeat(self, feed: _Feed, request: SyncRequest, due: bool) -> None:
         node = feed.node
+        if not node.stopping:
+            feed.bookings = None
         health = node.down_reason, node.incomplete_reason, node.wants_hints
         new_info = not feed.with_keys and feed.info is not node.info
         if not (due or new_info or health != feed.health):
@@ -179,7 +191,7 @@ class Sender:
         request.updates.add(node=node.name, epoch=node.spec.epoch, heartbeat=heartbeat)
 
     def _refused(self, feed: _Feed, refusal: Error, now: float) -> None:
-        node, code = feed.node, refusal.code
+        node, code, feed.bookings = feed.node, refusal.code, None
         feed.phase, feed.hello_at = _Phase.OFF, now + _RETRY_S.get(code, _SLOW_RETRY_S)
         if code == StatusCode.ABORTED.value[0]:
             return

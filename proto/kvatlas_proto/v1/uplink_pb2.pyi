@@ -40,7 +40,7 @@ class NodeUpdate(_message.Message):
     def __init__(self, node: _Optional[str] = ..., epoch: _Optional[int] = ..., hello: _Optional[_Union[Hello, _Mapping]] = ..., delta: _Optional[_Union[Delta, _Mapping]] = ..., snapshot: _Optional[_Union[SnapshotChunk, _Mapping]] = ..., heartbeat: _Optional[_Union[Heartbeat, _Mapping]] = ..., goodbye: _Optional[_Union[Goodbye, _Mapping]] = ...) -> None: ...
 
 class NodeReply(_message.Message):
-    __slots__ = ("node", "epoch", "resume", "dispute", "refusal", "hint", "outcome")
+    __slots__ = ("node", "epoch", "resume", "dispute", "refusal", "hint", "outcome", "draining")
     NODE_FIELD_NUMBER: _ClassVar[int]
     EPOCH_FIELD_NUMBER: _ClassVar[int]
     RESUME_FIELD_NUMBER: _ClassVar[int]
@@ -48,6 +48,7 @@ class NodeReply(_message.Message):
     REFUSAL_FIELD_NUMBER: _ClassVar[int]
     HINT_FIELD_NUMBER: _ClassVar[int]
     OUTCOME_FIELD_NUMBER: _ClassVar[int]
+    DRAINING_FIELD_NUMBER: _ClassVar[int]
     node: str
     epoch: int
     resume: Resume
@@ -55,7 +56,8 @@ class NodeReply(_message.Message):
     refusal: _types_pb2.Error
     hint: Hint
     outcome: Outcome
-    def __init__(self, node: _Optional[str] = ..., epoch: _Optional[int] = ..., resume: _Optional[_Union[Resume, _Mapping]] = ..., dispute: _Optional[_Union[Dispute, _Mapping]] = ..., refusal: _Optional[_Union[_types_pb2.Error, _Mapping]] = ..., hint: _Optional[_Union[Hint, _Mapping]] = ..., outcome: _Optional[_Union[Outcome, _Mapping]] = ...) -> None: ...
+    draining: Draining
+    def __init__(self, node: _Optional[str] = ..., epoch: _Optional[int] = ..., resume: _Optional[_Union[Resume, _Mapping]] = ..., dispute: _Optional[_Union[Dispute, _Mapping]] = ..., refusal: _Optional[_Union[_types_pb2.Error, _Mapping]] = ..., hint: _Optional[_Union[Hint, _Mapping]] = ..., outcome: _Optional[_Union[Outcome, _Mapping]] = ..., draining: _Optional[_Union[Draining, _Mapping]] = ...) -> None: ...
 
 class Group(_message.Message):
     __slots__ = ("stride", "window")
@@ -66,7 +68,7 @@ class Group(_message.Message):
     def __init__(self, stride: _Optional[int] = ..., window: _Optional[int] = ...) -> None: ...
 
 class NodeInfo(_message.Message):
-    __slots__ = ("endpoint", "dp_rank", "role", "zone", "version", "adapters", "adapters_known", "groups", "slack_tokens", "applied", "stale_reason", "engine", "chunk_grains", "shared_store", "shared_store_ttl_s")
+    __slots__ = ("endpoint", "dp_rank", "role", "zone", "version", "adapters", "adapters_known", "groups", "slack_tokens", "applied", "stale_reason", "engine", "chunk_grains", "shared_store", "shared_store_ttl_s", "stopping")
     ENDPOINT_FIELD_NUMBER: _ClassVar[int]
     DP_RANK_FIELD_NUMBER: _ClassVar[int]
     ROLE_FIELD_NUMBER: _ClassVar[int]
@@ -82,6 +84,7 @@ class NodeInfo(_message.Message):
     CHUNK_GRAINS_FIELD_NUMBER: _ClassVar[int]
     SHARED_STORE_FIELD_NUMBER: _ClassVar[int]
     SHARED_STORE_TTL_S_FIELD_NUMBER: _ClassVar[int]
+    STOPPING_FIELD_NUMBER: _ClassVar[int]
     endpoint: str
     dp_rank: int
     role: _types_pb2.Role
@@ -97,7 +100,8 @@ class NodeInfo(_message.Message):
     chunk_grains: _containers.RepeatedScalarFieldContainer[int]
     shared_store: str
     shared_store_ttl_s: float
-    def __init__(self, endpoint: _Optional[str] = ..., dp_rank: _Optional[int] = ..., role: _Optional[_Union[_types_pb2.Role, str]] = ..., zone: _Optional[str] = ..., version: _Optional[str] = ..., adapters: _Optional[_Iterable[str]] = ..., adapters_known: bool = ..., groups: _Optional[_Iterable[_Union[Group, _Mapping]]] = ..., slack_tokens: _Optional[int] = ..., applied: _Optional[_Union[_types_pb2.Stamp, _Mapping]] = ..., stale_reason: _Optional[str] = ..., engine: _Optional[_Union[_types_pb2.Engine, _Mapping]] = ..., chunk_grains: _Optional[_Iterable[int]] = ..., shared_store: _Optional[str] = ..., shared_store_ttl_s: _Optional[float] = ...) -> None: ...
+    stopping: bool
+    def __init__(self, endpoint: _Optional[str] = ..., dp_rank: _Optional[int] = ..., role: _Optional[_Union[_types_pb2.Role, str]] = ..., zone: _Optional[str] = ..., version: _Optional[str] = ..., adapters: _Optional[_Iterable[str]] = ..., adapters_known: bool = ..., groups: _Optional[_Iterable[_Union[Group, _Mapping]]] = ..., slack_tokens: _Optional[int] = ..., applied: _Optional[_Union[_types_pb2.Stamp, _Mapping]] = ..., stale_reason: _Optional[str] = ..., engine: _Optional[_Union[_types_pb2.Engine, _Mapping]] = ..., chunk_grains: _Optional[_Iterable[int]] = ..., shared_store: _Optional[str] = ..., shared_store_ttl_s: _Optional[float] = ..., stopping: bool = ...) -> None: ...
 
 class Hello(_message.Message):
     __slots__ = ("model", "agent_id", "info", "sequence", "without_keys")
@@ -184,6 +188,12 @@ class Resume(_message.Message):
     SEQUENCE_FIELD_NUMBER: _ClassVar[int]
     sequence: int
     def __init__(self, sequence: _Optional[int] = ...) -> None: ...
+
+class Draining(_message.Message):
+    __slots__ = ("bookings",)
+    BOOKINGS_FIELD_NUMBER: _ClassVar[int]
+    bookings: int
+    def __init__(self, bookings: _Optional[int] = ...) -> None: ...
 
 class Dispute(_message.Message):
     __slots__ = ("sequence", "keys", "slower_keys", "only_shared")

@@ -1,6 +1,7 @@
 import asyncio
 import json
 import logging
+import socket
 
 import aiohttp
 import pytest
@@ -169,6 +170,7 @@ async def test_an_sglang_is_described_as_it_started_though_its_model_was_renamed
     }
     layout = await engine.discover()
     assert layout.model == "qwen"
+    layout.engine.ClearField("open_event_sockets")
     assert layout.engine == Engine(
         kind="sglang", served_names=["qwen"], **{"context_tokens": 1024} | told
     )
@@ -320,3 +322,31 @@ def test_defaults_tell_engines_and_hosts_apart(monkeypatch, tmp_path):
 def test_a_malformed_socket_address_is_refused(endpoint):
     with pytest.raises(SetupError, match="tcp://HOST:PORT"):
         EngineConfig(events=endpoint)
+
+
+@pytest.mark.parametrize(
+    ("events", "replay", "rank_hosts", "is_open"),
+    [
+        ("tcp://127.0.0.1:1", "tcp://localhost:2", (), False),
+        ("ipc:///run/kv", None, (), False),
+        ("tcp://*:1", "tcp://127.0.0.1:2", (), True),
+        ("tcp://127.0.0.1:1", "tcp://[::]:2", (), True),
+        ("tcp://0.0.0.0:1", None, (), True),
+        (f"tcp://{socket.gethostname()}:1", None, (), True),
+        ("tcp://*:1", "tcp://*:2", ("another-host",), False),
+        ("tcp://another-host:1", None, (), False),
+    ],
+)
+async def test_sockets_beyond_loopback_are_needed_only_by_another_host(
+    engine, events, replay, rank_hosts, is_open
+):
+    source = {"publisher": "zmq", "endpoint": events, "replay_endpoint": replay}
+    engine.routes["/kv_event_sources"] = {0: source}
+    assert (await engine.discover(rank_hosts=rank_hosts)).engine.open_event_sockets is is_open
+
+
+def test_a_loopback_url_is_not_advertised_to_a_server_on_another_host_unasked():
+    url = "http://127.0.0.1:8000"
+    with pytest.raises(SetupError, match="--advertise-url"):
+        AgentConfig(servers=["another-host:7400"], engines=[EngineConfig(url=url)])
+    AgentConfig(servers=["another-host:7400"], engines=[EngineConfig(url=url, advertise_url=url)])

@@ -1,16 +1,18 @@
 """What a real agent learns of an engine, as a router sees it through a real server."""
 
 from contextlib import ExitStack
+from dataclasses import replace
 from functools import partial
 
 import pytest
 from grpc import RpcError
 
 from kvatlas import NoEligibleNodeError, NotFoundError
-from kvatlas_proto.v1.router_pb2 import OverlapRequest
+from kvatlas_proto.v1.router_pb2 import ListNodesRequest, OverlapRequest
 from kvatlas_proto.v1.router_pb2_grpc import RouterStub
 from tests.node_agent.rig import chain, prompt
 from tests.support.cluster import Cluster, call
+from tests.support.engines import Fleet
 from tests.support.processes import run_kvatlas, wait_until
 from tests.support.publisher import CLEARED
 from tests.support.scripted import ScriptedPool, cards, connector
@@ -179,3 +181,36 @@ def test_a_flush_that_cannot_reach_a_tier_leaves_the_node_out(pool, server):
     done = run_kvatlas(*move, "--server", server.address)
     assert done.returncode == 0, done.stderr
     pool.wait("tiered", state="ready")
+
+
+@pytest.mark.parametrize(("dialect", "usual"), [("vllm", "0.32.0"), ("sglang", "1.0.1")])
+def test_an_engines_release_is_read_again_after_it_restarts(processes, dialect, usual):
+    with Fleet(processes, 1, dialect=dialect) as fleet:
+        (engine,) = fleet.engines
+
+        def releases():
+            listed = call(fleet.server, RouterStub, "ListNodes", ListNodesRequest())
+            return [node.engine.release for node in listed.nodes]
+
+        assert releases() == [usual]
+        for release in "9.9.9", None:
+            engine.stop()
+            engine.settings = replace(engine.settings, release=release)
+            engine.start()
+            wait_until(lambda told=release or "": releases() == [told], retry_on=RpcError)
+
+
+def test_an_engine_that_comes_back_unusable_gets_no_requests_for_its_old_model(processes):
+    with Fleet(processes, 1, dialect="sglang") as fleet:
+        (engine,) = fleet.engines
+        before = engine.settings
+        engine.stop()
+        engine.settings = replace(before, model="another", events=None)
+        engine.start()
+        wait_until(lambda: "publishes no KV events" in fleet.client.nodes()[0].reason)
+        with pytest.raises(NoEligibleNodeError):
+            fleet.client.place("sim", prompt(2))
+        engine.stop()
+        engine.settings = before
+        engine.start()
+        wait_until(lambda: fleet.client.nodes()[0].state == "ready")
