@@ -41,10 +41,10 @@ def model_folder():
 class RealEngine:
     """It starts at once, and `wait` returns when it answers."""
 
-    def __init__(self, processes, *flags, events=None, publisher=None, env=None):
+    def __init__(self, processes, *flags, events=None, replay=None, publisher=None, env=None):
         self.port = free_port()
         self.url = f"http://127.0.0.1:{self.port}"
-        self.events, self.replay = events or free_endpoint(), free_endpoint()
+        self.events, self.replay = events or free_endpoint(), replay or free_endpoint()
         sockets = {"publisher": "zmq", "endpoint": self.events, "replay_endpoint": self.replay}
         command, own_env = self.launch(sockets | (publisher or {}))
         shared_env = {
@@ -161,6 +161,22 @@ class VllmWithLmcache(Vllm):
     def launch(self, publisher):
         (_, *command), env = super().launch(publisher)
         return [python_of("LMCACHE_PYTHON"), *command], env
+
+
+class VllmWithNixl(Vllm):
+    """Half of a prefill and decode pair. `kv_role` is "kv_producer" or "kv_consumer"."""
+
+    def __init__(self, processes, kv_role, **options):
+        connector = {"kv_connector": "NixlConnector", "kv_role": kv_role, "kv_buffer_device": "cpu"}
+        env = {
+            "VLLM_NIXL_SIDE_CHANNEL_HOST": "127.0.0.1",
+            "VLLM_NIXL_SIDE_CHANNEL_PORT": str(free_port()),
+            "UCX_TLS": "tcp",
+            "UCX_NET_DEVICES": "lo",
+        }
+        super().__init__(
+            processes, "--kv-transfer-config", json.dumps(connector), env=env, **options
+        )
 
 
 def start_lmcache(processes):
