@@ -3,7 +3,8 @@ DYNAMO_PYTHON ?= .venv-dynamo/bin/python
 EMBEDDINGS_VENV := .venv-embeddings
 
 .PHONY: bench bench-growth bench-placement bench-admission bench-observability bench-recovery \
-	bench-failover bench-scaling bench-churn bench-gateway bench-text bench-chunks bench-semantic
+	bench-failover bench-scaling bench-churn bench-gateway bench-text bench-chunks bench-semantic \
+	bench-neighbours
 
 # TRACE names a Mooncake trace. BENCH_FLAGS takes, for example, --only ingest --runs 5.
 bench: $(VENV)/.dev $(if $(filter file,$(origin DYNAMO_PYTHON)),.venv-dynamo/.installed)
@@ -46,6 +47,9 @@ bench-churn: $(VENV)/.dev
 
 bench-gateway: $(VENV)/.dev
 	$(BIN)/python -m benchmarks.gateway.routing
+
+bench-neighbours: $(VENV)/.dev
+	$(BIN)/python -m benchmarks.gateway.neighbours $(BENCH_FLAGS)
 
 bench-text: $(VENV)/.dev .venv-routers/.installed
 	$(BIN)/python -m benchmarks.gateway.text .venv-routers/bin --engine-packages .venv-routers/engine

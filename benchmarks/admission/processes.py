@@ -43,7 +43,9 @@ class Bench:
         gateways = [Caller(free_address(), fleet.model) for _ in range(2)]
         for gateway in gateways:
             flags = "--listen", gateway.address, "--api-keys-file", keys, "--max-wait-s", 120
-            processes.kvatlas("gateway", "--server", ",".join(cluster.addresses), *flags)
+            processes.kvatlas(
+                "gateway", "--server", ",".join(cluster.addresses), *flags, env=fleet.env
+            )
         for gateway in gateways:
             gateway.wait_until_ready()
         self._urls = itertools.cycle(f"http://{g.address}/v1/completions" for g in gateways)
@@ -144,7 +146,7 @@ class Bench:
 def main():
     with running() as processes:
         cluster = Cluster(processes)
-        with Fleet(processes, server=cluster.servers[0], **ENGINE) as fleet:
+        with Fleet(processes, server=cluster.servers[0], secret="benchmark", **ENGINE) as fleet:
             asyncio.run(Bench(processes, cluster, fleet).run())
 
 

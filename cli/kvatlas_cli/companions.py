@@ -4,14 +4,20 @@ They are processes, so that they do not share the gateway's core, and they end w
 """
 
 import asyncio
+import contextlib
 import logging
+import os
+import secrets
 import socket
+import tempfile
 from dataclasses import replace
 from functools import partial
 from multiprocessing.process import BaseProcess
+from pathlib import Path
 
 from kvatlas import Credentials, SetupError
 from kvatlas.transport.channels import split_address
+from kvatlas.transport.credentials import key_secret
 from kvatlas_agent.config import AgentConfig, EngineConfig
 from kvatlas_cli.children import how_it_ended, start_child
 from kvatlas_cli.daemon import Format, Level, Serve
@@ -29,7 +35,10 @@ class Companions:
 
     def __init__(self, config: GatewayConfig, engine_urls: list[str], own_server: bool) -> None:
         self._server = _server_config(config) if own_server else None
-        self.config = replace(config, servers=[self._server.listen]) if self._server else config
+        self._made_secret = own_server and bool(config.api_keys_file) and not config.secret
+        if self._server:
+            config = replace(config, servers=[self._server.listen], secret=self._server.secret)
+        self.config = config
         self._agent = AgentConfig(
             servers=self.config.servers,
             credentials=config.credentials or Credentials(),
@@ -38,6 +47,7 @@ class Companions:
             secret=config.secret,
             engine_api_key=config.engine_api_key,
             engine_api_key_file=config.engine_api_key_file,
+            engine_tls=config.engine_tls,
             allow_no_events=True,
         )
 
@@ -47,6 +57,8 @@ class Companions:
         if self._server:
             programs["server"] = partial(_run_server, self._server)
             _tell_addresses(self._server)
+        if self._made_secret:
+            log.info("other programs of this fleet need --key-secret-file %s", _secret_path())
         loop = asyncio.get_running_loop()
         processes: list[BaseProcess] = []
         ended: list[BaseProcess] = []
@@ -80,16 +92,40 @@ def _server_config(gateway: GatewayConfig) -> ServerConfig:
     given = gateway.credentials
     if given and (given.tls or given.tls_ca or given.tls_cert or given.token_file):
         raise SetupError("the --tls* and --token-file flags need --server; its own has neither")
-    listen, http = _if_free(LISTEN, gateway.listen), _if_free(HTTP, gateway.listen)
+    taken = [gateway.listen, *filter(None, [gateway.http])]
+    listen, http = _if_free(LISTEN, taken), _if_free(HTTP, taken)
     data_dir = default_data_dir(LISTEN if listen == LISTEN else gateway.listen)
-    return ServerConfig(listen=listen, http=http, data_dir=data_dir, secret=gateway.secret)
+    secret = gateway.secret or (_own_secret(_secret_path()) if gateway.api_keys_file else b"")
+    return ServerConfig(listen=listen, http=http, data_dir=data_dir, secret=secret)
 
 
-def _if_free(address: str, taken: str) -> str:
+def _secret_path() -> Path:
+    return default_data_dir(LISTEN).parent / "key-secret"
+
+
+def _own_secret(path: Path) -> bytes:
+    """Tenants need a fleet secret. This fleet is all ours, so we make one and keep it."""
+    folder = path.parent
+    try:
+        if not path.exists():
+            folder.mkdir(parents=True, exist_ok=True)
+            # Written under another name, so that no crash or second gateway leaves half a secret.
+            with tempfile.NamedTemporaryFile("w", dir=folder) as draft:
+                print(secrets.token_hex(32), file=draft, flush=True)
+                os.fsync(draft.fileno())
+                with contextlib.suppress(FileExistsError):
+                    os.link(draft.name, path)
+    except OSError as error:
+        raise SetupError(f"cannot keep a fleet secret in {path}: {error.strerror}") from None
+    return key_secret(path)
+
+
+def _if_free(address: str, taken: list[str]) -> str:
     """Or else another port."""
     host, port = split_address(address)
     try:
-        probe = socket.create_server((host, 0 if port == split_address(taken)[1] else port))
+        is_ours = any(port == split_address(each)[1] for each in taken)
+        probe = socket.create_server((host, 0 if is_ours else port))
     except OSError:
         probe = socket.create_server((host, 0))
     with probe:

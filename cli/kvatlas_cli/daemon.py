@@ -85,8 +85,13 @@ def run_daemon(serve: Serve, level: Level, log_format: Format) -> None:
 
     async def until_signalled() -> None:
         stop = asyncio.Event()
-        for number in (signal.SIGTERM, signal.SIGINT):
-            asyncio.get_running_loop().add_signal_handler(number, stop.set)
+
+        def on_interrupt() -> None:
+            stop.set()
+            signal.signal(signal.SIGINT, signal.SIG_DFL)  # a second Ctrl-C does not wait
+
+        asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, stop.set)
+        asyncio.get_running_loop().add_signal_handler(signal.SIGINT, on_interrupt)
         await serve(stop)
 
     with exporting_traces("-".join(["kvatlas", *sys.argv[1:2]])):

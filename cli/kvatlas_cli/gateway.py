@@ -30,7 +30,7 @@ def gateway(
         ),
     ] = None,
     listen: Annotated[
-        str, Option(metavar="ADDR", help="Where to serve the API, health and metrics.")
+        str, Option(metavar="ADDR", help="Where to serve the API.")
     ] = GatewayConfig.listen,
     insecure: Annotated[
         bool, Option("--insecure", help="Listen beyond loopback without API keys.")

@@ -2,7 +2,6 @@
 
 import re
 from dataclasses import replace
-from pathlib import Path
 from typing import Annotated
 
 from typer import Option
@@ -13,7 +12,6 @@ from kvatlas_cli.options import new_app
 from kvatlas_cli.routing import with_routing
 from kvatlas_gateway.config import RoutingConfig
 from kvatlas_gateway.picker.config import PickerConfig
-from kvatlas_serving.tls import TlsFiles
 
 app = new_app()
 
@@ -26,16 +24,6 @@ def picker(
     listen: Annotated[
         str, Option(metavar="ADDR", help="Where to serve ext_proc and gRPC health checks.")
     ] = PickerConfig.listen,
-    http: Annotated[
-        str | None, Option(metavar="ADDR", help="Where to serve /healthz, /readyz and /metrics.")
-    ] = None,
-    listen_cert: Annotated[
-        Path | None, Option(help="Serve --listen over TLS with this certificate.")
-    ] = None,
-    listen_key: Annotated[Path | None, Option(help="The key of --listen-cert.")] = None,
-    listen_client_ca: Annotated[
-        Path | None, Option(help="Admit only proxies with a certificate from this authority.")
-    ] = None,
     insecure: Annotated[
         bool, Option("--insecure", help="Listen beyond loopback without --listen-client-ca.")
     ] = False,
@@ -65,16 +53,9 @@ def picker(
     log_format: LogFormat = Format.TEXT,
 ) -> None:
     """Tell Envoy or a Kubernetes inference gateway which engine should take each request."""
-    tls = None
-    if listen_cert and listen_key:
-        tls = TlsFiles(cert=listen_cert, key=listen_key, client_ca=listen_client_ca)
-    elif listen_cert or listen_key or listen_client_ca:
-        raise SetupError("TLS on --listen needs both --listen-cert and --listen-key")
     config = PickerConfig(
         **vars(replace(routing, models=tuple(model or ()))),
         listen=listen,
-        http=http,
-        tls=tls,
         insecure=insecure,
         fallback_list=fallback_list,
         rank_ports=rank_ports,

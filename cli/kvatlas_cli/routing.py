@@ -7,14 +7,40 @@ from typing import Annotated
 from typer import Option
 
 from kvatlas.transport.credentials import key_secret
-from kvatlas_cli.options import Connection, KeySecretFile, sharing, with_connection
+from kvatlas_cli.options import (
+    Connection,
+    EngineCa,
+    EngineCert,
+    EngineKey,
+    HttpCert,
+    HttpKey,
+    KeySecretFile,
+    sharing,
+    with_connection,
+)
 from kvatlas_gateway.config import RoutingConfig
+from kvatlas_serving.tls import EngineTls, tls_files
 
 
 @with_connection
 def _routing(
     connection: Connection,
     *,
+    listen_cert: Annotated[
+        Path | None, Option(help="Serve --listen over TLS with this certificate.")
+    ] = None,
+    listen_key: Annotated[Path | None, Option(help="The key of --listen-cert.")] = None,
+    listen_client_ca: Annotated[
+        Path | None, Option(help="Admit only callers with a certificate from this authority.")
+    ] = None,
+    http: Annotated[
+        str | None, Option(metavar="ADDR", help="Where to serve /healthz, /readyz and /metrics.")
+    ] = None,
+    http_cert: HttpCert = None,
+    http_key: HttpKey = None,
+    shutdown_timeout_s: Annotated[
+        float, Option(help="How long open requests may go on after SIGTERM.")
+    ] = RoutingConfig.shutdown_timeout_s,
     api_keys_file: Annotated[
         Path | None, Option(help="Callers' API keys, as lines of TENANT KEY [priority=N].")
     ] = None,
@@ -35,6 +61,9 @@ def _routing(
     engine_api_key_file: Annotated[
         Path | None, Option(help="The engines' API key; or set KVATLAS_ENGINE_API_KEY.")
     ] = None,
+    engine_ca: EngineCa = None,
+    engine_cert: EngineCert = None,
+    engine_key: EngineKey = None,
     prestage_tokens_per_s: Annotated[
         float, Option(help="The budget for warming other nodes; 0 turns that off.")
     ] = RoutingConfig.prestage_tokens_per_s,
@@ -52,6 +81,11 @@ def _routing(
         credentials=connection.credentials,
         secret=key_secret(key_secret_file),
         zone=zone,
+        tls=tls_files("--listen", listen_cert, listen_key, listen_client_ca),
+        http=http,
+        http_tls=tls_files("--http", http_cert, http_key),
+        shutdown_timeout_s=shutdown_timeout_s,
+        engine_tls=EngineTls(ca=engine_ca, cert=engine_cert, key=engine_key),
         api_keys_file=api_keys_file,
         max_body_mib=max_body_mib,
         max_wait_s=max_wait_s,

@@ -15,13 +15,13 @@ from kvatlas import SetupError
 from kvatlas_cli.children import how_it_ended, start_child, until_ended
 from kvatlas_cli.daemon import Format, Level
 from kvatlas_gateway.config import GatewayConfig
-from kvatlas_gateway.proxy.gateway import Inheritance, listen, run
+from kvatlas_gateway.proxy.gateway import Inheritance, Listeners, listen, run
 from kvatlas_gateway.proxy.lines import Line
 from kvatlas_gateway.proxy.totals import Figures, Totals
 
 _REFRESH_S = 1.0  # a killed worker takes with it at most this much of its counts
 _RESTART_S = 1.0
-_STOP_S = 27.0  # a worker gives its requests 24 s
+_STOP_S = 10.0  # beyond the time that a worker gives its requests
 
 log = logging.getLogger("kvatlas.gateway")
 
@@ -32,7 +32,7 @@ class Workers:
         self._count = count
         self._start = partial(start_child, "worker", level=level, form=form)
         self._totals = Totals()
-        self._listeners: list[socket.socket] = []
+        self._listeners: Listeners = Listeners([], [])
         self._running: set[BaseProcess] = set()
         self._serving: set[BaseProcess] = set()
         self._first_serves = asyncio.Event()
@@ -40,16 +40,16 @@ class Workers:
 
     async def run(self, stop: asyncio.Event) -> None:
         """Until `stop` is set, or a worker cannot start while no other serves."""
-        self._listeners = await listen(self._config.listen)
+        self._listeners = await listen(self._config)
         async with asyncio.TaskGroup() as group:
             places = [group.create_task(self._keep_one(n, stop)) for n in range(self._count)]
             await stop.wait()
             self._first_serves.set()
-            for listener in self._listeners:
+            for listener in (*self._listeners.api, *self._listeners.monitoring):
                 listener.close()
             for process in self._running:
                 process.terminate()
-            await asyncio.wait(places, timeout=_STOP_S)
+            await asyncio.wait(places, timeout=self._config.shutdown_timeout_s + _STOP_S)
             for process in self._running:
                 process.kill()
         if self._failure:

@@ -1,5 +1,5 @@
 # Envoy in front of your engines, asking `kvatlas picker --fallback-list` where each request goes.
-# Responses bypass the picker, and requests are served without it. docs/envoy.md is the guide.
+# Responses bypass the picker. While no picker answers, requests are refused. docs/envoy.md is the guide.
 static_resources:
   listeners:
     - name: api
@@ -38,7 +38,8 @@ static_resources:
                           route: &engines
                             cluster: engines
                             timeout: 0s
-                            retry_policy: {retry_on: "connect-failure,reset", num_retries: 2}
+                            # Only if the request cannot have started.
+                            retry_policy: {retry_on: "connect-failure,reset-before-request", num_retries: 2}
                         - {match: {safe_regex: {regex: "/v1/(messages(/count_tokens)?|embeddings)"}}, route: *engines}
                         - {match: {safe_regex: {regex: '/v1/(responses(/\w+(/cancel)?)?|models(/.+)?)'}}, route: *engines}
                         - {match: {safe_regex: {regex: "(/v[12])?/(rerank|score|classify|pooling)"}}, route: *engines}
@@ -50,8 +51,12 @@ static_resources:
                       "@type": type.googleapis.com/envoy.extensions.filters.http.ext_proc.v3.ExternalProcessor
                       grpc_service: &picker
                         envoy_grpc: {cluster_name: pickers}
-                        # Says that there is an observer, and leads both filters to one picker.
-                        initial_metadata: [{key: x-kvatlas-observed, value: "%STREAM_ID%"}]
+                        initial_metadata:
+                          # Says that there is an observer, and leads both filters to one picker.
+                          - {key: x-kvatlas-observed, value: "%STREAM_ID%"}
+                          # With "true", the engines take requests in turn while no picker answers.
+                          # A picker with API keys refuses that, since nobody would check them.
+                          - {key: x-kvatlas-fail-open, value: &fail_open "false"}
                       observability_mode: true
                       failure_mode_allow: true
                       processing_mode:
@@ -64,8 +69,7 @@ static_resources:
                     typed_config:
                       "@type": type.googleapis.com/envoy.extensions.filters.http.ext_proc.v3.ExternalProcessor
                       grpc_service: *picker
-                      # Make it false if the picker checks API keys: they are not checked without it.
-                      failure_mode_allow: true
+                      failure_mode_allow: *fail_open
                       # Above the picker's --max-wait-s.
                       message_timeout: 75s
                       processing_mode:

@@ -10,6 +10,7 @@ from urllib.parse import urlsplit
 from kvatlas import Credentials, SetupError
 from kvatlas.transport.channels import is_loopback, split_address
 from kvatlas_core.fleet.request import MAX_WAIT_S
+from kvatlas_serving.tls import EngineTls, TlsFiles
 
 MIB = 1 << 20
 
@@ -42,6 +43,11 @@ class RoutingConfig:
     zone: str | None = None
     models: Sequence[str] = ()  # only these pools; by default all
 
+    tls: TlsFiles | None = None  # of the port for requests
+    http: str | None = None  # the port for probes and metrics
+    http_tls: TlsFiles | None = None
+    shutdown_timeout_s: float = 600
+
     api_keys_file: Path | None = None
     max_body_mib: float = 16
     max_wait_s: float = 60
@@ -49,6 +55,7 @@ class RoutingConfig:
 
     engine_api_key: str | None = field(default=None, repr=False)
     engine_api_key_file: Path | None = None
+    engine_tls: EngineTls = field(default_factory=EngineTls)
     prestage_tokens_per_s: float = 2000
 
     record: Path | None = None
@@ -61,6 +68,10 @@ class RoutingConfig:
         _require_positive("--record-mib", self.record_mib)
         if not 0 <= self.max_wait_s <= MAX_WAIT_S:
             raise SetupError(f"--max-wait-s must be from 0 to {MAX_WAIT_S:.0f}")
+        if not 0 <= self.shutdown_timeout_s < math.inf:
+            raise SetupError("--shutdown-timeout-s must be 0 or a positive number")
+        if self.http_tls and not self.http:
+            raise SetupError("--http-cert needs --http")
         if not 0 <= self.prestage_tokens_per_s < math.inf:
             raise SetupError("--prestage-tokens-per-s must be 0 or a positive number")
 
@@ -85,10 +96,11 @@ class GatewayConfig(RoutingConfig):
     def __post_init__(self) -> None:
         super().__post_init__()
         host, _ = split_address(self.listen)
-        if not (is_loopback(host) or self.api_keys_file or self.insecure):
+        mutual_tls = self.tls and self.tls.client_ca
+        if not (is_loopback(host) or self.api_keys_file or mutual_tls or self.insecure):
             raise SetupError(
                 f"anyone who reaches {self.listen} could use the engines: "
-                "give --api-keys-file, or --insecure to allow that"
+                "give --api-keys-file or --listen-client-ca, or --insecure to allow that"
             )
         _require_positive("--engine-timeout-s", self.engine_timeout_s)
         _require_positive("--caller-timeout-s", self.caller_timeout_s)

@@ -37,7 +37,9 @@ async def bind(flag: str, address: str) -> list[socket.socket]:
         for listener in listeners:
             listener.listen(_BACKLOG)
     except OSError as error:
-        raise SetupError(f"cannot listen on {address} ({flag}): {error.strerror}") from None
+        # asyncio wraps the system's own words in a long sentence.
+        cause = os.strerror(error.errno) if error.errno and error.errno > 0 else error
+        raise SetupError(f"cannot listen on {address} ({flag}): {cause}") from None
     return listeners
 
 

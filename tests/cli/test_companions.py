@@ -1,5 +1,6 @@
 """`kvatlas gateway --engine-url`."""
 
+import hmac
 import os
 import re
 import signal
@@ -10,7 +11,7 @@ import pytest
 import kvatlas
 from tests.gateway.rig import Caller, new_text
 from tests.support.engines import SimulatedEngine, fetch
-from tests.support.processes import free_address, wait_until
+from tests.support.processes import free_address, run_kvatlas, wait_until
 
 
 def start(processes, engines, *flags):
@@ -82,3 +83,33 @@ def test_an_engine_without_events_gets_affinity_until_it_comes_back_with_them(pr
         second.stop()
         with SimulatedEngine(port=second.settings.port):
             wait_until(lambda: "ready" in [node.state for node in client.nodes("sim")])
+
+
+def test_a_gateway_that_owns_its_fleet_makes_a_secret_for_its_tenants_and_keeps_it(processes):
+    (keys := processes.folder / "keys").write_text(f"red {'r' * 20}\n")
+    guess = hmac.digest(b"", b'["cache_salt","red",null]', "sha256")[:16].hex()
+    salts, text = set(), new_text()
+    with SimulatedEngine() as engine:
+        for _ in range(2):
+            process, caller = start(processes, [engine], "--api-keys-file", keys)
+            caller.chat(text, key="r" * 20)
+            wait_until(lambda: cached_by_prediction(caller, text, key="r" * 20))  # noqa: B023
+            salts.add(engine.completions[-1].body["cache_salt"])
+            assert process.stop() == 0
+    assert len(salts - {guess}) == len(salts) == 1
+    secret = Path(re.search(r"--key-secret-file (\S+)", process.log)[1])
+    assert secret.stat().st_mode & 0o077 == 0
+
+
+def cached_by_prediction(caller, text, **fields):
+    headers, stream = caller.chat(text, stream=True, **fields)
+    list(stream)
+    return int(headers["x-kvatlas-cached-tokens"])
+
+
+@pytest.mark.parametrize("command", ["gateway", "picker"])
+def test_tenants_on_a_shared_fleet_demand_a_secret(tmp_path, command):
+    (keys := tmp_path / "keys").write_text(f"red {'r' * 20}\n")
+    flags = ["--server", free_address(), "--listen", free_address(), "--api-keys-file", keys]
+    ended = run_kvatlas(command, *flags)
+    assert (ended.returncode, "needs a fleet secret" in ended.stderr) == (1, True)

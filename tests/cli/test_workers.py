@@ -99,7 +99,7 @@ def test_a_stopping_gateway_frees_its_port_and_lets_its_workers_finish(processes
 def test_a_bad_setting_is_told_once_and_ends_the_gateway(tmp_path):
     (keys := tmp_path / "keys").write_text("# none\n")
     flags = ["--server", free_address(), "--listen", free_address(), "--api-keys-file", keys]
-    result = run_kvatlas("gateway", "--workers", 3, *flags)
+    result = run_kvatlas("gateway", "--workers", 3, *flags, env={"KVATLAS_KEY_SECRET": "secret"})
     assert result.returncode == 1
-    assert result.stderr.count("holds no keys") == 1
+    assert result.stderr.count("holds only comments") == 1
     assert "Traceback" not in result.stderr

@@ -1,6 +1,6 @@
 import pytest
 
-from tests.gateway.rig import Gateway
+from tests.gateway.rig import SECRET, Gateway
 from tests.support.engines import Fleet
 from tests.support.processes import Processes
 
@@ -10,7 +10,7 @@ def fleet(tmp_path_factory):
     """Shared by a file's tests. One that breaks something starts a fleet of its own."""
     with (
         Processes(tmp_path_factory.mktemp("fleet")) as processes,
-        Fleet(processes, 2, adapters=("poet",), decode_s_per_token=0.001) as started,
+        Fleet(processes, 2, secret=SECRET, adapters=("poet",), decode_s_per_token=0.001) as started,
     ):
         yield started
         assert not processes.tracebacks()

@@ -17,7 +17,9 @@ from prometheus_client.parser import text_string_to_metric_families
 from kvatlas_gateway.config import GatewayConfig
 from kvatlas_gateway.proxy.gateway import run
 from tests.support.engines import fetch
-from tests.support.processes import free_address, wait_until
+from tests.support.processes import accepts_connections, free_address, wait_until
+
+SECRET = "a fleet secret"
 
 
 def new_text(words=100):
@@ -54,6 +56,7 @@ class Caller:
 
     def __init__(self, address, model="sim"):
         self.address, self.url, self.model = address, f"http://{address}", model
+        self.metrics_url = f"{self.url}/metrics"
         http_client = openai.DefaultHttpxClient(trust_env=False)
         self.openai = openai.OpenAI(
             base_url=f"{self.url}/v1", api_key="unused", max_retries=0, http_client=http_client
@@ -82,7 +85,7 @@ class Caller:
         return self.chat(messages, **{"temperature": 0} | fields)[0]["x-kvatlas-cache"]
 
     def metric(self, name, **labels):
-        families = text_string_to_metric_families(fetch(f"{self.url}/metrics")[1])
+        families = text_string_to_metric_families(fetch(self.metrics_url)[1])
         samples = [s for f in families for s in f.samples if s.name == f"kvatlas_gateway_{name}"]
         return sum(s.value for s in samples if labels.items() <= s.labels.items())
 
@@ -92,14 +95,19 @@ class Gateway(Caller):
 
     def __init__(self, fleet, **settings):
         super().__init__(free_address(), fleet.model)
-        config = GatewayConfig(servers=[fleet.server.address], listen=self.address, **settings)
+        http = free_address()
+        self.metrics_url = f"http://{http}/metrics"
+        settings = {"listen": self.address, "http": http, "secret": fleet.secret} | settings
+        settings.setdefault("shutdown_timeout_s", 5)
+        config = GatewayConfig(servers=[fleet.server.address], **settings)
         self._loop, self._stop = uvloop.new_event_loop(), asyncio.Event()
         running = run(config, self._stop)
         self._thread = threading.Thread(
             target=self._loop.run_until_complete, args=[running], daemon=True
         )
         self._thread.start()
-        self.wait_until_ready()
+        wait_until(lambda: fetch(f"http://{http}/readyz")[0] == 200, 60, OSError)
+        wait_until(lambda: accepts_connections(self.address))
 
     def __enter__(self):
         return self

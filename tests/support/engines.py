@@ -60,6 +60,7 @@ class SimulatedEngine:
         self.url = f"http://127.0.0.1:{self.settings.port}"
         self.requests = deque(maxlen=1000)  # The last POSTs, as Seen.
         self.failures = {}  # Paths to answer with an error: {"/tokenize": 500}.
+        self.before = None  # An async function of (Seen, request), awaited before each POST.
         self.start()
 
     def start(self):
@@ -78,6 +79,17 @@ class SimulatedEngine:
             self._loop.call_soon_threadsafe(self._loop.stop)
             self._thread.join()
             self._loop.close()
+
+    def also_listen(self, port, tls):
+        """On a second port, with this SSL context."""
+
+        async def listen():
+            runner = web.AppRunner(self._engine.app, access_log=None, shutdown_timeout=0.001)
+            await runner.setup()
+            self._engine._opened.push_async_callback(runner.cleanup)
+            await web.TCPSite(runner, "127.0.0.1", port, ssl_context=tls).start()
+
+        self._run(listen())
 
     @property
     def completions(self):
@@ -122,6 +134,8 @@ class SimulatedEngine:
             with contextlib.suppress(ValueError):
                 body = json.loads(await request.read())
             self.requests.append(Seen(request.path, request.headers, body))
+            if self.before:
+                await self.before(self.requests[-1], request)
         if status := self.failures.get(request.path):
             error = {"message": "Failing as told.", "type": "InternalServerError", "code": status}
             return web.json_response({"error": error}, status=status)
@@ -143,14 +157,16 @@ class Fleet:
     It is ready once the server has heard of every node. `settings` go to each SimulatedEngine.
     """
 
-    def __init__(self, processes, size=2, *, server=None, agent_flags=(), **settings):
+    def __init__(self, processes, size=2, *, server=None, agent_flags=(), secret=None, **settings):
         self._processes = processes
         self._agent_flags = agent_flags
         self._settings = settings
+        self.secret = (secret or "").encode()
+        self.env = {"KVATLAS_KEY_SECRET": secret} if secret else {}
         self.model = settings.get("model", EngineSettings.model)
         self.engines, self.agents = [], []
-        self.server = server or processes.server()
-        self.client = kvatlas.Client(self.server.address)
+        self.server = server or processes.server(env=self.env)
+        self.client = kvatlas.Client(self.server.address, secret=secret)
         for _ in range(size):
             self.start_engine()
         self.settle()
@@ -188,7 +204,7 @@ class Fleet:
         folder = self._processes.folder / f"agent-{engine.settings.port}"
         flags = ["--server", self.server.address, "--engine-url", engine.url, "--data-dir", folder]
         flags += [*self._agent_flags, *agent_flags]
-        self.agents.append(self._processes.kvatlas("agent", *flags))
+        self.agents.append(self._processes.kvatlas("agent", *flags, env=self.env))
         return engine
 
     def __enter__(self):

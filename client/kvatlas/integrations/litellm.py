@@ -216,7 +216,7 @@ class KvatlasCallback(CustomLogger):  # type: ignore[misc]
         status = getattr(error, "status_code", None) or 0
         if booking := self._take(call_id):
             if status >= 500 or status == 429:
-                booking.placement.fail()
+                booking.placement.fail(busy=status in (429, 503))
             else:
                 booking.placement.cancel()
 

@@ -3,10 +3,10 @@
 import time
 from array import array
 from collections.abc import Awaitable, Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 from kvatlas.text._prompt import MALFORMED, SGLANG, Json, Prompt
-from kvatlas.text._requests import adds_special_tokens, affinity_of, media_of, opening_of
+from kvatlas.text._requests import adds_special_tokens, affinity_of, as_chat, media_of, opening_of
 
 # Posts a JSON body to a path of one of the pool's engines. It returns the status and the parsed
 # reply, or 0 and None if no engine answers. It sets the body's `model` itself.
@@ -37,6 +37,14 @@ _NOT_FOR_SGLANG = (
 )
 
 
+class ChatPlan(NamedTuple):
+    """How to get a chat's tokens from /tokenize."""
+
+    request: Json | None  # None if we cannot tell which chat the engine makes of the body
+    complete: bool  # or else the request holds only the messages before the first media
+    affinity: str | None
+
+
 class Asker:
     """Remembers which render routes a pool's engines lack."""
 
@@ -48,10 +56,7 @@ class Asker:
         tokens = await _tokenize(ask, request)
         return Prompt(tokens=tokens or (), complete=bool(tokens), failed=tokens is None)
 
-    async def chat(
-        self, ask: Ask, route: str, body: Json, chat: Json | None, engine: str
-    ) -> Prompt:
-        """`chat` is what we take the engine to make of `body`, if we can tell."""
+    async def chat(self, ask: Ask, route: str, body: Json, plan: ChatPlan, engine: str) -> Prompt:
         answers = True
         if engine != SGLANG and time.monotonic() >= self._absent_until.get(route, 0):
             status, reply = await ask(f"{route}/render", body | {"mm_payload": "none"})
@@ -60,14 +65,22 @@ class Asker:
             if status in (403, 404, 405):  # vLLM answers 403 without --enable-scale-out
                 self._absent_until[route] = time.monotonic() + _LOOK_AGAIN_S
             answers = status != 0
-        if chat is None:
-            return Prompt(affinity=affinity_of(body))
-        has_media = any(media_of(chat["messages"]))
-        request = _tokenize_request(opening_of(chat) if has_media else chat, engine)
-        tokens = await _tokenize(ask, request) if answers else None
-        if tokens and not has_media:
+        if plan.request is None:
+            return Prompt(affinity=plan.affinity)
+        tokens = await _tokenize(ask, plan.request) if answers else None
+        if tokens and plan.complete:
             return Prompt(tokens=tokens, complete=True)
-        return Prompt(tokens=tokens or (), affinity=affinity_of(chat), failed=tokens is None)
+        return Prompt(tokens=tokens or (), affinity=plan.affinity, failed=tokens is None)
+
+
+def plan_chat(route: str, body: Json, engine: str) -> ChatPlan:
+    try:
+        chat = as_chat(route, body, engine)
+    except MALFORMED:
+        return ChatPlan(None, False, affinity_of(body))
+    has_media = any(media_of(chat["messages"]))
+    request = _tokenize_request(opening_of(chat) if has_media else chat, engine)
+    return ChatPlan(request, not has_media, affinity_of(chat))
 
 
 def vllm_template_variables(chat: Json) -> Json:

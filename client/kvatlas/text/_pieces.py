@@ -7,9 +7,11 @@ from array import array
 from collections.abc import Callable, Hashable, Iterable
 from typing import Any
 
+from kvatlas.transport.lanes import checkpoint
 from kvatlas_core.arc import Arc
 
 _ENTRY_BYTES = 400  # about what the objects around a piece's text and ids take
+CHARACTERS_PER_S = 4_000_000  # about what a tokenizer gets through
 _DEPEND_ON_CONTEXT = ("lstrip", "single_word", "normalized")
 
 
@@ -62,6 +64,7 @@ class Pieces:
     def _piece(self, text: str, owner: Hashable) -> "array[int]":
         with self._lock:
             tokens = self._known.get((owner, text))
+        checkpoint(len(text) / CHARACTERS_PER_S if tokens is None else 0)
         if tokens is None:
             tokens = array("I", self._encode(text))
             size = sys.getsizeof(text) + sys.getsizeof(tokens) + _ENTRY_BYTES

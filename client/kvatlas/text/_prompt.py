@@ -27,7 +27,7 @@ class Prompt:
     complete: bool = False  # otherwise the tokens are only its opening, or none
     # Where the tokens cannot tell: the same for requests that are likely to share a prefix.
     affinity: str | None = None
-    failed: bool = False  # the engine was asked and did not tell
+    failed: bool = False  # the engine did not tell, or rendering it here took too long
     _origin: "Origin | None" = field(default=None, repr=False, compare=False)
 
 

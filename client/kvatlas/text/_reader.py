@@ -3,12 +3,12 @@
 import asyncio
 import logging
 from collections.abc import Awaitable, Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from enum import Enum, auto
 from functools import partial
+from typing import TypeVar
 
-from kvatlas.text._asking import Ask, Asker
+from kvatlas.text._asking import Ask, Asker, plan_chat
 from kvatlas.text._prompt import (
     CONVERSATIONS,
     MALFORMED,
@@ -19,18 +19,22 @@ from kvatlas.text._prompt import (
     Origin,
     Prompt,
 )
-from kvatlas.text._requests import affinity_of, as_chat, digest, is_opaque, plain_prompt
+from kvatlas.text._requests import affinity_of, digest, is_opaque, plain_prompt
 from kvatlas.text._shapes import shape_of
 from kvatlas.text._tokenizer import Tokenizer
 from kvatlas.transport.errors import InvalidRequestError
+from kvatlas.transport.lanes import Activity, Lane, StoppedError
 from kvatlas_core.arc import Arc
 
+T = TypeVar("T")
+
+_QUICK_S = 0.02  # of CPU, after which a prompt starts again in the lane for slow ones
+_SLOW_S = 1.0  # after which it is placed without tokens
+_PATIENCE_S = 3.0  # as it is if it takes this long, with the wait for its tenant's turn
 _MAX_SHAPES = 16_384
 _LOGGED_CHARACTERS = 600
 
 log = logging.getLogger("kvatlas")
-# Threads of their own, so that long prompts do not hold up the application's other work.
-_threads = ThreadPoolExecutor(2, thread_name_prefix="kvatlas-text")
 
 
 class _Trust(Enum):
@@ -49,7 +53,16 @@ class _Record:
 class PromptReader:
     """For one pool, on one event loop. Without a tokenizer it always asks the engine."""
 
-    def __init__(self, tokenizer: Tokenizer | None = None, *, check_every: int = 100) -> None:
+    def __init__(
+        self,
+        tokenizer: Tokenizer | None = None,
+        *,
+        check_every: int = 100,
+        activity: Activity | None = None,
+    ) -> None:
+        self._activity = activity or Activity()
+        self._quick, self._slow = Lane(self._activity, _QUICK_S), Lane(self._activity, _SLOW_S)
+        self._large = Lane(self._activity)
         self._tokenizer = tokenizer
         self._check_every = check_every
         self._asker = Asker()
@@ -57,21 +70,43 @@ class PromptReader:
         self._sampling: asyncio.Task[None] | None = None
 
     async def read(
-        self, route: str, body: Json, ask: Ask, *, engine: str = "vllm", tenant: str = ""
+        self,
+        route: str,
+        body: Json,
+        ask: Ask,
+        *,
+        engine: str = "vllm",
+        tenant: str = "",
+        large: bool = False,
     ) -> Prompt:
-        """The prompt of a request as its engine gets it. A body that makes no sense has none."""
+        """The prompt of a request as its engine gets it. A body that makes no sense has none.
+
+        A `large` body is examined off the event loop.
+        """
+        self._activity.note(tenant)
+
+        async def examine(work: Callable[[], T]) -> T:
+            return await self._large.run(tenant, work) if large else work()
+
+        async def ask_for_chat() -> Prompt:
+            plan = await examine(partial(plan_chat, route, body, engine))
+            return await self._asker.chat(ask, route, body, plan, engine)
+
         try:
             if is_opaque(body):
-                return Prompt(affinity=digest(body.get("image_data")))
-            if route in CONVERSATIONS:
-                asking = partial(self._ask_for_chat, ask, route, body, engine)
-            elif route not in (TEXT, SGLANG_GENERATE, VLLM_GENERATE):
-                return Prompt()
-            elif isinstance(given := plain_prompt(route, body), str):
+                return Prompt(affinity=await examine(partial(digest, body.get("image_data"))))
+            asking: Callable[[], Awaitable[Prompt]] = ask_for_chat
+            if route in (TEXT, SGLANG_GENERATE, VLLM_GENERATE):
+                if not isinstance(given := plain_prompt(route, body), str):
+                    return Prompt(tokens=given, complete=True)
                 asking = partial(self._asker.text, ask, given, body, engine)
-            else:
-                return Prompt(tokens=given, complete=True)
-            return await self._read(route, body, asking, engine, tenant)
+            elif route not in CONVERSATIONS:
+                return Prompt()
+            shape = await examine(partial(shape_of, route, body, engine))
+            try:
+                return await self._read(route, body, asking, engine, Origin(tenant, shape, True))
+            except StoppedError:  # asking an engine would only hold up that one instead
+                return Prompt(affinity=await examine(partial(affinity_of, body)), failed=True)
         except MALFORMED:
             return Prompt()
 
@@ -103,12 +138,11 @@ class PromptReader:
         body: Json,
         asking: Callable[[], Awaitable[Prompt]],
         engine: str,
-        tenant: str,
+        origin: Origin,
     ) -> Prompt:
-        origin = Origin(tenant, shape_of(route, body, engine), local=True)
         record, tokens = self._record(origin), None
         if record.trust is not _Trust.WRONG:
-            tokens = await self._encode(route, body, engine, tenant)
+            tokens = await self._encode(route, body, engine, origin.tenant)
         if tokens is None or record.trust is not _Trust.PROVEN:
             theirs = await asking()
             if tokens is not None:
@@ -127,16 +161,15 @@ class PromptReader:
             return None
         encode = partial(self._tokenizer.encode, route, body, engine=engine, tenant=tenant)
         try:
-            return await asyncio.get_running_loop().run_in_executor(_threads, encode)
+            async with asyncio.timeout(_PATIENCE_S):
+                try:
+                    return await self._quick.run(tenant, encode)
+                except StoppedError:
+                    return await self._slow.run(tenant, encode)
         except InvalidRequestError:
             return None
-
-    async def _ask_for_chat(self, ask: Ask, route: str, body: Json, engine: str) -> Prompt:
-        try:
-            chat = as_chat(route, body, engine)
-        except MALFORMED:
-            chat = None
-        return await self._asker.chat(ask, route, body, chat, engine)
+        except TimeoutError:
+            raise StoppedError from None
 
     def _is_sample(self, record: _Record) -> bool:
         record.uses += 1

@@ -5,6 +5,7 @@ from datetime import datetime
 from typing import TYPE_CHECKING, Any, NoReturn
 
 from kvatlas.text._prompt import Json
+from kvatlas.transport.lanes import checkpoint
 
 if TYPE_CHECKING:
     from jinja2 import Environment, nodes
@@ -16,11 +17,12 @@ class Template:
 
         environment = _environment()
         try:
-            self._template = environment.from_string(source, special_tokens)
+            tree = environment.parse(source)
+            self._template = environment.from_string(_with_checkpoints(tree), special_tokens)
         except TemplateSyntaxError as error:
             raise ValueError(f"line {error.lineno} of its chat template: {error.message}") from None
         # Engines pass content as a list of parts only to a template that loops over it.
-        self.reads_parts = _loops_over_content(environment.parse(source))
+        self.reads_parts = _loops_over_content(tree)
         self.knows_developers = "'developer'" in source or '"developer"' in source
 
     def render(self, variables: Json) -> str:
@@ -31,6 +33,7 @@ class Template:
 
 
 def _environment() -> "Environment":
+    from jinja2 import pass_context
     from jinja2.ext import Extension, loopcontrols
     from jinja2.parser import Parser
     from jinja2.sandbox import ImmutableSandboxedEnvironment
@@ -48,8 +51,20 @@ def _environment() -> "Environment":
         trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, Generation]
     )
     environment.filters["tojson"] = _to_json
+    # A filter that takes the context is never evaluated at compile time.
+    environment.filters["checkpoint"] = pass_context(lambda *_: checkpoint())
     environment.globals |= {"raise_exception": _refuse, "strftime_now": _format_now}
     return environment
+
+
+def _with_checkpoints(tree: "nodes.Template") -> "nodes.Template":
+    """Lets every loop and macro be stopped. Templates that look ahead take quadratic time."""
+    from jinja2 import nodes
+
+    for block in [*tree.find_all(nodes.For), *tree.find_all(nodes.Macro)]:
+        call = nodes.Filter(nodes.Const(None), "checkpoint", [], [], None, None)
+        block.body.insert(0, nodes.ExprStmt(call, lineno=block.lineno))
+    return tree
 
 
 def _to_json(value: object, ensure_ascii: bool = False, **layout: Any) -> str:

@@ -8,12 +8,13 @@ from pathlib import Path
 from typing import Any
 
 from kvatlas.text._conversation import template_variables
-from kvatlas.text._pieces import Pieces, safe_cuts
+from kvatlas.text._pieces import CHARACTERS_PER_S, Pieces, safe_cuts
 from kvatlas.text._prompt import CONVERSATIONS, MALFORMED, Json
 from kvatlas.text._requests import adds_special_tokens, as_chat, is_opaque, media_of, plain_prompt
 from kvatlas.text._template import Template
 from kvatlas.transport.errors import InvalidRequestError, SetupError
 from kvatlas.transport.files import decode_text
+from kvatlas.transport.lanes import checkpoint
 
 _FILES = ("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "chat_template.*")
 _ONLY_FOR_ENGINES = ("chat_template", "continue_final_message", "input_ids")
@@ -60,6 +61,7 @@ class Tokenizer:
             else:
                 return given
             if adds_special_tokens(body, engine, default=route not in CONVERSATIONS):
+                checkpoint(len(text) / CHARACTERS_PER_S)
                 return array("I", self._encoder.encode(text, add_special_tokens=True).ids)
             return self._pieces.encode(text, hash((tenant, body.get("cache_salt"))))
         except MALFORMED as error:

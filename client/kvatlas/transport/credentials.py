@@ -60,7 +60,9 @@ def channel_credentials(credentials: Credentials) -> grpc.ChannelCredentials | N
 def key_secret(file: File | None = None) -> bytes:
     """The fleet secret: from `file`, KVATLAS_KEY_SECRET_FILE or KVATLAS_KEY_SECRET, else none."""
     if file := file or os.environ.get("KVATLAS_KEY_SECRET_FILE"):
-        return read_file(file).strip()
+        if not (secret := read_file(file).strip()):
+            raise SetupError(f"{os.fspath(file)} is empty, and should hold the fleet secret")
+        return secret
     return os.fsencode(os.environ.get("KVATLAS_KEY_SECRET", "")).strip()
 
 

@@ -2,13 +2,10 @@
 
 import json
 import os
-from collections.abc import Callable
 from pathlib import Path
-from typing import Generic, TypeVar
 
 from kvatlas.transport.errors import SetupError
 
-T = TypeVar("T")
 File = str | os.PathLike[str]
 
 
@@ -22,22 +19,3 @@ def read_file(file: File) -> bytes:
 def decode_text(content: bytes, errors: str = "replace") -> str:
     """UTF-8, UTF-16 or UTF-32, with or without a byte order mark."""
     return content.decode(json.detect_encoding(content), errors)
-
-
-class KeyFile(Generic[T]):
-    """The last usable content of a file. A half-written replacement locks nobody out."""
-
-    def __init__(self, path: Path, read: Callable[[Path], T]) -> None:
-        self._path = path
-        self._read = read
-        self._problem = ""
-        self.content = read(path)
-
-    def reload(self) -> str:
-        """What is wrong with the file, if that is news."""
-        earlier = self._problem
-        try:
-            self.content, self._problem = self._read(self._path), ""
-        except SetupError as error:
-            self._problem = str(error)
-        return self._problem if self._problem != earlier else ""

@@ -43,6 +43,12 @@ class Chooser:
         self._addresses = Addresses(config.rank_ports)
 
     def identify(self, request: Request) -> Caller:
+        if request.fails_open and self._config.api_keys_file:
+            message = (
+                "The proxy fails open, so it would serve callers without a key whenever the picker "
+                "is down. Set fail_open to false in its configuration."
+            )
+            raise ApiError(500, message)
         headers, priorities = request.headers, self._config.objectives
         if (objective := contract.header(request, contract.OBJECTIVE)) in priorities:
             headers = headers | {PRIORITY_HEADER: str(priorities[objective])}
@@ -58,7 +64,7 @@ class Chooser:
             )
         except ApiError as error:
             # The engine may understand it. But a tenant's request must not go without its salt.
-            if error.status in (400, 413) and not caller.tenant:
+            if error.status in (400, 415) and not caller.tenant:
                 return None
             raise
         name = contract.header(request, contract.FAIRNESS_ID)
@@ -66,7 +72,7 @@ class Chooser:
             return replace(call, fairness_id=digest(name)[:12].hex())
         return call
 
-    async def place(self, call: Call, request: Request) -> Trip:
+    async def place(self, call: Call, request: Request, sees_body: bool) -> Trip:
         nodes = None
         if (subset := contract.subset_of(request)) is not None:
             pool = self._catalog.pools[call.pool]
@@ -74,7 +80,9 @@ class Chooser:
             nodes = {node.node for node in within if node.role != "prefill"}
             if nodes and pool.is_split:  # the subset limits only where the proxy sends it
                 nodes |= {node.node for node in pool.nodes if node.role == "prefill"}
-        return await self._dispatcher.place(call, nodes=nodes, edits_stream=False)
+        return await self._dispatcher.place(
+            call, nodes=nodes, edits_stream=False, sees_body=sees_body
+        )
 
     async def pick(self, trip: Trip, request: Request) -> Pick:
         while not (address := await self._addresses.of(trip.target)):
@@ -82,7 +90,7 @@ class Chooser:
             if not trip.fall_back():
                 raise error
         addresses = [address, *await self._fallbacks(trip)]
-        _, headers, content = trip.request()
+        _, headers, content = await self._dispatcher.work_on(trip.call, trip.request)
         headers |= _PLAIN_JSON
         if trip.handover:
             if not (prefill := await self._addresses.of(trip.placement)):
@@ -91,7 +99,10 @@ class Chooser:
             headers[contract.PREFILL_HOST] = prefill
         if self._config.rank_ports:
             headers.pop(RANK_HEADER, None)
-        return self._pick(request, trip.target.node, addresses, headers, content)
+        pick = self._pick(request, trip.target.node, addresses, headers, content)
+        if "content-encoding" in request.headers:  # the new body is plain
+            pick.forward.remove_headers.append("content-encoding")
+        return pick
 
     async def without_prompt(self, caller: Caller, request: Request) -> Pick | Response:
         route = f"{request.method} {request.path}"
@@ -125,7 +136,7 @@ class Chooser:
     async def _fallbacks(self, trip: Trip) -> list[str]:
         """The proxy retries with the very same request, so only nodes that it suits are kept."""
         placement, kept = trip.placement, {}
-        names_its_node = trip.handover or trip.call.path == RESPONSES
+        names_its_node = trip.target is not placement or trip.call.path == RESPONSES
         for other in placement.fallbacks if self._config.fallback_list else ():
             same_rank = self._config.rank_ports or other.headers == placement.headers
             suits = same_rank and other.fields == placement.fields and not names_its_node
@@ -152,4 +163,6 @@ class Chooser:
 
 
 def _no_address(node: str) -> ApiError:
-    return ApiError(502, f"{node} has no usable address; give its agent --advertise-url.")
+    error = ApiError(502, f"{node} has no usable address; give its agent --advertise-url.")
+    error.never_ran = True
+    return error

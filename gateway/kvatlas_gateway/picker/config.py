@@ -6,14 +6,11 @@ from dataclasses import dataclass, field
 from kvatlas import SetupError
 from kvatlas.transport.channels import is_loopback, split_address
 from kvatlas_gateway.config import RoutingConfig
-from kvatlas_serving.tls import TlsFiles
 
 
 @dataclass(frozen=True, kw_only=True)
 class PickerConfig(RoutingConfig):
     listen: str = "127.0.0.1:9002"
-    http: str | None = None
-    tls: TlsFiles | None = None
     insecure: bool = False
 
     fallback_list: bool = False

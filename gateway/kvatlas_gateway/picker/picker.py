@@ -3,26 +3,22 @@
 import asyncio
 import contextlib
 import logging
-from collections.abc import AsyncIterator, Callable
+from collections.abc import Callable
 from typing import Any
 
 import grpc
-from aiohttp import web
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
-from prometheus_client import CONTENT_TYPE_LATEST
 
-from kvatlas.transport.channels import split_address
 from kvatlas_gateway.picker.chooser import Chooser
 from kvatlas_gateway.picker.config import PickerConfig
 from kvatlas_gateway.picker.contract import SERVICE
 from kvatlas_gateway.picker.service import Service
-from kvatlas_gateway.routing.metrics import Metrics
 from kvatlas_gateway.routing.upkeep import open_dispatcher
 from kvatlas_proto.v1.ext_proc_pb2 import FromProxy, ToProxy
-from kvatlas_serving.ports import check_free
+from kvatlas_serving.monitoring import monitoring_app
+from kvatlas_serving.ports import bind, check_free, serve_http
 from kvatlas_serving.tls import read_certificates
 
-_DRAIN_S = 600.0  # a response in duplex mode cannot outlive us
 _LOOK_S = 0.1
 _STATES = health_pb2.HealthCheckResponse
 
@@ -35,20 +31,22 @@ async def run(config: PickerConfig, stop: asyncio.Event) -> None:
         dispatcher = await opened.enter_async_context(open_dispatcher(config))
         service = Service(dispatcher, Chooser(config, dispatcher), config.max_body_bytes)
 
-        def is_ready() -> bool:
-            """Without a server too, for as long as it knows of a node to send to."""
-            pools = dispatcher.catalog.pools.values()
-            return not stop.is_set() and any(pool.nodes for pool in pools)
+        def why_not_ready() -> str:
+            return "stopping" if stop.is_set() else dispatcher.catalog.why_not_ready()
+
+        async def page() -> bytes:
+            return dispatcher.metrics.page()
 
         if config.http:
-            await opened.enter_async_context(_http(config.http, is_ready, dispatcher.metrics))
+            app, listeners = monitoring_app(why_not_ready, page), await bind("--http", config.http)
+            await opened.enter_async_context(serve_http(app, listeners, config.http_tls))
         checks = health.aio.HealthServicer()
         await checks.set("liveness", _STATES.SERVING)
         server = _grpc_server(config, service)
         health_pb2_grpc.add_HealthServicer_to_server(checks, server)
-        opened.callback(asyncio.create_task(_report_health(checks, is_ready)).cancel)
+        opened.callback(asyncio.create_task(_report_health(checks, why_not_ready)).cancel)
         await server.start()
-        opened.push_async_callback(server.stop, _DRAIN_S)
+        opened.push_async_callback(server.stop, config.shutdown_timeout_s)
         log.info("picking endpoints at %s", config.listen)
         await stop.wait()
 
@@ -78,37 +76,13 @@ def _grpc_server(config: PickerConfig, service: Service) -> grpc.aio.Server:
     return server
 
 
-async def _report_health(checks: health.aio.HealthServicer, is_ready: Callable[[], bool]) -> None:
+async def _report_health(
+    checks: health.aio.HealthServicer, why_not_ready: Callable[[], str]
+) -> None:
     told = None
     while True:
-        if (ready := is_ready()) != told:
+        if (ready := not why_not_ready()) != told:
             told = ready
             for name in ("", "readiness", SERVICE):
                 await checks.set(name, _STATES.SERVING if ready else _STATES.NOT_SERVING)
         await asyncio.sleep(_LOOK_S)
-
-
-@contextlib.asynccontextmanager
-async def _http(
-    address: str, is_ready: Callable[[], bool], metrics: Metrics
-) -> AsyncIterator[None]:
-    async def healthz(_: web.Request) -> web.Response:
-        return web.Response(text="ok\n")
-
-    async def readyz(_: web.Request) -> web.Response:
-        status, text = (200, "ok\n") if is_ready() else (503, "no node is ready\n")
-        return web.Response(status=status, text=text)
-
-    async def page(_: web.Request) -> web.Response:
-        return web.Response(body=metrics.page(), headers={"Content-Type": CONTENT_TYPE_LATEST})
-
-    check_free("--http", address)
-    app = web.Application()
-    app.add_routes(map(web.get, ("/healthz", "/readyz", "/metrics"), (healthz, readyz, page)))
-    runner = web.AppRunner(app, access_log=None, shutdown_timeout=1)
-    await runner.setup()
-    try:
-        await web.TCPSite(runner, *split_address(address)).start()
-        yield
-    finally:
-        await runner.cleanup()

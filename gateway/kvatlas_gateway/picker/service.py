@@ -27,6 +27,7 @@ from kvatlas_proto.v1.ext_proc_pb2 import FromProxy
 
 # In a stream's gRPC metadata, this says that the proxy has an observer.
 _OBSERVED = "x-kvatlas-observed"
+_FAILS_OPEN = "x-kvatlas-fail-open"
 # Where in the proxy's metadata we leave the name by which the observer finds its request.
 _NAMESPACE, _WATCH = "kvatlas", "watch"
 
@@ -51,8 +52,10 @@ class Service:
             if first.observing:
                 await self._observe(context, first)
             else:
-                observed = any(name == _OBSERVED for name, _ in context.invocation_metadata() or ())
-                await self._serve(Stream(context, first), observed)
+                said = [tuple(entry) for entry in context.invocation_metadata() or ()]
+                stream = Stream(context, first)
+                stream.request.fails_open = (_FAILS_OPEN, "true") in said
+                await self._serve(stream, any(name == _OBSERVED for name, _ in said))
 
     async def _serve(self, stream: Stream, observed: bool) -> None:
         outcome = _Outcome()
@@ -82,8 +85,9 @@ class Service:
             else:
                 await self._carry(stream, choice, outcome)
             return
+        sees_body = observed or stream.carries_response
         with traced(call), contextlib.suppress(ProxyLeftError):
-            trip, name = await chooser.place(call, request), secrets.token_hex(12)
+            trip, name = await chooser.place(call, request, sees_body), secrets.token_hex(12)
             watch = self._watches[name] = Watch(trip, lambda: self._watches.pop(name))
             try:
                 pick = await chooser.pick(trip, request)

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import grpc
 from google.protobuf.json_format import MessageToDict
 
-from kvatlas_gateway.routing.errors import ApiError
+from kvatlas_gateway.routing.errors import ApiError, body_too_large
 from kvatlas_proto.v1 import ext_proc_pb2 as wire
 
 Context = grpc.aio.ServicerContext[wire.FromProxy, wire.ToProxy]
@@ -26,6 +26,7 @@ class Request:
     headers: dict[str, str]
     metadata: wire.Metadata
     content: bytes = b""
+    fails_open: bool = False  # the proxy says that it serves requests while no picker answers
 
 
 @dataclass(slots=True, kw_only=True)
@@ -75,6 +76,9 @@ class Stream:
         """In the other modes a request is on its way before its body ends, so we do without."""
         if self._last.request_headers.end:
             return
+        declared = self.request.headers.get("content-length", "")
+        if declared.isdecimal() and int(declared) > limit:
+            raise body_too_large(limit)
         if self._modes.request == wire.BODY_MODE_BUFFERED:
             await self._context.write(wire.ToProxy(request_headers={}))
         elif self._modes.request != wire.BODY_MODE_DUPLEX:
@@ -83,9 +87,13 @@ class Stream:
         while (message := await self.next()).HasField("request_body"):
             content += message.request_body.content
             if len(content) > limit:
-                raise ApiError(413, f"The body is over the limit of {limit:,} bytes.")
+                raise body_too_large(limit)
             if message.request_body.end or self._modes.request == wire.BODY_MODE_BUFFERED:
                 break
+        if message.HasField("response_headers"):  # the proxy has refused the body itself
+            status = int(read_headers(message.response_headers).get(":status", 400))
+            cause = "is over the proxy's limit" if status == 413 else "did not arrive whole"
+            raise ApiError(status, f"The body {cause}.")
         self.request.content = bytes(content)
 
     async def forward(self, forward: Forward) -> None:

@@ -31,7 +31,9 @@ class Watch:
             self.trip.placement.cancel()
             return False
         for _ in range(addresses.index(served) if served else 0):
-            self.trip.broke(ApiError(502, "The proxy went on to a fallback."))
+            error = ApiError(502, "The proxy went on to a fallback.")
+            error.never_ran = True
+            self.trip.broke(error)
             self.trip.fall_back()
         return True
 

@@ -3,35 +3,36 @@
 import asyncio
 import contextlib
 import logging
-import os
 import socket
 from typing import NamedTuple
 
-from aiohttp import web
-
-from kvatlas import SetupError
-from kvatlas.transport.channels import split_address
 from kvatlas_gateway.config import MIB, GatewayConfig
 from kvatlas_gateway.proxy.layers import Layers, Semantic
 from kvatlas_gateway.proxy.lines import Line
 from kvatlas_gateway.proxy.router import Router
 from kvatlas_gateway.proxy.routes import Routes
+from kvatlas_gateway.proxy.shutdown import Shutdown
 from kvatlas_gateway.proxy.stalls import Stalls
 from kvatlas_gateway.proxy.totals import Figures
+from kvatlas_gateway.routing.engines import open_session
 from kvatlas_gateway.routing.metrics import Metrics
 from kvatlas_gateway.routing.upkeep import open_dispatcher
-
-# aiohttp waits this long twice, which still fits in the 30 s that Kubernetes gives a pod.
-_DRAIN_S = 12.0
-_BACKLOG = 1024
+from kvatlas_serving.monitoring import monitoring_app
+from kvatlas_serving.ports import bind, serve_http
+from kvatlas_serving.tls import EngineTls
 
 log = logging.getLogger("kvatlas.gateway")
+
+
+class Listeners(NamedTuple):
+    api: list[socket.socket]
+    monitoring: list[socket.socket]
 
 
 class Inheritance(NamedTuple):
     """What a worker gets from its parent."""
 
-    listeners: list[socket.socket]
+    listeners: Listeners
     figures: socket.socket  # the parent asks for this worker's metrics
     pages: socket.socket  # this worker asks for everyone's
 
@@ -47,7 +48,8 @@ async def run(
         semantic = None
         if config.semantic:
             size = int(config.cache_mib * MIB)
-            semantic = Semantic(dispatcher.engines.session, config.semantic, size)
+            session = await opened.enter_async_context(open_session(EngineTls()))
+            semantic = Semantic(session, config.semantic, size)
             dispatcher.chores.append(semantic.embedder.bearer.reload)
         layers = Layers(config, dispatcher, Router(dispatcher), semantic)
         opened.push_async_callback(layers.close)
@@ -58,36 +60,33 @@ async def run(
             telling = asyncio.create_task(_tell_figures(inheritance.figures, dispatcher.metrics))
             opened.callback(telling.cancel)
 
-        stalls = Stalls(config.caller_timeout_s)
-        app = Routes(config, dispatcher, layers, pages).application()
+        stalls, shutdown = Stalls(config.caller_timeout_s), Shutdown(config.shutdown_timeout_s)
+        routes = Routes(config, dispatcher, layers, shutdown, pages)
+        app = routes.application()
         app.middlewares.insert(0, stalls.note_request)
-        runner = web.AppRunner(
-            app, access_log=None, handler_cancellation=True, shutdown_timeout=_DRAIN_S
+        listeners = inheritance.listeners if inheritance else await listen(config)
+        monitoring = monitoring_app(routes.why_not_ready, routes.metrics_page)
+        await opened.enter_async_context(
+            serve_http(monitoring, listeners.monitoring, config.http_tls)
         )
-        await runner.setup()
-        opened.push_async_callback(runner.cleanup)
+        runner = await opened.enter_async_context(serve_http(app, listeners.api, config.tls))
         dispatcher.chores += [
             layers.follow_invalidations,
             lambda: stalls.sweep(runner.server.connections if runner.server else []),
         ]
-        for listener in inheritance.listeners if inheritance else await listen(config.listen):
-            await web.SockSite(runner, listener, backlog=_BACKLOG).start()
         await stop.wait()
+        await shutdown.drain(runner)
 
 
-async def listen(address: str) -> list[socket.socket]:
-    """A socket for each IP address of the host. Nothing accepts from them yet."""
-    loop, (host, port) = asyncio.get_running_loop(), split_address(address)
-    try:
-        bound = await loop.create_server(asyncio.Protocol, host, port, start_serving=False)
-        with contextlib.closing(bound):
-            listeners = [socket.socket(fileno=os.dup(each.fileno())) for each in bound.sockets]
-        for listener in listeners:
-            listener.listen(_BACKLOG)
-    except OSError as error:
-        raise SetupError(f"cannot listen on {address}: {error.strerror}") from None
-    log.info("serving the OpenAI API at http://%s/v1", address)
-    return listeners
+async def listen(config: GatewayConfig) -> Listeners:
+    api = await bind("--listen", config.listen)
+    monitoring = await bind("--http", config.http) if config.http else []
+    log.info(
+        "serving the OpenAI API at %s://%s/v1", "https" if config.tls else "http", config.listen
+    )
+    if config.api_keys_file and not config.http:
+        log.info("behind API keys, /metrics is served only at --http")
+    return Listeners(api, monitoring)
 
 
 async def _tell_figures(end: socket.socket, metrics: Metrics) -> None:

@@ -6,6 +6,7 @@ import random
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from functools import partial
 
 import aiohttp
 
@@ -73,6 +74,7 @@ class Layers:
         self._atlas = dispatcher.atlas
         self._catalog = dispatcher.catalog
         self._router = router
+        self._work_on = dispatcher.work_on
         self._metrics = metrics = dispatcher.metrics
         self._exact = ExactCache(int(config.cache_mib * MIB)) if config.exact_cache else None
         self._semantic = semantic
@@ -92,7 +94,7 @@ class Layers:
                 self._tally(call, layer, "bypass")
             _refuse_if_only_cached(control)
             return await self._router.serve(call, relay)
-        lookup = _Lookup(call, control, rules.exact_key(call))
+        lookup = _Lookup(call, control, await self._work_on(call, partial(rules.exact_key, call)))
         if answer := await self._find_exact(lookup):
             return answer
         with self._leading(lookup.key) as shared:

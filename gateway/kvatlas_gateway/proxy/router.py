@@ -27,7 +27,8 @@ class Router:
         Cancelling this closes the engines' connections and ends the booking.
         """
         trip = await self._travel(call, relay, keep)
-        if trip.handover and trip.culprit == trip.target.node and not trip.started:
+        decode_failed = trip.target is not trip.placement and trip.culprit == trip.target.node
+        if decode_failed and trip.may_run_again:
             # A placement has fallbacks only for prefill, so another decode node takes a new one.
             others = [
                 n for n in self._dispatcher.catalog.nodes(call.pool) if n.node != trip.culprit
@@ -75,7 +76,7 @@ class Router:
             await asyncio.gather(prefill, decode, return_exceptions=True)
 
     async def _prefill(self, trip: Trip) -> None:
-        endpoint, headers, content = trip.prefill_request()
+        endpoint, headers, content = await self._dispatcher.work_on(trip.call, trip.prefill_request)
         try:
             async with self._engines.send(endpoint, trip.call.path, content, headers) as response:
                 trip.prefilled(response.status, response.headers, await response.read())
@@ -83,10 +84,11 @@ class Router:
             trip.broke(outage(trip.placement.node, failure), trip.placement.node)
 
     async def _send(self, trip: Trip, relay: Relay) -> None:
-        endpoint, headers, content = trip.request()
+        endpoint, headers, content = await self._dispatcher.work_on(trip.call, trip.request)
         sending = self._engines.send(endpoint, trip.call.path, content, headers, timed=False)
+        silence = Silence(self._engines.timeout_s)
         try:
-            async with Silence(self._engines.timeout_s) as silence, sending as response:
+            async with silence, sending as response:
                 trip.begin(response.status, response.headers)
                 silence.since, read = time.monotonic(), response.content.readany
                 while received := await read():
@@ -98,4 +100,7 @@ class Router:
                     silence.since = time.monotonic()
             trip.end()
         except HTTP_FAILURES as failure:
-            trip.broke(outage(trip.target.node, failure))
+            error = outage(trip.target.node, failure)
+            if silence.expired and not trip.call.streams:
+                error.blameless = True  # a whole reply is silent for as long as it is generated
+            trip.broke(error)

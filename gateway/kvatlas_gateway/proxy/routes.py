@@ -3,16 +3,17 @@
 import asyncio
 import contextlib
 from dataclasses import replace
+from functools import partial
 from urllib.parse import quote
 
 from aiohttp import web
 from aiohttp.typedefs import Handler
-from prometheus_client import CONTENT_TYPE_LATEST
 
 from kvatlas_gateway.caches.rules import CacheControl
 from kvatlas_gateway.config import GatewayConfig
 from kvatlas_gateway.proxy.layers import Layers
 from kvatlas_gateway.proxy.lines import Line
+from kvatlas_gateway.proxy.shutdown import Shutdown
 from kvatlas_gateway.routing import streams
 from kvatlas_gateway.routing.answers import Answer, Layer
 from kvatlas_gateway.routing.apis import APIS, RESPONSES, style_of
@@ -20,9 +21,10 @@ from kvatlas_gateway.routing.calls import Call
 from kvatlas_gateway.routing.cards import Cards
 from kvatlas_gateway.routing.dispatcher import Dispatcher
 from kvatlas_gateway.routing.engines import HTTP_FAILURES, outage, passed_back, refusal
-from kvatlas_gateway.routing.errors import ApiError
+from kvatlas_gateway.routing.errors import ApiError, body_too_large
 from kvatlas_gateway.routing.metrics import CALLER_LEFT
 from kvatlas_gateway.routing.tracing import traced
+from kvatlas_serving.monitoring import health_routes, metrics_route
 
 _STREAM_HEADERS = {"Content-Type": "text/event-stream; charset=utf-8", "X-Accel-Buffering": "no"}
 
@@ -64,6 +66,7 @@ class Routes:
         config: GatewayConfig,
         dispatcher: Dispatcher,
         layers: Layers,
+        shutdown: Shutdown,
         pages: Line[bytes] | None = None,
     ) -> None:
         """A worker gets its metrics from `pages`, with all other workers' added."""
@@ -73,6 +76,7 @@ class Routes:
         self._catalog, self._metrics = dispatcher.catalog, dispatcher.metrics
         self._cards = Cards(dispatcher.catalog, dispatcher.engines)
         self._layers = layers
+        self._shutdown = shutdown
 
     def application(self) -> web.Application:
         size = self._config.max_body_bytes
@@ -83,21 +87,33 @@ class Routes:
         app.router.add_post(RESPONSES + "/{id}/cancel", self._follow_response)
         app.router.add_get("/v1/models", self._list_models)
         app.router.add_get("/v1/models/{model:.+}", self._show_model)
-        app.router.add_get("/health", self._health)
-        app.router.add_get("/healthz", self._health)
-        app.router.add_get("/readyz", self._readiness)
-        app.router.add_get("/metrics", self._show_metrics)
+        healthz, readyz = health_routes(self.why_not_ready)
+        app.add_routes([healthz, readyz, web.get("/health", healthz.handler)])
+        if not self._config.api_keys_file:  # or else callers could read all tenants' usage
+            app.add_routes([metrics_route(self.metrics_page)])
+        app.on_response_prepare.append(self._shutdown.close_connection)
         return app
+
+    def why_not_ready(self) -> str:
+        return "stopping" if self._shutdown.has_begun else self._catalog.why_not_ready()
+
+    async def metrics_page(self) -> bytes:
+        page = await self._pages.ask() if self._pages else self._metrics.page()
+        if page is None:
+            raise web.HTTPServiceUnavailable
+        return page
 
     async def _serve(self, request: web.Request) -> web.StreamResponse:
         stream, tenant, call, status = _EventResponse(request), "", None, 500
         self._metrics.in_flight += 1
         try:
             caller = self._dispatcher.identify(request.headers)
-            tenant, content = caller.tenant, await self._read_body(request)
-            call = await self._dispatcher.read(caller, request.path, request.headers, content)
-            with traced(call):
-                response = await self._answer(request, call, stream)
+            tenant = caller.tenant
+            async with self._shutdown.request():
+                content = await self._read_body(request)
+                call = await self._dispatcher.read(caller, request.path, request.headers, content)
+                with traced(call):
+                    response = await self._answer(request, call, stream)
             status = 200
             return response
         except (ApiError, web.HTTPException, RecursionError) as failure:
@@ -117,6 +133,8 @@ class Routes:
             self._metrics.count_request(tenant, call, status)
 
     async def _read_body(self, request: web.Request) -> bytes:
+        if (request.content_length or 0) > request.client_max_size:
+            raise body_too_large(request.client_max_size)
         try:
             async with asyncio.timeout(timeout_s := self._config.caller_timeout_s):
                 return await request.read()
@@ -146,7 +164,8 @@ class Routes:
         content = None if request.method == "GET" else b""
         response = web.StreamResponse(headers={"X-Kvatlas-Node": quote(node.node, safe=":/@[]")})
         try:
-            async with self._dispatcher.engines.send(node.endpoint, path, content, {}) as theirs:
+            sending = partial(self._dispatcher.engines.send, node.endpoint, path, content, {})
+            async with self._shutdown.request(), sending() as theirs:
                 headers = passed_back(theirs.headers)
                 if theirs.status != 200:
                     raise refusal(node.node, theirs.status, await theirs.read(), headers)
@@ -154,9 +173,10 @@ class Routes:
                 await response.prepare(request)
                 async for received in theirs.content.iter_any():
                     await response.write(received)
-        except (*HTTP_FAILURES, ConnectionError) as failure:
+        except (*HTTP_FAILURES, ConnectionError, ApiError) as failure:
             if not response.prepared:
-                raise outage(node.node, failure) from None
+                error = failure if isinstance(failure, ApiError) else outage(node.node, failure)
+                raise error from None
             if request.transport:
                 request.transport.abort()  # so that half a response does not pass for a whole
         return response
@@ -172,21 +192,6 @@ class Routes:
         name = request.match_info["model"]
         (card,) = await self._cards.of({name: await self._catalog.resolve(name)})
         return web.json_response(card)
-
-    async def _health(self, _: web.Request) -> web.Response:
-        return web.Response(text="ok\n")
-
-    async def _readiness(self, _: web.Request) -> web.Response:
-        """Ready without a server too, for as long as it knows of a node to send to."""
-        if any(pool.nodes for pool in self._catalog.pools.values()):
-            return web.Response(text="ok\n")
-        return web.Response(status=503, text=f"{self._catalog.problem or 'no node is ready'}\n")
-
-    async def _show_metrics(self, _: web.Request) -> web.Response:
-        page = await self._pages.ask() if self._pages else self._metrics.page()
-        if page is None:
-            raise ApiError(503, "The gateway is stopping.")
-        return web.Response(body=page, headers={"Content-Type": CONTENT_TYPE_LATEST})
 
 
 @web.middleware
@@ -216,7 +221,7 @@ def _as_api_error(
     if isinstance(failure, RecursionError):
         return ApiError(400, "The body is nested too deeply.")
     if failure.status == 413:
-        return ApiError(413, f"The body is over the limit of {request.client_max_size:,} bytes.")
+        return body_too_large(request.client_max_size)
     return ApiError(
         failure.status, f"{failure.reason}: {request.method} {request.rel_url.raw_path}"
     )

@@ -17,6 +17,10 @@ class Silence:
         self._limit_s = limit_s
         self._timeout = asyncio.timeout(None)
 
+    @property
+    def expired(self) -> bool:
+        return self._timeout.expired()
+
     async def __aenter__(self) -> Self:
         await self._timeout.__aenter__()
         self._check()

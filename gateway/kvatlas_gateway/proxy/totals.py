@@ -55,6 +55,8 @@ def _sum(workers: Iterable[Figures]) -> Figures:
                 key = sample.name, *sample.labels.items()
                 values = sample.value, *([known[key].value] if key in known else [])
                 value = min(values) if sample.name.endswith(_MOMENTS) else sum(values)
+                if sample.name.endswith("_bad_line"):  # every worker reads the same file
+                    value = max(values, key=abs)
                 known[key] = sample._replace(value=value)
     for name, family in families.items():
         family.samples = list(samples[name].values())

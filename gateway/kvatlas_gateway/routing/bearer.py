@@ -1,31 +1,33 @@
-"""API keys, whose files may be replaced while the gateway runs."""
+"""The API key that the gateway presents to another service."""
 
 import logging
 from pathlib import Path
-from typing import Any
 
+from kvatlas import SetupError
 from kvatlas.transport.credentials import parse_bearer_tokens, read_bearer_tokens
-from kvatlas.transport.files import KeyFile
 
 log = logging.getLogger("kvatlas.gateway")
 
 
-def reload_keys(file: KeyFile[Any] | None) -> None:
-    if file and (problem := file.reload()):
-        log.error("keeping the earlier keys: %s", problem)
-
-
 class Bearer:
-    """The API key that the gateway presents to another service, if it has one."""
+    """Its file may be replaced while the gateway runs."""
 
     def __init__(self, key: str | None, path: Path | None, name: str) -> None:
+        self._path = path
+        self._problem = ""
         self._keys = parse_bearer_tokens(key, name) if key else []
-        self._file = KeyFile(path, read_bearer_tokens) if path else None
+        if path:
+            self._keys = read_bearer_tokens(path)
 
     @property
     def headers(self) -> dict[str, str]:
-        keys = self._file.content if self._file else self._keys
-        return {"Authorization": f"Bearer {keys[0]}"} if keys else {}
+        return {"Authorization": f"Bearer {self._keys[0]}"} if self._keys else {}
 
     def reload(self) -> None:
-        reload_keys(self._file)
+        try:
+            if self._path:
+                self._keys, self._problem = read_bearer_tokens(self._path), ""
+        except SetupError as error:
+            if str(error) != self._problem:
+                log.error("still presenting the earlier key: %s", error)
+            self._problem = str(error)

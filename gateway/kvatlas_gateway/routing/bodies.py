@@ -13,6 +13,8 @@ Json = dict[str, Any]
 _MAX_CONTAINERS = 60_000
 _MAX_STRINGS = 250_000
 _MAX_VALUES = 2_000_000
+_LARGE_BYTES = 256 << 10
+_MANY_ELEMENTS = 4_000
 
 # These point an engine at cached data directly, where no salt keeps tenants apart.
 TRANSFER_FIELDS = (
@@ -39,6 +41,11 @@ _TYPES = {
     "previous_response_id": (str, "a string"),
     "chat_template_kwargs": (dict, "an object"),
 }
+
+
+def is_large(content: bytes) -> bool:
+    """Whether work on this body could take more than a few milliseconds."""
+    return len(content) > _LARGE_BYTES or content.count(b",") > _MANY_ELEMENTS
 
 
 def read_body(path: str, content: bytes, tenant: str) -> Json:

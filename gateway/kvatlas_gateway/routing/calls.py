@@ -25,6 +25,7 @@ class Call:
     session: str | None = None  # from the request's header
     holder: str | None = None  # the node with the stored response that it continues
     headers: dict[str, str] = field(default_factory=dict)  # for the engine
+    large: bool = False  # work on its body would hold up the event loop
     arrived_at: float = field(default_factory=time.monotonic)
 
     @property
@@ -60,6 +61,19 @@ class Call:
         prompt = self.body.get("prompt") or self.body.get("input_ids") or self.body.get("text")
         batch = isinstance(prompt, list) and len(prompt) > 1 and isinstance(prompt[0], str | list)
         return not (batch or self.body.get("use_beam_search"))
+
+    @property
+    def can_take_one_transfer(self) -> bool:
+        """vLLM applies a request's `kv_transfer_params` to every sequence that it runs for it.
+
+        The blocks are one prompt's and are freed by the first sequence that has read them.
+        """
+        sampling = self.body.get("sampling_params")
+        get = (self.body | sampling if isinstance(sampling, dict) else self.body).get
+        copies = [get("n"), get("best_of")]
+        only_one = all(count in (None, 1) for count in copies) and not get("prompt_embeds")
+        # A decode node that is given the prompt's KV computes no log probabilities for it.
+        return self.is_one_sequence and only_one and self.reads_prefix_cache
 
     @property
     def uses_the_indexed_cache(self) -> bool:

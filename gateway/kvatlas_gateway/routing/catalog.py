@@ -83,6 +83,11 @@ class Catalog:
         if self.problem and not self.pools:
             raise ApiError(503, f"No model is known yet: {self.problem}")
 
+    def why_not_ready(self) -> str:
+        """A router is ready without a server too, for as long as it knows a node to send to."""
+        ready = any(pool.nodes for pool in self.pools.values())
+        return "" if ready else self.problem or "no node is ready"
+
     def nodes(self, pool: str) -> list[NodeStatus]:
         """Those that take traffic."""
         return self.pools[pool].nodes if pool in self.pools else []

@@ -15,25 +15,31 @@ import math
 import time
 from collections.abc import Callable, Collection, Iterator, Mapping
 from functools import partial
+from typing import TypeVar
 
 import kvatlas
 from kvatlas import AsyncClient, Placement
 from kvatlas.text import Prompt
+from kvatlas.transport.lanes import Activity, Lane
 from kvatlas_gateway.config import MIB, RoutingConfig
 from kvatlas_gateway.routing.answers import Timing
 from kvatlas_gateway.routing.apis import APIS, RESPONSES, Work
-from kvatlas_gateway.routing.bodies import read_body
+from kvatlas_gateway.routing.bodies import is_large, read_body
 from kvatlas_gateway.routing.calls import Call
 from kvatlas_gateway.routing.catalog import Catalog, Pool
+from kvatlas_gateway.routing.compression import inflate
 from kvatlas_gateway.routing.engines import Engines
 from kvatlas_gateway.routing.errors import ApiError
 from kvatlas_gateway.routing.metrics import Metrics
 from kvatlas_gateway.routing.prestaging import Prestager
 from kvatlas_gateway.routing.prompts import Prompts, load_tokenizers
 from kvatlas_gateway.routing.recorder import Recorder
+from kvatlas_gateway.routing.salts import Salts
 from kvatlas_gateway.routing.stored import ResponseIds
 from kvatlas_gateway.routing.tenants import Caller, Tenants
 from kvatlas_gateway.routing.trips import Plan, Trip
+
+T = TypeVar("T")
 
 _FALLBACKS = 2
 _PASSED_ON = ("traceparent", "tracestate", "x-request-id", "anthropic-version", "anthropic-beta")
@@ -44,11 +50,16 @@ class Dispatcher:
 
     def __init__(self, config: RoutingConfig, atlas: AsyncClient, engines: Engines) -> None:
         self.atlas, self.engines = atlas, engines
-        self.metrics, self.catalog = Metrics(), Catalog(atlas, config.models)
         self._tenants = Tenants(config.api_keys_file, config.secret)
+        self.metrics, self.catalog = Metrics(self._tenants.bad_line), Catalog(atlas, config.models)
+        self._salts = Salts(atlas)
+        self._activity = Activity()
+        self._large_bodies = Lane(self._activity)
+        self._max_body_bytes = config.max_body_bytes
         self.response_ids = ResponseIds(self._tenants, self.catalog)
         self.chores: list[Callable[[], None]] = [self._tenants.reload, engines.bearer.reload]
-        self._prompts = Prompts(load_tokenizers(config.tokenizers), self.catalog, engines)
+        tokenizers = load_tokenizers(config.tokenizers)
+        self._prompts = Prompts(tokenizers, self.catalog, engines, self._activity, self.work_on)
         self._prestager = Prestager(engines, config.prestage_tokens_per_s, self.metrics)
         self._max_wait_s = config.max_wait_s
         self._recorder = None
@@ -65,8 +76,13 @@ class Dispatcher:
         arrived_at = time.monotonic()
         if path not in APIS:
             raise ApiError(404, f"Not Found: POST {path[:200]}")
+        self._activity.note(caller.tenant)
+        if encoding := headers.get("content-encoding"):
+            inflating = partial(inflate, content, encoding, self._max_body_bytes)
+            content = await self._large_bodies.run(caller.tenant, inflating)
+        parse, large = partial(read_body, path, content, caller.tenant), is_large(content)
         with _refusing_deep_bodies():
-            body = read_body(path, content, caller.tenant)
+            body = await self._large_bodies.run(caller.tenant, parse) if large else parse()
         pool, lora = await self.catalog.resolve(body.get("model") or None)
         has_sglang = "sglang" in self._pool(pool).engines
         if has_sglang and not lora and (named := body.get("lora_path")):
@@ -88,8 +104,13 @@ class Dispatcher:
             session=ascii(name) if (name := headers.get("x-kvatlas-session")) else None,
             holder=holder,
             headers={n: v for n, v in passed_on.items() if v and v.isascii() and v.isprintable()},
+            large=large,
             arrived_at=arrived_at,
         )
+
+    async def work_on(self, call: Call, work: Callable[[], T]) -> T:
+        """For work that takes longer with the size of the request's body."""
+        return await self._large_bodies.run(call.tenant, work) if call.large else work()
 
     async def place(
         self,
@@ -98,6 +119,7 @@ class Dispatcher:
         nodes: Collection[str] | None = None,
         keep: bool = False,
         edits_stream: bool = True,
+        sees_body: bool = True,
     ) -> Trip:
         """Waits while the pool holds the request. Cancelling this takes it out of the queue.
 
@@ -105,6 +127,7 @@ class Dispatcher:
         keep: the answer is to have the whole completion even if it is streamed.
         edits_stream: the door passes on what `Trip.feed` returns, so we may ask an engine for
             usage that the caller did not, and hide it.
+        sees_body: the door shows us the response's body, and so a stream's first token.
         """
         began, pool = time.monotonic(), self._pool(call.pool)
         engine = call.api.engine if call.api.engine in pool.engines - {""} else pool.engine
@@ -114,11 +137,18 @@ class Dispatcher:
         if prompt.failed:
             self.metrics.count("tokenize_failures", call.pool)
         tokenized = time.monotonic()
-        placement = await self._book(call, prompt, session, pool, _eligible(call, pool, nodes))
+        eligible = self._keeping_tenants_apart(call, pool, _eligible(call, pool, nodes))
+        placement = await self._book(call, prompt, session, pool, eligible, sees_body)
         place_s = max(time.monotonic() - tokenized - placement.waited_s, 0)
         self.metrics.observe("wait_seconds", call.pool, placement.waited_s)
         if (hint := placement.prestage) and not (prompt.media or pool.is_split):
             self._prestager.offer(call, prompt.tokens, hint)
+        check_salt, node = None, pool.listed.get(placement.node)
+        if call.tenant and node and prompt.complete and not (prompt.media or placement.degraded):
+            with contextlib.ExitStack() as unless_sent:
+                unless_sent.callback(placement.cancel)
+                check_salt = await self._salts.watch(node, call, prompt.tokens)
+                unless_sent.pop_all()
         recorder = self._recorder
         record = partial(recorder.note, call, prompt, nodes=pool.nodes) if recorder else None
         plan = Plan(
@@ -133,12 +163,14 @@ class Dispatcher:
             response_id_at=partial(self.response_ids.make, call.tenant),
             confirm=self._prompts.reader(call.pool).confirm,
             record=record,
+            check_salt=check_salt,
         )
         return Trip(plan, placement, self.metrics)
 
     async def close(self) -> None:
         await self._prestager.close()
         await self._prompts.close()
+        await self._salts.close()
         if self._recorder:
             await self._recorder.close()
 
@@ -147,8 +179,25 @@ class Dispatcher:
             raise ApiError(503, f"No node can take the request: {name} has none.")
         return self.catalog.pools[name]
 
+    def _keeping_tenants_apart(
+        self, call: Call, pool: Pool, nodes: set[str] | None
+    ) -> set[str] | None:
+        listed = pool.listed.values() if call.tenant else ()
+        if not (unsafe := {node.node for node in listed if self._salts.is_ignored(node, call)}):
+            return nodes
+        if safe := (pool.listed.keys() if nodes is None else nodes) - unsafe:
+            return set(safe)
+        reason = "these engines take no cache salt there, so tenants would share a cache"
+        raise ApiError(400, f"{call.path} is not allowed behind API keys: {reason}.")
+
     async def _book(
-        self, call: Call, prompt: Prompt, session: str | None, pool: Pool, nodes: set[str] | None
+        self,
+        call: Call,
+        prompt: Prompt,
+        session: str | None,
+        pool: Pool,
+        nodes: set[str] | None,
+        sees_body: bool,
     ) -> Placement:
         try:
             return await self.atlas.place(
@@ -161,6 +210,7 @@ class Dispatcher:
                 nodes=nodes,
                 pair=pool.is_split,
                 fallbacks=_FALLBACKS,
+                stream=call.streams and sees_body,
                 wait_s=0 if call.api.work is Work.COUNTS else self._max_wait_s,
                 priority=call.priority,
                 tenant=call.fairness_id or call.tenant or None,
@@ -200,9 +250,6 @@ def _eligible(call: Call, pool: Pool, nodes: Collection[str] | None) -> set[str]
 
 
 def _why_not_sglang(call: Call) -> str:
-    if call.tenant and call.api.work is Work.POOLS:
-        reason = "SGLang takes no cache salt there, so tenants would share a cache"
-        return f"is not allowed behind API keys: {reason}"
     if call.lora and not call.api.sglang_takes_adapters:
         return "cannot run an adapter on SGLang, whose base model would answer instead"
     return ""

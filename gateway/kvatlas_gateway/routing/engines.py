@@ -8,10 +8,12 @@ import aiohttp
 
 from kvatlas_gateway.routing.bearer import Bearer
 from kvatlas_gateway.routing.errors import ApiError
+from kvatlas_serving.tls import EngineTls
 
 HTTP_FAILURES = (aiohttp.ClientError, TimeoutError)
 
 _CONNECT_S = 3.0
+_NOT_CONNECTED = (aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError, aiohttp.InvalidURL)
 _OUR_OWN_LIMITS = (errno.EMFILE, errno.ENFILE, errno.ENOBUFS, errno.ENOMEM, errno.EADDRNOTAVAIL)
 # These are about the engine's connection and its server, not about the answer.
 _NOT_PASSED_BACK = frozenset(
@@ -23,13 +25,9 @@ _NOT_PASSED_BACK = frozenset(
 )
 
 
-class OutOfFilesError(ApiError):
-    """We could not even open a connection, which is no node's fault."""
-
-
-def open_session() -> aiohttp.ClientSession:
+def open_session(tls: EngineTls) -> aiohttp.ClientSession:
     # vLLM closes an idle connection after 5 s, and a request that meets the close is lost.
-    connector = aiohttp.TCPConnector(limit=0, keepalive_timeout=4)
+    connector = aiohttp.TCPConnector(limit=0, keepalive_timeout=4, ssl=tls.context())
     return aiohttp.ClientSession(
         connector=connector,
         cookie_jar=aiohttp.DummyCookieJar(),
@@ -90,10 +88,14 @@ def refusal(node: str, status: int, body: bytes, headers: dict[str, str]) -> Api
 
 def outage(node: str, failure: Exception) -> ApiError:
     if isinstance(failure, aiohttp.InvalidURL):
-        return ApiError(502, f"{node} has no usable URL; give its agent --advertise-url.")
-    if isinstance(failure, TimeoutError):
-        return ApiError(504, f"{node} did not answer in time.")
-    if isinstance(failure, OSError) and failure.errno in _OUR_OWN_LIMITS:
+        error = ApiError(502, f"{node} has no usable URL; give its agent --advertise-url.")
+    elif isinstance(failure, TimeoutError):
+        error = ApiError(504, f"{node} did not answer in time.")
+    elif isinstance(failure, OSError) and failure.errno in _OUR_OWN_LIMITS:
         message = f"The gateway cannot open another connection: {failure.strerror}."
-        return OutOfFilesError(503, message, headers={"Retry-After": "1"})
-    return ApiError(502, f"The connection to {node} failed ({type(failure).__name__}).")
+        error = ApiError(503, message, headers={"Retry-After": "1"})
+        error.blameless = True
+    else:
+        error = ApiError(502, f"The connection to {node} failed ({type(failure).__name__}).")
+    error.never_ran = isinstance(failure, _NOT_CONNECTED)
+    return error

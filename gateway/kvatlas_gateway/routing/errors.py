@@ -12,6 +12,9 @@ _ANTHROPIC_TYPES = _TYPES | {403: "permission_error", 413: "request_too_large"}
 
 
 class ApiError(Exception):
+    never_ran = False  # no engine can have started the request, so another may take it
+    blameless = False  # it says nothing about the node's health
+
     def __init__(
         self,
         status: int,
@@ -61,3 +64,7 @@ class ApiError(Exception):
             # The API puts the fields at the top, and its clients raise only if they are nested.
             data = msgspec.json.encode(self.fields | {"type": "error", "error": self.fields})
         return b"%bdata: %b\n\n" % (b"" if style is Style.OPENAI else b"event: error\n", data)
+
+
+def body_too_large(limit: int) -> ApiError:
+    return ApiError(413, f"The body is over the limit of {limit:,} bytes.")

@@ -21,7 +21,7 @@ _COUNTERS = {
     "semantic_checks": ("Semantic hits that were run again to judge them.", ["result"]),
     "retries": ("Moves to a fallback node.", []),
     "degraded": ("Requests placed without knowing the caches.", []),
-    "tokenize_failures": ("Requests placed without tokens because /tokenize failed.", []),
+    "tokenize_failures": ("Requests placed without tokens because tokenizing failed.", []),
     "prestages": ("Pre-staging hints.", ["result"]),
     "tenant_requests": ("Requests with a known API key.", ["tenant", "status"]),
     "tenant_tokens": (
@@ -41,7 +41,8 @@ CALLER_LEFT = 499
 
 
 class Metrics(Collector):
-    def __init__(self) -> None:
+    def __init__(self, bad_key_line: Callable[[], int]) -> None:
+        self._bad_key_line = bad_key_line
         self.in_flight = 0
         self.cache_bytes: dict[Layer, Callable[[], int]] = {}
         self._counts: dict[str, Counter[tuple[str, ...]]] = defaultdict(Counter)
@@ -95,6 +96,8 @@ class Metrics(Collector):
                 counter.add_metric(values, count)
             yield counter
         yield GaugeMetricFamily(_PREFIX + "in_flight", "Requests being served.", self.in_flight)
+        summary = "The first bad line of the API keys: 0 if none, -1 if they cannot be read."
+        yield GaugeMetricFamily(_PREFIX + "key_file_bad_line", summary, self._bad_key_line())
         sizes = {layer: size() for layer, size in self.cache_bytes.items()}
         yield _by_layer("cache_bytes", "The size of a response cache.", sizes)
 

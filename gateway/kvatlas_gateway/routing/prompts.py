@@ -1,19 +1,24 @@
 """Each pool's `PromptReader`, and the HTTP requests that it needs made."""
 
 import asyncio
+import contextlib
+import heapq
 import itertools
 import logging
 import math
 import os
 import time
-from collections.abc import Sequence
+from collections.abc import Awaitable, Callable, Iterator, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
+import aiohttp
 import msgspec
 
 from kvatlas import NodeStatus, SetupError
 from kvatlas.text import Prompt, PromptReader, Tokenizer
+from kvatlas.transport.lanes import Activity
 from kvatlas_gateway.routing.bodies import Json
 from kvatlas_gateway.routing.calls import Call
 from kvatlas_gateway.routing.catalog import Catalog
@@ -21,7 +26,8 @@ from kvatlas_gateway.routing.engines import HTTP_FAILURES, Engines
 
 _ASK_S = 3.0
 _TRIES = 2
-_SHUN_S = 5.0
+_HELD_UP_S = 0.25
+_DOUBT_S = 5.0
 _COMPLAIN_EVERY_S = 60.0
 _ANY_NODE_WOULD = (200, 400, 403, 404, 405, 413, 422)
 
@@ -47,32 +53,47 @@ def load_tokenizers(flags: Sequence[str]) -> dict[str, Tokenizer]:
 
 class Prompts:
     def __init__(
-        self, tokenizers: dict[str, Tokenizer], catalog: Catalog, engines: Engines
+        self,
+        tokenizers: dict[str, Tokenizer],
+        catalog: Catalog,
+        engines: Engines,
+        activity: Activity,
+        work_on: Callable[[Call, Callable[[], Any]], Awaitable[Any]],
     ) -> None:
         self._tokenizers = tokenizers
         self._catalog = catalog
         self._engines = engines
+        self._activity = activity
+        self._work_on = work_on
         self._readers: dict[str, PromptReader] = {}
         self._turns = itertools.count()
-        self._shunned_until: dict[str, float] = {}
+        # By engine: when each of our open questions was asked, oldest first.
+        self._open: dict[str, dict[object, float]] = {}
+        self._failed_at: dict[str, float] = {}
         self._complained_at: dict[str, float] = {}  # by pool
 
     async def read(self, call: Call, engine: str) -> Prompt:
-        problem = ""
+        problem = "rendering a prompt took too long"
 
         async def ask(path: str, body: Json) -> tuple[int, Any]:
             nonlocal problem
             status, reply, problem = 0, None, "no engine can be asked"
             for node in self._in_turn(call.pool, engine):
-                status, reply, problem = await self._ask(call, node, path, body)
+                was_free = not self._open.get(node.endpoint)
+                try:
+                    status, reply, problem = await self._ask(call, node, path, body)
+                except TimeoutError:
+                    status, problem = 0, f"{node.node} did not answer in time"
+                    if was_free:  # so the prompt itself may be slow, and would hold up the next too
+                        break
                 if status in _ANY_NODE_WOULD:
-                    break
-            else:
-                self._complain(call.pool, problem)  # also if our own tokens serve meanwhile
+                    return status, reply
+            self._complain(call.pool, problem)  # also if our own tokens serve meanwhile
             return status, reply
 
+        body = await self._work_on(call, lambda: call.salted_body)
         prompt = await self.reader(call.pool).read(
-            call.path, call.salted_body, ask, engine=engine, tenant=call.tenant
+            call.path, body, ask, engine=engine, tenant=call.tenant, large=call.large
         )
         if prompt.failed:
             self._complain(call.pool, problem)
@@ -86,7 +107,7 @@ class Prompts:
             tokenizer = next(filter(None, map(self._tokenizers.get, (pool, *aliases, ""))), None)
             if self._tokenizers and not tokenizer:
                 log.warning("no --tokenizer names the model %s, so its engines tokenize", pool)
-            self._readers[pool] = PromptReader(tokenizer)
+            self._readers[pool] = PromptReader(tokenizer, activity=self._activity)
         return self._readers[pool]
 
     async def close(self) -> None:
@@ -99,37 +120,57 @@ class Prompts:
         """The status, the reply, and what to say if that proves useless."""
         model = next(iter(node.served_names), call.pool)  # adapters tokenize as their base does
         asked = {name: value for name, value in body.items() if name != "priority"}
-        content = msgspec.json.encode(asked | {"model": model})
+        content = await self._work_on(call, partial(msgspec.json.encode, asked | {"model": model}))
         try:
-            async with (
-                asyncio.timeout(_ASK_S),
-                self._engines.send(node.endpoint, path, content, call.headers) as response,
-            ):
-                content = await response.read()
+            with self._waiting_for(node.endpoint):
+                async with (
+                    asyncio.timeout(_ASK_S),
+                    self._engines.send(node.endpoint, path, content, call.headers) as response,
+                ):
+                    content = await response.read()
             if response.status != 200:  # not the engine's own words, which may quote the prompt
                 return response.status, None, f"{node.node} answered with status {response.status}"
-            return 200, msgspec.json.decode(content), f"{node.node} answered without token ids"
-        except HTTP_FAILURES as failure:
-            self._shunned_until[node.endpoint] = time.monotonic() + _SHUN_S
+            reply = await self._work_on(call, partial(msgspec.json.decode, content))
+            return 200, reply, f"{node.node} answered without token ids"
+        except aiohttp.ClientError as failure:
             return 0, None, f"{node.node} did not answer ({type(failure).__name__})"
         except ValueError:
             return 502, None, f"{node.node} did not answer in JSON"
 
+    @contextlib.contextmanager
+    def _waiting_for(self, endpoint: str) -> Iterator[None]:
+        questions, question = self._open.setdefault(endpoint, {}), object()
+        questions[question] = time.monotonic()
+        try:
+            yield
+        except HTTP_FAILURES:
+            self._failed_at[endpoint] = time.monotonic()
+            raise
+        finally:
+            del questions[question]
+            if not questions:
+                del self._open[endpoint]
+
     def _in_turn(self, pool: str, engine: str) -> list[NodeStatus]:
-        """Nodes of one kind of engine, leaving out those that have just kept a request waiting."""
+        """Nodes of one kind of engine. Those that are held up or have just failed come last."""
         now = time.monotonic()
-        shunned = self._shunned_until = {e: t for e, t in self._shunned_until.items() if t > now}
+        self._failed_at = {e: at for e, at in self._failed_at.items() if now - at < _DOUBT_S}
+
+        def doubt(node: NodeStatus) -> tuple[bool, bool]:
+            oldest = next(iter(self._open.get(node.endpoint, {}).values()), now)
+            return now - oldest > _HELD_UP_S, node.endpoint in self._failed_at
+
         able = (node for node in self._catalog.nodes(pool) if node.engine == engine)
-        engines = list({n.endpoint: n for n in able if n.endpoint not in shunned}.values())
+        engines = list({node.endpoint: node for node in able}.values())
         first = next(self._turns) % max(len(engines), 1)
-        return (engines[first:] + engines[:first])[:_TRIES]
+        return heapq.nsmallest(_TRIES, engines[first:] + engines[:first], key=doubt)
 
     def _complain(self, pool: str, problem: str) -> None:
         now = time.monotonic()
         if now - self._complained_at.get(pool, -math.inf) >= _COMPLAIN_EVERY_S:
             self._complained_at[pool] = now
             log.warning(
-                "/tokenize failed, so %s is placed by session, load or unchecked tokens: %s",
+                "tokenizing failed, so %s is placed by session, load or unchecked tokens: %s",
                 pool,
                 problem,
             )

@@ -10,10 +10,8 @@ from typing import NamedTuple
 
 import msgspec
 
-from kvatlas import SetupError
-from kvatlas.transport.files import KeyFile, decode_text, read_file
-from kvatlas_gateway.routing.bearer import reload_keys
 from kvatlas_gateway.routing.errors import ApiError
+from kvatlas_serving.key_files import KeyFile
 
 _TENANT = re.compile(r"[\w.@-]+")
 # The least length also keeps a heading, such as "tenant key", from becoming a valid key.
@@ -33,7 +31,7 @@ class Tenants:
     """Without a file of keys, every caller is the one tenant whose name is empty."""
 
     def __init__(self, path: Path | None, secret: bytes) -> None:
-        self._file = KeyFile(path, read_api_keys) if path else None
+        self._file = KeyFile(path, parse_api_keys) if path else None
         self._secret = secret
 
     def identify(self, headers: Mapping[str, str]) -> Caller:
@@ -42,7 +40,7 @@ class Tenants:
             return Caller("", _asked_priority(headers))
         scheme, _, bearer = headers.get("authorization", "").partition(" ")
         for key in (bearer if scheme.lower() == "bearer" else "", headers.get("x-api-key", "")):
-            if owner := self._file.content.get(_digest(key.strip())):
+            if owner := self._file.keys.get(_digest(key.strip())):
                 return Caller(owner.tenant, max(_asked_priority(headers), owner.priority))
         raise ApiError(401, "The API key is missing or not known.", code="invalid_api_key")
 
@@ -57,33 +55,35 @@ class Tenants:
         return hmac.digest(self._secret, msgspec.json.encode(words), "sha256")[:16].hex()
 
     def reload(self) -> None:
-        reload_keys(self._file)
+        if self._file:
+            self._file.reload()
+
+    def bad_line(self) -> int:
+        """The key file's first bad line: 0 if there is none, -1 if it is empty or unreadable."""
+        return (min(self._file.faults) or -1) if self._file and self._file.faults else 0
 
 
-def read_api_keys(path: Path) -> dict[bytes, Caller]:
-    """Each key's tenant and most urgent priority, by its digest. Errors never show a key."""
-    try:
-        text = unicodedata.normalize("NFC", decode_text(read_file(path), errors="strict"))
-    except UnicodeError:
-        raise SetupError(f"{path} is not UTF-8 text") from None
+def parse_api_keys(text: str) -> tuple[dict[bytes, Caller], dict[int, str]]:
+    """Each key's tenant and most urgent priority by its digest, and the faults by line number."""
     owners: dict[bytes, Caller] = {}
-    for number, line in enumerate(text.splitlines(), 1):
+    faults: dict[int, str] = {}
+    disputed = set()
+    for number, line in enumerate(unicodedata.normalize("NFC", text).splitlines(), 1):
         words = re.split(r"(?:^|\s)#", line)[0].split()
         if not words:
             continue
-        where = f"{path}, line {number}"
         if len(words) not in (2, 3) or not _TENANT.fullmatch(words[0]):
-            raise SetupError(f"{where}: expected a tenant (letters, digits, ._@-), a space, a key")
-        if not _KEY.fullmatch(words[1]):
-            raise SetupError(f"{where}: a key is 16 or more ASCII letters, digits or ._~+/=-")
-        if not (limit := _LIMIT.fullmatch(words[2] if words[2:] else "priority=0")):
-            raise SetupError(f"{where}: only priority=N, with a whole number, may follow a key")
-        owner = Caller(words[0], int(limit[1]))
-        if owners.setdefault(_digest(words[1]), owner) != owner:
-            raise SetupError(f"{where}: this key already belongs to another tenant or priority")
-    if not owners:
-        raise SetupError(f"{path} holds no keys")
-    return owners
+            faults[number] = "expected a tenant (letters, digits, ._@-), a space, a key"
+        elif not _KEY.fullmatch(words[1]):
+            faults[number] = "a key is 16 or more ASCII letters, digits or ._~+/=-"
+        elif not (limit := _LIMIT.fullmatch(words[2] if words[2:] else "priority=0")):
+            faults[number] = "only priority=N, with a whole number, may follow a key"
+        else:
+            owner, key = Caller(words[0], int(limit[1])), _digest(words[1])
+            if owners.setdefault(key, owner) != owner:
+                faults[number] = "this key already belongs to another tenant or priority"
+                disputed.add(key)
+    return {key: owner for key, owner in owners.items() if key not in disputed}, faults
 
 
 def _asked_priority(headers: Mapping[str, str]) -> int:

@@ -11,13 +11,18 @@ from kvatlas_gateway.routing import outbound, streams
 from kvatlas_gateway.routing.answers import Answer, Timing
 from kvatlas_gateway.routing.apis import CHAT, RESPONSES, TEXT, Work
 from kvatlas_gateway.routing.calls import Call
-from kvatlas_gateway.routing.engines import OutOfFilesError, passed_back, refusal
+from kvatlas_gateway.routing.engines import passed_back, refusal
 from kvatlas_gateway.routing.errors import ApiError
 from kvatlas_gateway.routing.events import StreamReader
 from kvatlas_gateway.routing.handovers import Bootstrap, Nixl, only_prefilling
 from kvatlas_gateway.routing.metrics import Metrics
 from kvatlas_gateway.routing.outbound import Outbound
 from kvatlas_gateway.routing.usage import Usage, read_usage
+
+_BUSY = (429, 503)
+# An error status that comes this soon is the engine turning the request away. A later one may have
+# come of running it.
+_AT_ONCE_S = 1.0
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -35,6 +40,7 @@ class Plan:
     response_id_at: Callable[[str], str]  # a new one, for that node
     confirm: Callable[[Prompt, int | None], bool]
     record: Callable[[Answer], None] | None = None
+    check_salt: Callable[[], None] | None = None
 
 
 class Trip:
@@ -68,7 +74,13 @@ class Trip:
         """Whether the first token has come."""
         return self._generating
 
+    @property
+    def may_run_again(self) -> bool:
+        """After a node's failure: whether the request cannot have started there."""
+        return bool(self.culprit and self.error and self.error.never_ran and not self.started)
+
     def request(self) -> Outbound:
+        self._sent_at = time.monotonic()
         body = outbound.body_for(self.call, self.target)
         if self.handover:
             body |= self.handover.for_decode
@@ -88,7 +100,7 @@ class Trip:
     def prefilled(self, status: int, headers: Mapping[str, str], content: bytes) -> None:
         node = self.placement.node
         if status != 200:
-            self.broke(refusal(node, status, content, passed_back(headers)), node)
+            self._refused(node, status, content, passed_back(headers))
             return
         self._counted = read_usage(content)
         self.answer.take_usage(self._counted._replace(output_tokens=None))
@@ -110,8 +122,9 @@ class Trip:
         events = self._reader.feed(received)
         if self._reader.generating:
             self.first_token()
-        if self._reader.error:
-            self.broke(self._reader.error)
+        if error := self._reader.error:
+            error.never_ran = error.status in _BUSY  # SGLang tells a stream of a full queue so
+            self.broke(error)
         return events
 
     def end(self) -> None:
@@ -119,7 +132,7 @@ class Trip:
         node, answer, reader = self.target.node, self.answer, self._reader
         content = b"".join(self._received)
         if self._status != 200:
-            self.broke(refusal(node, self._status, content, answer.engine_headers))
+            self._refused(node, self._status, content, answer.engine_headers)
         elif not self.call.streams:
             answer.body = content
             self._take_usage(read_usage(content))
@@ -149,8 +162,8 @@ class Trip:
 
     def fall_back(self) -> bool:
         """After an error: move to the next node, if one may try. The booking moves with it."""
-        movable = self.culprit == self.placement.node and not self.started
-        if not (movable and self.placement.fall_back()):
+        movable = self.may_run_again and self.culprit == self.placement.node
+        if not (movable and self.placement.fall_back(busy=self._is_busy)):
             return False
         self._metrics.count("retries", self.call.pool)
         self._reset()
@@ -163,14 +176,31 @@ class Trip:
         # Callers hang up on a stream's last event, without waiting for its end.
         succeeded = self._succeeded or (self._reader.ending and not self.error)
         if self.culprit or self._reader.gave_up:
-            self.placement.fail(self.culprit or self.target.node)
+            self.placement.fail(self.culprit or self.target.node, busy=self._is_busy)
         elif succeeded and self.call.api.work is not Work.COUNTS:
             self.placement.finish(cached_tokens=self._count_for_the_audit())
             self._metrics.count_routed(self.call, self.answer)
+            if self._plan.check_salt:
+                self._plan.check_salt()
         else:
             self.placement.cancel()
         if self._plan.record and (succeeded or (self._generating and not self.error)):
             self._plan.record(self.answer)
+
+    @property
+    def _prefilling(self) -> Placement | Target:
+        """The node that computes the prompt."""
+        return self.placement if self.handover else self.target
+
+    @property
+    def _is_busy(self) -> bool:
+        return bool(self.error and self.error.status in _BUSY)
+
+    def _refused(self, node: str, status: int, content: bytes, headers: dict[str, str]) -> None:
+        error = refusal(node, status, content, headers)
+        at_once = time.monotonic() - self._sent_at < _AT_ONCE_S
+        error.never_ran = at_once or status in (*_BUSY, 404)
+        self.broke(error, node)
 
     def _reset(self) -> None:
         call, placement = self.call, self.placement
@@ -181,20 +211,22 @@ class Trip:
             self.target, self.handover = decode, Nixl()
             if placement.engine == "sglang":
                 self.handover = Bootstrap(placement, status.bootstrap_port if status else None)
+            elif not call.can_take_one_transfer:
+                self.handover = None  # so the decode node computes every prompt itself
         self.error = self.culprit = None
         self.answer = Answer(
             node=self.target.node,
             version=placement.version,
             degraded=placement.degraded,
             prompt_tokens=len(self.prompt.tokens) if self.prompt.complete else None,
-            expected_tokens=placement.cached_tokens if call.reads_prefix_cache else 0,
+            expected_tokens=self._prefilling.cached_tokens if call.reads_prefix_cache else 0,
             timing=self._plan.timing,
         )
         self._hides_usage = self._plan.edits_stream and call.streams and not call.wants_usage
         self._reader = StreamReader(
             call.api.style, self._take_usage, hide_usage=self._hides_usage, keep=self._plan.keep
         )
-        self._status = 0
+        self._status, self._sent_at = 0, time.monotonic()
         self._received: list[bytes] = []
         self._counted = Usage()  # by the node that prefilled
         self._generating = self._succeeded = False
@@ -211,6 +243,8 @@ class Trip:
         call, (ran, cached, _) = self.call, self._counted
         if not (call.is_one_sequence and self.placement.engine == self._plan.engine):
             return None
+        if self._prefilling is not self.placement:
+            return None
         if not self._plan.confirm(self.prompt, ran):
             if self.prompt.complete and ran:
                 self._metrics.count("token_mismatches", call.pool)
@@ -221,7 +255,7 @@ class Trip:
 
     def _is_a_nodes_fault(self, error: ApiError) -> bool:
         """Any other node would answer the same to a bad request, or on a route that it lacks."""
-        if isinstance(error, OutOfFilesError) or error.status == 501:
+        if error.blameless or error.status == 501:
             return False
         lost_its_model = error.status == 404 and self.call.path in (CHAT, TEXT)
         return error.status >= 500 or error.status in (408, 429) or lost_its_model

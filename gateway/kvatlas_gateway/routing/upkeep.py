@@ -4,9 +4,10 @@ import asyncio
 import contextlib
 import logging
 import resource
+import sys
 from collections.abc import AsyncIterator, Callable, Iterator
 
-from kvatlas import AsyncClient
+from kvatlas import AsyncClient, SetupError
 from kvatlas_gateway.config import RoutingConfig
 from kvatlas_gateway.routing.bearer import Bearer
 from kvatlas_gateway.routing.catalog import Catalog
@@ -24,11 +25,17 @@ async def open_dispatcher(
 ) -> AsyncIterator[Dispatcher]:
     """Meanwhile it keeps the catalog fresh, and does its `chores` every second."""
     if config.api_keys_file and not config.secret:
-        log.warning("without a fleet secret, a tenant's cache salt follows from its name")
+        raise SetupError(
+            "--api-keys-file needs a fleet secret, or a tenant's cache salt would follow from its "
+            "name: make one with `openssl rand -hex 32`, and give it to every agent, server and "
+            "router as --key-secret-file or KVATLAS_KEY_SECRET"
+        )
+    # By default, a thread that examines a large body holds up the event loop for 5 ms at a time.
+    sys.setswitchinterval(0.0005)
     _raise_file_limit()
     bearer = Bearer(config.engine_api_key, config.engine_api_key_file, "the engine API key")
     async with contextlib.AsyncExitStack() as opened:
-        session = await opened.enter_async_context(open_session())
+        session = await opened.enter_async_context(open_session(config.engine_tls))
         atlas = AsyncClient(
             config.servers, zone=config.zone, credentials=config.credentials, secret=config.secret
         )

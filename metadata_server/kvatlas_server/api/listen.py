@@ -58,7 +58,6 @@ class Ports:
 
     async def open_http(self) -> None:
         if address := self._config.http:
-            check_free("--http", address)
             port = serve_http(self._http, await bind("--http", address), http_tls(self._config))
             await self._http_port.enter_async_context(port)
 

@@ -28,8 +28,9 @@ class Picker:
     def __init__(self, processes, fleet, *flags):
         self.address, self.http = free_address(), free_address()
         own = ["--server", fleet.server.address, "--listen", self.address, "--http", self.http]
-        self.process = processes.kvatlas("picker", *own, *flags)
+        self.process = processes.kvatlas("picker", *own, *flags, env=fleet.env)
         self.url = f"http://{self.http}"
+        self.metrics_url = f"{self.url}/metrics"
 
     def wait(self):
         def is_ready():
@@ -47,9 +48,12 @@ def _socket(address):
     return {"socket_address": {"address": host, "port_value": int(port)}}
 
 
-def envoy_config(listen, pickers, engines, mode="bypass"):
+def envoy_config(listen, pickers, engines, mode="bypass", fail_open=False):
     """The shipped file with other addresses. The other modes change only its filters."""
-    config = yaml.safe_load(SHIPPED.read_text())
+    text = SHIPPED.read_text()
+    if fail_open:
+        text = text.replace('&fail_open "false"', '&fail_open "true"')
+    config = yaml.safe_load(text)
     (listener,), clusters = config["static_resources"].values()
     listener["address"] = _socket(listen)
     for cluster, addresses in zip(clusters, (engines, pickers), strict=True):
@@ -73,11 +77,11 @@ def envoy_config(listen, pickers, engines, mode="bypass"):
 
 
 class Envoy(Caller):
-    def __init__(self, processes, fleet, pickers, mode="bypass"):
+    def __init__(self, processes, fleet, pickers, mode="bypass", fail_open=False):
         super().__init__(free_address(), fleet.model)
         self.mode, self.pickers, self.admin = mode, pickers, free_address()
         engines = list(map(address_of, fleet.engines))
-        config = envoy_config(self.address, [p.address for p in pickers], engines, mode)
+        config = envoy_config(self.address, [p.address for p in pickers], engines, mode, fail_open)
         path = processes.folder / f"envoy-{self.address.split(':')[1]}.json"
         path.write_text(json.dumps(config | {"admin": {"address": _socket(self.admin)}}))
         flags = ["--concurrency", "1", "--disable-hot-restart", "--log-level", "warn"]

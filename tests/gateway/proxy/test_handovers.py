@@ -101,3 +101,26 @@ def test_the_simulated_engines_refuse_a_wrong_hand_over(fleet):
         )
         body["kv_transfer_params"] = reply["kv_transfer_params"]
         assert [fetch(f"{decoder.url}/v1/completions", body)[0] for _ in range(2)] == [200, 500]
+
+
+@pytest.mark.parametrize("fleet", ["vllm"], indirect=True)  # SGLang transfers each sequence's own
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"prompt": ["my secret word is apple", "my secret word is river"]},
+        {"prompt": [[1, 2, 3], [4, 5, 6]]},
+        {"n": 2},
+        {"use_beam_search": True},
+        {"prompt_logprobs": 1},
+    ],
+    ids=["texts", "tokens", "n", "beams", "logprobs"],
+)
+def test_one_prompts_kv_is_never_offered_to_several_sequences(fleet, gateway, fields, stream):
+    mark = new_text(1)
+    body = {"model": "sim", "prompt": "one two", "stream": stream, "user": mark} | fields
+    fetch(f"{gateway.url}/v1/completions", body)
+    (seen,) = seen_by(fleet, mark)
+    assert "kv_transfer_params" not in seen.body
+    assert any(seen in engine.completions for engine in fleet.decoders)
+    wait_until(lambda: is_clean(fleet))

@@ -12,7 +12,7 @@ from kvatlas_proto.v1.admin_pb2 import ConfigurePoolRequest, GetPoolSettingsRequ
 from kvatlas_proto.v1.admin_pb2_grpc import AdminStub
 from kvatlas_proto.v1.status_pb2 import StatusRequest
 from kvatlas_proto.v1.status_pb2_grpc import StatusStub
-from tests.gateway.rig import Gateway, new_text, seen_by, user
+from tests.gateway.rig import SECRET, Gateway, new_text, seen_by, user
 from tests.support.cluster import call
 from tests.support.engines import Fleet
 from tests.support.processes import Processes, wait_until
@@ -24,7 +24,7 @@ PLAIN, TRUSTED = "p" * 20, "t" * 20
 def fleet(tmp_path_factory):
     with (
         Processes(tmp_path_factory.mktemp("fleet")) as processes,
-        Fleet(processes, 1, aliases=("latest",)) as started,
+        Fleet(processes, 1, secret=SECRET, aliases=("latest",)) as started,
     ):
         fair = ConfigurePoolRequest(model="sim", settings={"admission": "fair"})
         call(started.server, AdminStub, "ConfigurePool", fair)

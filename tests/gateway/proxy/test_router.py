@@ -18,6 +18,7 @@ from kvatlas_gateway.routing.errors import ApiError
 from kvatlas_gateway.routing.prestaging import Budget
 from kvatlas_proto.v1.router_pb2 import PlaceRequest, PlaceResponse
 from kvatlas_proto.v1.types_pb2 import NodeStatus
+from kvatlas_serving.tls import EngineTls
 from tests.gateway.rig import new_text, user
 from tests.support.engines import SimulatedEngine
 from tests.support.processes import wait_until
@@ -54,7 +55,7 @@ async def rig(engine):
         return reports
 
     text = new_text()
-    async with open_session() as session:
+    async with open_session(EngineTls()) as session:
         engines = Engines(session, Bearer(None, None, ""), 60)
         config = RoutingConfig(servers=[], prestage_tokens_per_s=0.01)
         dispatcher = Dispatcher(config, SimpleNamespace(place=place, nodes=nodes), engines)

@@ -89,7 +89,7 @@ def test_why_tokenizing_fails_is_logged_once_for_many_requests(fleet, caplog):
     with Gateway(fleet) as gateway, failing(fleet.engines, "/tokenize", 404):
         for _ in range(3):
             gateway.chat(new_text())
-    (line,) = (message for message in caplog.messages if "/tokenize failed" in message)
+    (line,) = (message for message in caplog.messages if "tokenizing failed" in message)
     assert "status 404" in line
 
 

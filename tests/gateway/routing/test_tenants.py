@@ -17,7 +17,7 @@ def test_key_files_are_read_as_editors_save_them(tmp_path, encoding):
 @pytest.mark.parametrize(
     ("text", "words"),
     [
-        ("# none\n", "holds no keys"),
+        ("# none\n", "holds only comments"),
         (f"tenant key\na {KEY}", "line 1: a key is 16 or more"),
         (f"\n{KEY}", "line 2: expected a tenant"),
         (f"a, {KEY}", "line 1: expected a tenant"),
@@ -35,11 +35,20 @@ def test_a_bad_key_file_is_refused_without_showing_a_key(tmp_path, text, words):
     assert KEY not in str(raised.value)
 
 
-def test_a_broken_replacement_keeps_the_earlier_keys(tmp_path):
+def test_a_key_that_two_lines_dispute_belongs_to_neither(tmp_path):
     (path := tmp_path / "keys").write_text(f"a {KEY}")
     tenants = Tenants(path, b"")
-    path.write_text("")
+    path.write_text(f"a {KEY}\nb {KEY}")
     tenants.reload()
+    tenants.reload()
+    with pytest.raises(ApiError):
+        tenants.identify({"x-api-key": KEY})
+    assert tenants.bad_line() == 2
+
+
+def test_only_a_bearer_token_or_an_api_key_header_identifies(tmp_path):
+    (path := tmp_path / "keys").write_text(f"a {KEY}")
+    tenants = Tenants(path, b"")
     assert tenants.identify({"authorization": f"Bearer {KEY}"}).tenant == "a"
     for refused in ("", KEY, f"Basic {KEY}", "Bearer \udcff"):
         with pytest.raises(ApiError):
