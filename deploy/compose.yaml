@@ -13,7 +13,7 @@ x-confined: &confined
 x-kvatlas: &kvatlas
   <<: *confined
   build: {context: .., dockerfile: deploy/Dockerfile}
-  # A server takes up to 15 s to hand over, and the gateway up to 24 s to finish its requests.
+  # A server takes up to 15 s to hand over.
   stop_grace_period: 30s
 
 x-everyone: &everyone
@@ -38,12 +38,16 @@ x-server: &server
     KVATLAS_ETCD_KEY: /run/secrets/etcd-client.key
     KVATLAS_TLS_CERT: /run/secrets/server.crt
     KVATLAS_TLS_KEY: /run/secrets/server.key
+    KVATLAS_HTTP_CERT: /run/secrets/server.crt
+    KVATLAS_HTTP_KEY: /run/secrets/server.key
     KVATLAS_AGENT_TOKEN_FILE: /run/secrets/agent-token
     KVATLAS_ROUTER_TOKEN_FILE: /run/secrets/router-token
+    KVATLAS_VIEWER_TOKEN_FILE: /run/secrets/viewer-token
     KVATLAS_ADMIN_TOKEN_FILE: /run/secrets/admin-token
   secrets:
     - agent-token
     - router-token
+    - viewer-token
     - admin-token
     - key-secret
     - ca.crt
@@ -56,7 +60,7 @@ x-server: &server
   # Not needed to start, but etcd must outlast the servers so that they can leave.
   depends_on: [etcd]
   healthcheck:
-    test: [CMD, python, -c, "import http.client as h; c = h.HTTPConnection('127.0.0.1:7401'); c.request('GET', '/readyz'); exit(c.getresponse().status != 200)"]
+    test: [CMD, python, -c, "import http.client as h, ssl; c = h.HTTPSConnection('127.0.0.1:7401', context=ssl._create_unverified_context()); c.request('GET', '/readyz'); exit(c.getresponse().status != 200)"]
     interval: 10s
     start_period: 30s
 
@@ -77,7 +81,6 @@ services:
       - --listen-peer-urls=http://127.0.0.1:2380
       - --initial-advertise-peer-urls=http://127.0.0.1:2380
       - --initial-cluster=default=http://127.0.0.1:2380
-      - --auto-compaction-retention=1h
       - --client-cert-auth
       - --trusted-ca-file=/run/secrets/etcd-ca.crt
       - --cert-file=/run/secrets/etcd.crt
@@ -104,12 +107,15 @@ services:
     command:
       - gateway
       - --listen=0.0.0.0:7402
+      - --http=0.0.0.0:7404
       - --token-file=/run/secrets/router-token
       - --api-keys-file=/run/secrets/api-keys
     environment: *caller
     secrets: [router-token, api-keys, engine-api-key, key-secret, ca.crt]
     networks: [servers, engine]
-    ports: ["127.0.0.1:7402:7402"]
+    ports: ["127.0.0.1:7402:7402", "127.0.0.1:7404:7404"]
+    # Open requests get 600 s to finish.
+    stop_grace_period: 630s
 
   agent:
     <<: *kvatlas
@@ -120,28 +126,30 @@ services:
       - --data-dir=/var/lib/kvatlas/agent
     environment: *caller
     secrets: [agent-token, engine-api-key, key-secret, ca.crt]
-    volumes: ["agent:/var/lib/kvatlas"]
+    volumes: ["agent:/var/lib/kvatlas", "kv-events:/run/kv-events:ro"]
     networks: [servers, engine]
 
   vllm:
     image: ${VLLM_IMAGE:-vllm/vllm-openai:v0.32.0}
     restart: unless-stopped
-    # vLLM reads its key from a variable, not from a file.
+    # vLLM reads its key from a variable, not from a file. The umask lets the agent, which
+    # runs as another user, connect to the event sockets.
     entrypoint:
       - sh
       - -ec
-      - VLLM_API_KEY=$$(cat /run/secrets/engine-api-key); export VLLM_API_KEY; exec vllm serve "$$@"
+      - VLLM_API_KEY=$$(cat /run/secrets/engine-api-key); export VLLM_API_KEY; umask 0; exec vllm serve "$$@"
       - vllm
     command:
       - ${MODEL:-HuggingFaceTB/SmolLM2-135M-Instruct}
       - --port=8000
       - --enable-prefix-caching
       - --enable-prompt-tokens-details
+      # Events carry prompts, so their sockets are on a volume that only the agent shares.
       - --kv-events-config
-      - '{"enable_kv_cache_events": true, "publisher": "zmq", "endpoint": "tcp://*:5557", "replay_endpoint": "tcp://*:5657"}'
+      - '{"enable_kv_cache_events": true, "publisher": "zmq", "endpoint": "ipc:///run/kv-events/live", "replay_endpoint": "ipc:///run/kv-events/replay"}'
     secrets: [engine-api-key]
-    volumes: ["models:/root/.cache/huggingface"]
-    # Its event sockets carry prompts and check no credentials: only agent and gateway share this.
+    volumes: ["models:/root/.cache/huggingface", "kv-events:/run/kv-events"]
+    # Its key does not guard every route, so only agent and gateway share this.
     networks: [engine]
     shm_size: 2gb
     deploy:
@@ -157,11 +165,13 @@ networks:
 volumes:
   etcd:
   agent:
+  kv-events:
   models:
 
 secrets:
   agent-token: {file: secrets/tokens/agent-token}
   router-token: {file: secrets/tokens/router-token}
+  viewer-token: {file: secrets/tokens/viewer-token}
   admin-token: {file: secrets/tokens/admin-token}
   key-secret: {file: secrets/tokens/key-secret}
   api-keys: {file: secrets/tokens/api-keys}

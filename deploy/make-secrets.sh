@@ -59,7 +59,7 @@ certificate() {
     rm "$folder/request" "$folder/extensions"
 }
 
-for name in agent-token router-token admin-token key-secret; do
+for name in agent-token router-token viewer-token admin-token key-secret; do
     openssl rand -hex 32 >"$work/tokens/$name"
 done
 key=$(openssl rand -hex 32)
@@ -69,10 +69,12 @@ key=$(openssl rand -hex 32)
 printf %s "$key" >"$work/tokens/engine-api-key"
 
 # Servers call one another with their own certificate, and etcd calls itself with its own.
+# The name localhost is for a status page that is reached through a forwarded port.
 authority kvatlas
-certificate server-tls kvatlas serverAuth,clientAuth "DNS:$server_name"
+certificate server-tls kvatlas serverAuth,clientAuth "DNS:$server_name,DNS:localhost"
 certificate client-tls kvatlas clientAuth DNS:client
-# Gateways expect a picker to speak TLS. This one cannot pass for a server.
+# For the ports of gateway and picker. Their names keep them from passing for a server.
+certificate gateway-tls kvatlas serverAuth DNS:kvatlas-gateway
 certificate picker-tls kvatlas serverAuth DNS:kvatlas-picker
 # An authority of its own, so that an agent's certificate does not open etcd.
 authority etcd

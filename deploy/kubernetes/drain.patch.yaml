@@ -1,5 +1,6 @@
 # For the Deployment of vllm.yaml or sglang.yaml: an engine is drained before it is stopped.
 # Its image has no kvatlas, so its preStop hook asks a container of ours, and waits for that.
+# That container tells the pod's agent, through the agent's data directory, and needs no token.
 spec:
   template:
     spec:
@@ -14,19 +15,12 @@ spec:
             - |
               trap exit TERM
               while :; do
-                if [ -e /run/drain/asked ] && [ ! -e /run/drain/over ]; then
-                  kvatlas node drain "$POD_NAME" --all-ranks --wait --timeout-s=300
-                  touch /run/drain/over
+                if [ -e /run/drain/asked ]; then
+                  kvatlas node drain --local --data-dir=/var/lib/kvatlas/agent --wait --timeout-s=300
+                  rm -f /run/drain/asked
                 fi
                 sleep 1
               done
-          env:
-            - name: POD_NAME
-              valueFrom: {fieldRef: {fieldPath: metadata.name}}
-            - {name: KVATLAS_SERVER, value: "kvatlas:7400"}
-            - {name: KVATLAS_TOKEN_FILE, value: /etc/kvatlas/admin-token}
-            - {name: KVATLAS_TLS_CA, value: /etc/kvatlas/ca.crt}
-            - {name: KVATLAS_TLS_SERVER_NAME, value: kvatlas}
           resources:
             requests: {cpu: 10m, memory: 16Mi}
             limits: {memory: 256Mi}
@@ -38,21 +32,15 @@ spec:
             seccompProfile: {type: RuntimeDefault}
           volumeMounts:
             - {name: drain, mountPath: /run/drain}
-            - {name: drain-secrets, mountPath: /etc/kvatlas, readOnly: true}
+            - {name: agent-store, mountPath: /var/lib/kvatlas, readOnly: true}
       containers:
         - name: engine
           lifecycle:
             preStop:
               exec:
-                command: [sh, -c, "touch /run/drain/asked; until [ -e /run/drain/over ]; do sleep 1; done"]
+                command: [sh, -c, "touch /run/drain/asked; while [ -e /run/drain/asked ]; do sleep 1; done"]
           volumeMounts:
             - {name: drain, mountPath: /run/drain}
       volumes:
         - name: drain
           emptyDir: {}
-        # Only that container gets the admin token.
-        - name: drain-secrets
-          projected:
-            sources:
-              - secret: {name: kvatlas-tokens, items: [{key: admin-token, path: admin-token}]}
-              - secret: {name: kvatlas-tls, items: [{key: ca.crt, path: ca.crt}]}

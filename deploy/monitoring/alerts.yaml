@@ -106,6 +106,24 @@ groups:
           summary: "The index of {{ $labels.instance }} is at {{ $value | humanizePercentage }} of its limit"
           description: "Past it, nodes are refused. Raise --max-index-mib, or add servers and shards."
 
+      - alert: KvatlasTokenFileBad
+        expr: kvatlas_token_file_bad_line != 0
+        for: 1m
+        labels:
+          severity: warning
+        annotations:
+          summary: "The {{ $labels.role }} token file of {{ $labels.instance }} has a fault"
+          description: "Some of its tokens are refused. The server's log says what is wrong."
+
+      - alert: KvatlasKeyFileBad
+        expr: kvatlas_gateway_key_file_bad_line != 0
+        for: 1m
+        labels:
+          severity: warning
+        annotations:
+          summary: "The API key file of {{ $labels.instance }} has a fault"
+          description: "Some of its keys are refused. The log of the gateway or picker says what is wrong."
+
       - alert: KvatlasAgentHasNoServer
         expr: kvatlas_agent_servers == 0
         for: 1m

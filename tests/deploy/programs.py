@@ -26,6 +26,7 @@ SECRETS = {
     "kvatlas-tokens": "tokens",
     "kvatlas-tls": "server-tls",
     "kvatlas-client-tls": "client-tls",
+    "kvatlas-gateway-tls": "gateway-tls",
     "kvatlas-picker-tls": "picker-tls",
     "kvatlas-etcd": "etcd-client-tls",
 }
@@ -37,7 +38,7 @@ class Program(NamedTuple):
     env: dict[str, str]
     files: dict[str, str]  # what it can read, and where make-secrets.sh puts each
     writable: list[str]
-    probes: tuple[tuple[int, str], ...] = ()  # port and path
+    probes: tuple[tuple[int, str, str], ...] = ()  # port, path and scheme
 
 
 def tool(name):
@@ -117,9 +118,8 @@ def _in_pod(pod, container, pod_name, host):
                 files[f"{mount['mountPath']}/{item['path']}"] = f"{folder}/{item['key']}"
     writable = [mount["mountPath"] for mount in mounts if not mount.get("readOnly")]
 
-    ports = {port["name"]: port["containerPort"] for port in container["ports"]}
     gets = [probe["httpGet"] for key, probe in container.items() if key.endswith("Probe")]
-    probes = tuple((ports.get(get["port"], get["port"]), get["path"]) for get in gets)
+    probes = tuple((get["port"], get["path"], get.get("scheme", "HTTP").lower()) for get in gets)
     return Program(host, arguments, env, files, writable, probes)
 
 

@@ -2,11 +2,12 @@
 
 import re
 import shutil
+import ssl
+import urllib.request
 from collections import defaultdict
 from urllib.error import URLError
 
 from tests.deploy.programs import compose_program, tool
-from tests.support.engines import fetch
 from tests.support.processes import free_address, wait_until
 
 _ADDRESS = re.compile(r"([\w.-]+):(\d+)")
@@ -25,6 +26,13 @@ class Stage:
     def url(self, host, port, path):
         return f"http://{self.addresses[host, port]}{path}"
 
+    def get(self, host, port, path, scheme="http"):
+        """As the kubelet does, it checks no certificate."""
+        tls = urllib.request.HTTPSHandler(context=ssl._create_unverified_context())
+        opener = urllib.request.build_opener(urllib.request.ProxyHandler({}), tls)
+        with opener.open(f"{scheme}://{self.addresses[host, port]}{path}", timeout=60) as page:
+            return page.read().decode()
+
     def file(self, program, path):
         return self._processes.folder / program.host / path.lstrip("/")
 
@@ -38,11 +46,11 @@ class Stage:
         (executable, *arguments), _ = self.install(compose_program("etcd"))
         self._started.append(self._processes.program(tool(executable), *arguments))
 
-    def wait_for(self, host, port, path):
+    def wait_for(self, host, port, path, scheme="http"):
         def answers():
             for process in self._started:
-                assert process.popen.poll() is None, process.log[-2000:]
-            return fetch(self.url(host, port, path))[0] == 200
+                assert not process.popen.poll(), process.log[-2000:]
+            return self.get(host, port, path, scheme)
 
         wait_until(answers, timeout=60, retry_on=URLError)
 
@@ -51,7 +59,7 @@ class Stage:
             self.file(program, path).parent.mkdir(parents=True, exist_ok=True)
             shutil.copy(self._secrets / source, self.file(program, path))
         for path in program.writable:
-            self.file(program, path).mkdir(parents=True)
+            self.file(program, path).mkdir(parents=True, exist_ok=True)
 
         def on_loopback(match):
             host = program.host if match[1] in ("0.0.0.0", "127.0.0.1") else match[1]

@@ -74,8 +74,8 @@ def test_the_charts_picker_serves_and_a_stopping_engine_waits_for_its_request(pr
         stage.addresses["vllm", 8000] = engine.url.removeprefix("http://")
         for program in pods:
             stage.start(program)
-        for port, path in picker.probes:
-            stage.wait_for(picker.host, port, path)
+        for probe in picker.probes:
+            stage.wait_for(picker.host, *probe)
         stopping = start_drain_container(stage, processes)
 
         at = SimpleNamespace(address=stage.addresses[picker.host, 9002])
@@ -101,24 +101,18 @@ def test_the_charts_picker_serves_and_a_stopping_engine_waits_for_its_request(pr
 
     query = recipe("autoscaling.yaml")["spec"]["triggers"][0]["metadata"]["query"]
     gauge = query.removeprefix("max(").partition('"')[0]
-    assert f'{gauge}"sim"}} ' in fetch(stage.url(server.host, 7401, "/metrics"))[1]
+    assert f'{gauge}"sim"}} ' in stage.get(server.host, 7401, "/metrics", "https")
 
 
 def start_drain_container(stage, processes):
     """Returns the command of the engine's preStop hook."""
     pod = recipe("drain.patch.yaml")["spec"]["template"]["spec"]
     (drain,), (engine,) = pod["initContainers"], pod["containers"]
-    env = {entry["name"]: entry.get("value", "vllm") for entry in drain["env"]}
-    mounted = [source["secret"] for source in pod["volumes"][1]["projected"]["sources"]]
-    files = {
-        f"/etc/kvatlas/{item['path']}": f"{programs.SECRETS[secret['name']]}/{item['key']}"
-        for secret in mounted
-        for item in secret["items"]
-    }
-    command, env = stage.install(Program("drain", drain["command"], env, files, ["/run/drain"]))
+    # The containers of one pod, so this one shares the agent's data directory.
+    command, env = stage.install(Program("vllm", drain["command"], {}, {}, ["/run/drain"]))
     processes.program(*command, env=env | {"PATH": PATH})
     hook = engine["lifecycle"]["preStop"]["exec"]["command"]
-    return stage.install(Program("drain", hook, {}, {}, []))[0]
+    return stage.install(Program("vllm", hook, {}, {}, []))[0]
 
 
 def test_the_pod_with_the_only_copy_of_a_busy_prefix_is_marked_as_dearest(processes):

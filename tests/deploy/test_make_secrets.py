@@ -11,7 +11,7 @@ def test_only_the_owner_can_enter_the_folder(secrets):
 
 def test_no_two_tokens_are_alike(secrets):
     tokens = [path.read_text().split()[-1] for path in (secrets / "tokens").iterdir()]
-    assert len(set(tokens)) == 6 and all(len(token) == 64 for token in tokens)
+    assert len(set(tokens)) == 7 and all(len(token) == 64 for token in tokens)
 
 
 def test_a_callers_certificate_passes_for_neither_a_server_nor_a_client_of_etcd(secrets):

@@ -77,10 +77,14 @@ def test_each_outage_fires_its_own_alert(tmp_path):
     promtool("test", "rules", tmp_path / "test.yaml")
 
 
-def test_prometheus_scrapes_server_and_agent_and_has_all_that_rules_and_panels_name(processes):
+def test_prometheus_scrapes_every_program_and_has_all_that_rules_and_panels_name(processes):
     server, agent_http, address = processes.server(), free_address(), free_address()
     config = processes.folder / "prometheus.yaml"
-    job = {"job_name": "kvatlas", "static_configs": [{"targets": [server.http, agent_http]}]}
+    (tokens := processes.folder / "tokens").write_text("a-token-that-is-long-enough\n")
+    guarded = processes.server("--admin-token-file", tokens)
+    processes.kvatlas("gateway", "--server", server.address, "--listen", gateway := free_address())
+    targets = [server.http, agent_http, guarded.http, gateway]
+    job = {"job_name": "kvatlas", "static_configs": [{"targets": targets}]}
     scraping = {"global": {"scrape_interval": "250ms"}, "scrape_configs": [job]}
     config.write_text(json.dumps(scraping | {"rule_files": [str(ALERTS)]}))
     processes.program(
@@ -101,7 +105,7 @@ def test_prometheus_scrapes_server_and_agent_and_has_all_that_rules_and_panels_n
         return [float(series["value"][1]) for series in json.loads(text)["data"]["result"]]
 
     def scraped():
-        return values("sum(kvatlas_prompt_tokens_total) + sum(up)") == [129 + 2]
+        return values("sum(kvatlas_prompt_tokens_total) + sum(up)") == [129 + len(targets)]
 
     wait_until(scraped, timeout=60, retry_on=(OSError, AssertionError))
     assert values('kvatlas_prompt_tokens_total{bucket="index_error"}') == [32]

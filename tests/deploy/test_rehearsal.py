@@ -47,8 +47,8 @@ def rehearse(stage, secrets, engine, fleet):
     """Returns the processes, once a request has passed the gateway and each server answers."""
     started = [stage.start(program) for program in fleet]
     for program in fleet:
-        for port, path in program.probes:
-            stage.wait_for(program.host, port, path)
+        for probe in program.probes:
+            stage.wait_for(program.host, *probe)
 
     (gateway,) = hosts(fleet, "gateway")
     stage.wait_for(gateway, 7402, "/readyz")
@@ -57,6 +57,8 @@ def rehearse(stage, secrets, engine, fleet):
     key = (secrets / "tokens" / "api-keys").read_text().split()[1]
     assert fetch(url, request)[0] == 401
     wait_until(lambda: fetch(url, request, {"Authorization": f"Bearer {key}"})[0] == 200)
+    assert fetch(stage.url(gateway, 7402, "/metrics"))[0] != 200
+    assert "kvatlas_gateway_key_file_bad_line 0" in stage.get(gateway, 7404, "/metrics")
 
     engine.prefill(range(100))
     for server in hosts(fleet, "server"):
@@ -86,7 +88,7 @@ def test_the_compose_file_serves_and_every_program_stops_cleanly(stage, secrets,
 
     *_, script = programs.compose_file()["services"]["server-1"]["healthcheck"]["test"]
     script = script.replace("127.0.0.1:7401", stage.addresses["server-1", 7401])
-    stage.wait_for("server-1", 7401, "/readyz")
+    stage.wait_for("server-1", 7401, "/readyz", "https")
     programs.output(sys.executable, "-c", script)
     assert [process.stop() for process in reversed(started)] == [0] * 5
     assert programs.run(sys.executable, "-c", script).returncode == 1

@@ -2,6 +2,6 @@ apiVersion: v2
 name: kvatlas
 description: KV-cache metadata service for LLM serving fleets
 type: application
-version: 0.1.0
-appVersion: 0.1.0
+version: 0.2.0
+appVersion: 0.2.0
 kubeVersion: ">=1.29.0-0"

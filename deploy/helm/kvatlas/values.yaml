@@ -10,12 +10,16 @@ tokens:
   # A Secret with agent-token, router-token, admin-token and key-secret. For gateway and picker it
   # also needs api-keys and engine-api-key.
   secret: ""
+  # That Secret also has viewer-token, which can read the status and change nothing.
+  viewer: true
   # Do without that Secret: whoever reaches a port may then do everything.
   insecure: false
 
 tls:
-  # A Secret with tls.crt, tls.key and ca.crt, as cert-manager writes it. Empty for plain text.
+  # A Secret with tls.crt, tls.key and ca.crt, as cert-manager writes it.
   secret: ""
+  # Do without that Secret: tokens then travel unencrypted.
+  insecure: false
   # The name in that certificate. Callers expect it whichever server they dial.
   serverName: kvatlas
   # Demand a certificate of every caller. The servers' own must then allow client authentication.
@@ -30,6 +34,12 @@ etcd:
   tlsSecret: ""
   clientCertificate: false
 
+# How gateway and picker check engines at https:// URLs. By default, with the system's authorities.
+engines:
+  # A Secret with ca.crt, and with tls.crt and tls.key if `clientCertificate` is set.
+  tlsSecret: ""
+  clientCertificate: false
+
 server:
   # Of a cluster. A lone server is always one.
   replicas: 3
@@ -40,6 +50,9 @@ server:
     size: 1Gi
     className: ""
     existingClaim: ""
+    # Run one server with both this volume and etcd.urls, so that its registry moves to etcd.
+    # `helm upgrade` does that by itself. Set it for one rollout if you use `helm template`.
+    moveToEtcd: false
   resources:
     requests: {cpu: "1", memory: 4Gi}
     limits: {memory: 4Gi}
@@ -56,7 +69,11 @@ gateway:
   replicas: 2
   # Present engine-api-key to the engines.
   engineApiKey: true
-  # With tls.mutual, a Secret with the gateway's tls.crt and tls.key.
+  # A Secret with the tls.crt and tls.key to show to callers and Prometheus. Empty for plain text.
+  listenTlsSecret: ""
+  # How long open requests get to finish when a pod stops.
+  shutdownTimeoutS: 600
+  # With tls.mutual, a Secret with the tls.crt and tls.key to show to the servers.
   tlsSecret: ""
   resources:
     requests: {cpu: 500m, memory: 256Mi}
@@ -78,8 +95,10 @@ picker:
   apiKeys: true
   # Present engine-api-key to the engines.
   engineApiKey: true
-  # A Secret with the tls.crt and tls.key to show to the proxy. Empty for plain text.
+  # A Secret with the tls.crt and tls.key to show to the proxy and Prometheus. Empty for plain text.
   listenTlsSecret: ""
+  # How long open requests get to finish when a pod stops.
+  shutdownTimeoutS: 600
   # With tls.mutual, a Secret with the tls.crt and tls.key to show to the servers.
   tlsSecret: ""
   resources:
@@ -97,7 +116,7 @@ inferencePool:
   # The labels of the engines' pods. Empty for no InferencePool.
   selector: {}
   ports: [8000]
-  # FailOpen serves while no picker answers, but the engines then get the caller's own key.
+  # FailOpen serves while no picker answers, so it cannot go with picker.apiKeys.
   failureMode: FailClose
   # A Gateway of this namespace to route from. Empty for no HTTPRoute.
   gateway: ""
@@ -107,7 +126,7 @@ networkPolicy:
   enabled: true
   # To the servers' gRPC port, beside this namespace's pods with the label NAME-client: "true".
   clients: []
-  # To the servers' status page and metrics, the gateway's port and the picker's metrics.
+  # To the servers' status page and metrics, and to the metrics of gateway and picker.
   monitoring: []
   # To the gateway.
   gatewayCallers:

@@ -5,6 +5,7 @@ etcd:
   urls: ["https://etcd-1:2379", "https://etcd-2:2379"]
   prefix: "/a: b #c"
   tlsSecret: kvatlas-etcd
+engines: {tlsSecret: kvatlas-client-tls, clientCertificate: true}
 server:
   replicas: 5
   maxIndexMib: 2000000
@@ -20,6 +21,8 @@ server:
 gateway:
   enabled: true
   engineApiKey: false
+  listenTlsSecret: kvatlas-gateway-tls
+  shutdownTimeoutS: 1000
   tlsSecret: kvatlas-client-tls
   args: [--exact-cache]
   env: [{name: KVATLAS_ZONE, value: east}]

@@ -2,3 +2,4 @@ image: {repository: example/kvatlas}
 tokens: {secret: kvatlas-tokens}
 server:
   storage: {className: fast, size: 2Gi}
+tls: {insecure: true}

@@ -1,4 +1,4 @@
-{{/* What the pods of server, gateway and picker share. These two take (list $ COMPONENT). */}}
+{{/* What the pods of server, gateway and picker share. These three take (list $ COMPONENT). */}}
 {{- define "kvatlas.pod" -}}
 {{- $root := first . -}}
 {{- $own := get $root.Values (last .) -}}
@@ -32,6 +32,16 @@ imagePullSecrets:
 {{- end }}
 {{- end }}
 
+{{/* The port and scheme of the probes. */}}
+{{- define "kvatlas.probed" -}}
+{{- $values := (first .).Values -}}
+{{- if eq (last .) "server" -}}
+port: 7401, scheme: {{ if $values.tls.secret }}HTTPS{{ else }}HTTP{{ end }}
+{{- else -}}
+port: 7404, scheme: {{ if (get $values (last .)).listenTlsSecret }}HTTPS{{ else }}HTTP{{ end }}
+{{- end -}}
+{{- end }}
+
 {{- define "kvatlas.container" -}}
 {{- $root := first . -}}
 {{- $image := $root.Values.image -}}
@@ -43,12 +53,12 @@ securityContext:
   allowPrivilegeEscalation: false
   capabilities: {drop: [ALL]}
 startupProbe:
-  httpGet: {path: /healthz, port: http}
+  httpGet: {path: /healthz, {{ include "kvatlas.probed" . }}}
   periodSeconds: 2
   timeoutSeconds: 2
   failureThreshold: 60
 livenessProbe:
-  httpGet: {path: /healthz, port: http}
+  httpGet: {path: /healthz, {{ include "kvatlas.probed" . }}}
   timeoutSeconds: 5
   failureThreshold: 6
 {{- end }}

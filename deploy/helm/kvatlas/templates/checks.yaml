@@ -9,6 +9,9 @@
 {{- if and .tokens.secret .tokens.insecure }}
 {{- fail "set only one of tokens.secret and tokens.insecure" }}
 {{- end }}
+{{- if and .tokens.secret (not .tls.secret) (not .tls.insecure) }}
+{{- fail "set tls.secret, or tls.insecure=true to let tokens travel unencrypted" }}
+{{- end }}
 {{- if and .tls.mutual (not .tls.secret) }}
 {{- fail "tls.mutual needs tls.secret" }}
 {{- end }}
@@ -29,6 +32,12 @@
 {{- end }}
 {{- if and .etcd.clientCertificate (not .etcd.tlsSecret) }}
 {{- fail "etcd.clientCertificate needs etcd.tlsSecret" }}
+{{- end }}
+{{- if and .server.storage.moveToEtcd (not .etcd.urls) }}
+{{- fail "server.storage.moveToEtcd needs etcd.urls" }}
+{{- end }}
+{{- if and (.engines).clientCertificate (not (.engines).tlsSecret) }}
+{{- fail "engines.clientCertificate needs engines.tlsSecret" }}
 {{- end }}
 {{- if and .etcd.tlsSecret (not .etcd.urls) }}
 {{- fail "etcd.tlsSecret needs etcd.urls" }}

@@ -1,7 +1,6 @@
 {{- if .Values.gateway.enabled }}
 {{- $name := include "kvatlas.name" . }}
 {{- $gateway := list . "gateway" }}
-{{- $tls := .Values.tls }}
 apiVersion: apps/v1
 kind: Deployment
 metadata:
@@ -21,8 +20,7 @@ spec:
       {{- end }}
     spec:
       {{- include "kvatlas.pod" $gateway | nindent 6 }}
-      # 5 s for the Service to stop sending, and up to 24 s for the requests in flight.
-      terminationGracePeriodSeconds: 35
+      {{- include "kvatlas.gracePeriod" $gateway | nindent 6 }}
       containers:
         - name: gateway
           {{- include "kvatlas.container" $gateway | nindent 10 }}
@@ -38,14 +36,15 @@ spec:
           {{- end }}
           ports:
             - {name: http, containerPort: 7402}
+            - {name: metrics, containerPort: 7404}
           readinessProbe:
-            httpGet: {path: /readyz, port: http}
+            httpGet: {path: /readyz, {{ include "kvatlas.probed" $gateway }}}
             periodSeconds: 2
             timeoutSeconds: 2
           lifecycle:
             preStop:
               exec: {command: [sleep, "5"]}
-      {{- if or .Values.tokens.secret $tls.secret }}
+      {{- with include "kvatlas.routerSecrets" $gateway | trim }}
           volumeMounts:
             - {name: secrets, mountPath: /etc/kvatlas, readOnly: true}
       volumes:
@@ -53,7 +52,7 @@ spec:
           projected:
             defaultMode: 0440
             sources:
-              {{- include "kvatlas.routerSecrets" $gateway | trim | nindent 14 }}
+              {{- nindent 14 . }}
       {{- end }}
 ---
 apiVersion: v1
@@ -65,6 +64,7 @@ spec:
   selector: {{- include "kvatlas.selector" $gateway | nindent 4 }}
   ports:
     - {name: http, port: 7402}
+    - {name: metrics, port: 7404}
 ---
 apiVersion: policy/v1
 kind: PodDisruptionBudget

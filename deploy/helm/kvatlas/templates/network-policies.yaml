@@ -39,10 +39,16 @@ spec:
   podSelector:
     matchLabels: {{- include "kvatlas.selector" $gateway | nindent 6 }}
   policyTypes: [Ingress]
-  {{- with concat $policy.gatewayCallers $policy.monitoring }}
+  {{- if or $policy.gatewayCallers $policy.monitoring }}
   ingress:
+    {{- with $policy.gatewayCallers }}
     - ports: [{port: 7402}]
       from: {{- toYaml . | nindent 8 }}
+    {{- end }}
+    {{- with $policy.monitoring }}
+    - ports: [{port: 7404}]
+      from: {{- toYaml . | nindent 8 }}
+    {{- end }}
   {{- end }}
 {{- end }}
 {{- if .Values.picker.enabled }}

@@ -21,23 +21,17 @@ spec:
       {{- end }}
     spec:
       {{- include "kvatlas.pod" $picker | nindent 6 }}
-      # Responses pass through the picker, which waits up to 600 s for the last of them.
-      terminationGracePeriodSeconds: 610
+      {{- include "kvatlas.gracePeriod" $picker | nindent 6 }}
       containers:
         - name: picker
           {{- include "kvatlas.container" $picker | nindent 10 }}
           args:
             - picker
             - --listen=0.0.0.0:9002
-            - --http=0.0.0.0:7404
             # Gateways present no certificate, so it is the network policy that keeps others out.
             - --insecure
             {{- with $own.model }}
             - {{ print "--model=" . | quote }}
-            {{- end }}
-            {{- if $own.listenTlsSecret }}
-            - --listen-cert=/etc/kvatlas/listen/tls.crt
-            - --listen-key=/etc/kvatlas/listen/tls.key
             {{- end }}
             {{- include "kvatlas.routerFlags" $picker | nindent 12 }}
           {{- with $own.env }}
@@ -47,13 +41,13 @@ spec:
             - {name: grpc, containerPort: 9002}
             - {name: http, containerPort: 7404}
           readinessProbe:
-            httpGet: {path: /readyz, port: http}
+            httpGet: {path: /readyz, {{ include "kvatlas.probed" $picker }}}
             periodSeconds: 2
             timeoutSeconds: 2
           lifecycle:
             preStop:
               exec: {command: [sleep, "5"]}
-      {{- if or .Values.tokens.secret .Values.tls.secret $own.listenTlsSecret }}
+      {{- with include "kvatlas.routerSecrets" $picker | trim }}
           volumeMounts:
             - {name: secrets, mountPath: /etc/kvatlas, readOnly: true}
       volumes:
@@ -61,10 +55,7 @@ spec:
           projected:
             defaultMode: 0440
             sources:
-              {{- include "kvatlas.routerSecrets" $picker | trim | nindent 14 }}
-              {{- with $own.listenTlsSecret }}
-              {{- include "kvatlas.secret" (list . "listen" "tls.crt" "tls.key") | nindent 14 }}
-              {{- end }}
+              {{- nindent 14 . }}
       {{- end }}
 ---
 apiVersion: v1

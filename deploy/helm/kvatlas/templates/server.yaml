@@ -3,6 +3,7 @@
 {{- $etcd := .Values.etcd }}
 {{- $tls := .Values.tls }}
 {{- $secrets := or .Values.tokens.secret $tls.secret $etcd.tlsSecret }}
+{{- $volume := or (not $etcd.urls) (include "kvatlas.movingToEtcd" .) }}
 apiVersion: apps/v1
 kind: StatefulSet
 metadata:
@@ -10,7 +11,7 @@ metadata:
   labels: {{- include "kvatlas.labels" $server | nindent 4 }}
 spec:
   serviceName: {{ $name }}-members
-  replicas: {{ if $etcd.urls }}{{ int .Values.server.replicas }}{{ else }}1{{ end }}
+  replicas: {{ if $volume }}1{{ else }}{{ int .Values.server.replicas }}{{ end }}
   # No server waits for another to start. Updates still go one pod at a time.
   podManagementPolicy: Parallel
   selector:
@@ -38,7 +39,8 @@ spec:
             - {{ print "--etcd=" (join "," $etcd.urls) | quote }}
             - {{ print "--etcd-prefix=" ($etcd.prefix | default (print "/kvatlas/" .Release.Namespace "/" .Release.Name)) | quote }}
             - --advertise=$(POD_NAME).{{ $name }}-members.{{ .Release.Namespace }}.svc.{{ .Values.clusterDomain }}:7400
-            {{- else }}
+            {{- end }}
+            {{- if $volume }}
             - --data-dir=/var/lib/kvatlas/server
             {{- end }}
             {{- if $etcd.tlsSecret }}
@@ -53,12 +55,18 @@ spec:
             - --router-token-file=/etc/kvatlas/tokens/router-token
             - --admin-token-file=/etc/kvatlas/tokens/admin-token
             - --key-secret-file=/etc/kvatlas/tokens/key-secret
-            {{- else }}
+            {{- if .Values.tokens.viewer }}
+            - --viewer-token-file=/etc/kvatlas/tokens/viewer-token
+            {{- end }}
+            {{- end }}
+            {{- if not (and .Values.tokens.secret $tls.secret) }}
             - --insecure
             {{- end }}
             {{- if $tls.secret }}
             - --tls-cert=/etc/kvatlas/tls/tls.crt
             - --tls-key=/etc/kvatlas/tls/tls.key
+            - --http-cert=/etc/kvatlas/tls/tls.crt
+            - --http-key=/etc/kvatlas/tls/tls.key
             - --tls-ca=/etc/kvatlas/tls/ca.crt
             - --tls-server-name={{ $tls.serverName }}
             {{- end }}
@@ -78,7 +86,7 @@ spec:
             - {name: grpc, containerPort: 7400}
             - {name: http, containerPort: 7401}
           readinessProbe:
-            httpGet: {path: /readyz, port: http}
+            httpGet: {path: /readyz, {{ include "kvatlas.probed" $server }}}
             periodSeconds: 2
             timeoutSeconds: 2
             {{- if $etcd.urls }}
@@ -90,7 +98,7 @@ spec:
             {{- if $secrets }}
             - {name: secrets, mountPath: /etc/kvatlas, readOnly: true}
             {{- end }}
-            {{- if not $etcd.urls }}
+            {{- if $volume }}
             - {name: data, mountPath: /var/lib/kvatlas}
             {{- end }}
       volumes:
@@ -100,7 +108,11 @@ spec:
             defaultMode: 0440
             sources:
               {{- with .Values.tokens.secret }}
-              {{- include "kvatlas.secret" (list . "tokens" "agent-token" "router-token" "admin-token" "key-secret") | nindent 14 }}
+              {{- $source := list . "tokens" "agent-token" "router-token" "admin-token" "key-secret" }}
+              {{- if $.Values.tokens.viewer }}
+              {{- $source = append $source "viewer-token" }}
+              {{- end }}
+              {{- include "kvatlas.secret" $source | nindent 14 }}
               {{- end }}
               {{- with $tls.secret }}
               {{- include "kvatlas.secret" (list . "tls" "ca.crt" "tls.crt" "tls.key") | nindent 14 }}
@@ -110,12 +122,12 @@ spec:
               {{- include "kvatlas.secret" (concat (list . "etcd") $keys) | nindent 14 }}
               {{- end }}
         {{- end }}
-        {{- if not $etcd.urls }}
+        {{- if $volume }}
         - name: data
           persistentVolumeClaim:
             claimName: {{ .Values.server.storage.existingClaim | default $name | quote }}
         {{- end }}
-{{- if $etcd.urls }}
+{{- if not $volume }}
 ---
 apiVersion: policy/v1
 kind: PodDisruptionBudget
