@@ -93,6 +93,13 @@ class Placement:
         self._rebook(failed_node, bool(busy))
         return True
 
+    def skip_prefill(self) -> None:
+        """Of a pair, move this placement to the decode node, which computes the prompt itself."""
+        if self.decode and not self._finished:
+            self._aim(self.decode)
+            self.decode, self.fallbacks = None, ()
+            self._rebook()
+
     def __enter__(self) -> Self:
         return self
 

@@ -61,7 +61,8 @@ class Pool:
         """Book a request on a node that its router names, in place of any booking of that id."""
         if left := self.bookings.get(booking.request.booking_id):
             booking.origin = left.origin or left.request
-            if left.node is not booking.node:
+            skips_prefill = booking.node is left.decode_node and not failed_node
+            if left.node is not booking.node and not skips_prefill:
                 self.ejection.failed(left, failed_node, busy, booking.placed_at)
         self._end(booking.request.booking_id, booking.placed_at)
         self.accounts.move(booking.request.booking_id, booking.node, booking.expected_tokens)

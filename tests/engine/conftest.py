@@ -46,6 +46,14 @@ class RealFleet:
         wait_until(lambda: all(map(reflected, self.engines)), 60, kvatlas.KvatlasError)
 
 
+@pytest.fixture(scope="session", autouse=True)
+def fleet_secret():
+    """A gateway with API keys demands one."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("KVATLAS_KEY_SECRET", "of the engine tests")
+        yield
+
+
 @pytest.fixture(scope="session")
 def real_fleet(tmp_path_factory):
     """Two vLLM engines. The caches are shared too: for a cold start, use a salt of your own."""

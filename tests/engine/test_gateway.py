@@ -22,6 +22,8 @@ def gateway(real_fleet, processes):
     keys = processes.folder / "keys"
     keys.write_text(f"{uuid.uuid4().hex} {KEY}\n")  # a new tenant, so a new salt
     flags = ["--server", real_fleet.server.address, "--listen", caller.address]
+    flags += ["--http", http := free_address()]
+    caller.metrics_url = f"http://{http}/metrics"
     gateway = processes.kvatlas("gateway", *flags, "--api-keys-file", keys, "--exact-cache")
     caller.wait_until_ready()
     yield caller

@@ -92,12 +92,14 @@ def gateway(request, fleet):
     flags = ["--server", fleet.server.address, "--listen", caller.address, "--api-keys-file", keys]
     if request.param == "tokenizer":
         flags += ["--tokenizer", fleet.tokenizer]
+    flags += ["--http", http := free_address()]
+    caller.metrics_url = f"http://{http}/metrics"
     process = fleet.processes.kvatlas("gateway", *flags)
     caller.wait_until_ready()
     caller.openai = caller.openai.with_options(api_key=KEY)
     yield caller
     process.stop()
-    assert process.log.count("WARNING") == 1, process.log  # that there is no fleet secret
+    assert "WARNING" not in process.log, process.log
 
 
 def stream(gateway, route, body):

@@ -61,7 +61,8 @@ def _with_checkpoints(tree: "nodes.Template") -> "nodes.Template":
     """Lets every loop and macro be stopped. Templates that look ahead take quadratic time."""
     from jinja2 import nodes
 
-    for block in [*tree.find_all(nodes.For), *tree.find_all(nodes.Macro)]:
+    blocks: list[nodes.For | nodes.Macro] = [*tree.find_all(nodes.For), *tree.find_all(nodes.Macro)]
+    for block in blocks:
         call = nodes.Filter(nodes.Const(None), "checkpoint", [], [], None, None)
         block.body.insert(0, nodes.ExprStmt(call, lineno=block.lineno))
     return tree

@@ -33,6 +33,13 @@ def eligible_nodes(fleet: Fleet, request: Request, role: Role) -> Eligible:
     return fleet.derived(name, lambda: _filter(fleet, Needs(*name[:-1]), request.avoid))
 
 
+def last_resorts(fleet: Fleet, request: Request, role: Role) -> Eligible:
+    """The eligible nodes, even those that were just busy."""
+    context = _needed_context(fleet, request)
+    needs = Needs(role, request.version, request.lora, request.nodes, context)
+    return fleet.derived(needs, lambda: _masked(fleet, _allowed(fleet, needs)))
+
+
 def exclusion_reasons(fleet: Fleet, request: Request, role: Role) -> dict[str, str]:
     """By node id, why it may not run this part of a request, or nothing if it may."""
     context = _needed_context(fleet, request)
@@ -72,14 +79,22 @@ def _needed_context(fleet: Fleet, request: Request) -> int:
 
 
 def _filter(fleet: Fleet, needs: Needs, avoid: str) -> Eligible:
+    nodes = _allowed(fleet, needs)
+    # These two preferences last only seconds, so a client without a server does not know them.
+    nodes = [node for node in nodes if node.id != avoid] or nodes
+    return _masked(fleet, [node for node in nodes if node not in fleet.busy] or nodes)
+
+
+def _allowed(fleet: Fleet, needs: Needs) -> list[Node]:
     candidates = _candidates(fleet)
     nodes = [fleet.nodes[candidate.id] for candidate in eligible(candidates, needs)]
     if not nodes:
         counts = Counter(exclusions(candidates, needs)).most_common(5)
         raise NoEligibleNodeError(", ".join(f"{n} {reason}" for reason, n in counts) or "no nodes")
-    # These two preferences last only seconds, so a client without a server does not know them.
-    nodes = [node for node in nodes if node.id != avoid] or nodes
-    nodes = [node for node in nodes if node not in fleet.busy] or nodes
+    return nodes
+
+
+def _masked(fleet: Fleet, nodes: list[Node]) -> Eligible:
     mask = bytearray(fleet.index.slots)
     for node in nodes:
         mask[node.slot] = 1

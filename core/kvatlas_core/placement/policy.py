@@ -13,7 +13,7 @@ from kvatlas_core.index import Match
 from kvatlas_core.placement.arrival import Arrival
 from kvatlas_core.placement.demand import Demand
 from kvatlas_core.placement.estimates import Estimates
-from kvatlas_core.placement.filters import Eligible, eligible_nodes
+from kvatlas_core.placement.filters import Eligible, eligible_nodes, last_resorts
 from kvatlas_core.placement.guesses import Guesses
 from kvatlas_core.placement.history import History
 from kvatlas_core.placement.offers import Choice, Offer, Placement
@@ -52,7 +52,7 @@ class Placer:
 
     def filter(self, request: Request) -> Eligible:
         """Raises NoEligibleNodeError."""
-        return eligible_nodes(self.fleet, request, Role.PREFILL if request.pair else Role.BOTH)
+        return eligible_nodes(self.fleet, request, _role(request))
 
     def cost(
         self, request: Request, match: Match, eligible: Eligible, now: float, decode: bool = False
@@ -68,8 +68,8 @@ class Placer:
         request, choice = arrival.request, self._ask_policy(arrival)
         node = choice.node
         placement = Placement(arrival.offer(node), choice.reason, arrival.eligible.degraded)
-        if count := request.fallbacks:
-            placement.fallbacks = [arrival.offer(n) for n in _fallbacks(arrival, node, count)]
+        if request.fallbacks:
+            placement.fallbacks = self._fallbacks(arrival, node)
         if request.pair:
             placement.decode = self._decoder(arrival, node)
         placement.prestage = prestage(arrival, node)
@@ -85,6 +85,15 @@ class Placer:
             return DefaultPolicy().choose(arrival)
         return choice
 
+    def _fallbacks(self, arrival: Arrival, chosen: Node) -> list[Offer]:
+        request = arrival.request
+        nodes = _next_best(arrival, chosen, request.fallbacks)
+        if not nodes and self.fleet.busy:  # a node that was just busy is better than none
+            everyone = last_resorts(self.fleet, request, _role(request))
+            arrival = self.cost(request, arrival.match, everyone, arrival.now)
+            nodes = _next_best(arrival, chosen, request.fallbacks)
+        return [arrival.offer(node) for node in nodes]
+
     def _decoder(self, prefill: Arrival, prefiller: Node) -> Offer:
         request = copy(prefill.request)
         request.version, request.zone = prefiller.info.version, prefiller.info.zone
@@ -93,7 +102,11 @@ class Placer:
         return arrival.offer(arrival.cheapest(1)[0])
 
 
-def _fallbacks(arrival: Arrival, chosen: Node, count: int) -> list[Node]:
+def _role(request: Request) -> Role:
+    return Role.PREFILL if request.pair else Role.BOTH
+
+
+def _next_best(arrival: Arrival, chosen: Node, count: int) -> list[Node]:
     """A pair keeps its decode node, which must not be handed KV that other weights computed."""
     others = [node for node in arrival.cheapest(count + 1) if node is not chosen]
     version = chosen.info.version

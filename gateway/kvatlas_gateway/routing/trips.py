@@ -212,7 +212,8 @@ class Trip:
             if placement.engine == "sglang":
                 self.handover = Bootstrap(placement, status.bootstrap_port if status else None)
             elif not call.can_take_one_transfer:
-                self.handover = None  # so the decode node computes every prompt itself
+                placement.skip_prefill()
+                self.target, self.handover = placement, None
         self.error = self.culprit = None
         self.answer = Answer(
             node=self.target.node,

@@ -124,3 +124,12 @@ def test_one_prompts_kv_is_never_offered_to_several_sequences(fleet, gateway, fi
     assert "kv_transfer_params" not in seen.body
     assert any(seen in engine.completions for engine in fleet.decoders)
     wait_until(lambda: is_clean(fleet))
+
+
+def test_a_request_that_skips_prefill_is_booked_on_its_decode_node_alone(fleet):
+    with fleet.client.place("sim", range(100), pair=True, fallbacks=1) as placement:
+        decoder = placement.decode.node
+        placement.skip_prefill()
+        assert (placement.node, placement.decode, placement.fallbacks) == (decoder, None, ())
+        wait_until(lambda: [n.node for n in fleet.client.nodes("sim") if n.bookings] == [decoder])
+    wait_until(lambda: is_clean(fleet))
