@@ -16,6 +16,7 @@ import grpc
 
 from kvatlas import Credentials
 from kvatlas.transport.channels import open_channel
+from kvatlas.transport.protocol import PROTOCOL_HEADER
 from kvatlas_core.keys import KEY_BYTES, fold
 from kvatlas_proto.v1.uplink_pb2 import NodeInfo, NodeUpdate, SyncRequest
 from kvatlas_proto.v1.uplink_pb2_grpc import UplinkStub
@@ -46,7 +47,9 @@ class Feeder:
         self._hellos = 0  # that are still to be answered
         self._closed = threading.Event()
         self._channel = open_channel(address, Credentials())
-        responses = UplinkStub(self._channel).Sync(iter(self._outbox.get, None))
+        responses = UplinkStub(self._channel).Sync(
+            iter(self._outbox.get, None), metadata=[PROTOCOL_HEADER]
+        )
         threading.Thread(target=self._read, args=[responses], daemon=True).start()
         threading.Thread(target=self._beat, daemon=True).start()
 

@@ -8,7 +8,7 @@ import aiohttp
 
 from benchmarks.harness.meters import cpu_s
 from benchmarks.harness.processes import running
-from tests.gateway.picker.rig import CHAT, Envoy, Picker
+from tests.gateway.ext_proc.rig import CHAT, Envoy, Picker
 from tests.gateway.rig import bookings, new_text, user
 from tests.support.engines import Fleet
 from tests.support.processes import wait_until

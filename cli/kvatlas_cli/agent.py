@@ -22,6 +22,7 @@ from kvatlas_cli.options import (
     new_app,
     with_connection,
 )
+from kvatlas_engines import ADAPTERS
 from kvatlas_serving.tls import EngineTls, tls_files
 
 app = new_app()
@@ -89,6 +90,16 @@ def agent(
     engine_api_key_file: Annotated[
         Path | None, Option(help="The engine's API key; or set KVATLAS_ENGINE_API_KEY.")
     ] = None,
+    engine_admin_key_file: Annotated[
+        Path | None,
+        Option(help="Its key for admin routes, if it has one; or set KVATLAS_ENGINE_ADMIN_KEY."),
+    ] = None,
+    engine_kind: Annotated[
+        str | None,
+        Option(
+            metavar="|".join(ADAPTERS), help="The kind of engine, where it cannot be discovered."
+        ),
+    ] = None,
     engine_ca: EngineCa = None,
     engine_cert: EngineCert = None,
     engine_key: EngineKey = None,
@@ -138,6 +149,9 @@ def agent(
         secret=key_secret(key_secret_file),
         engine_api_key=os.environ.get("KVATLAS_ENGINE_API_KEY"),
         engine_api_key_file=engine_api_key_file,
+        engine_admin_key=os.environ.get("KVATLAS_ENGINE_ADMIN_KEY"),
+        engine_admin_key_file=engine_admin_key_file,
+        engine_kind=engine_kind,
         engine_tls=EngineTls(ca=engine_ca, cert=engine_cert, key=engine_key),
         flush_on_change=flush_on_change,
         allow_no_events=allow_no_events,

@@ -19,12 +19,16 @@ def start_child(name: str, serve: Serve, level: Level, form: Format) -> BaseProc
 
 
 async def until_ended(process: BaseProcess) -> None:
-    loop, ended = asyncio.get_running_loop(), asyncio.Event()
-    loop.add_reader(process.sentinel, ended.set)
+    await until_readable(process.sentinel)
+
+
+async def until_readable(descriptor: int) -> None:
+    loop, readable = asyncio.get_running_loop(), asyncio.Event()
+    loop.add_reader(descriptor, readable.set)
     try:
-        await ended.wait()
+        await readable.wait()
     finally:
-        loop.remove_reader(process.sentinel)
+        loop.remove_reader(descriptor)
 
 
 def how_it_ended(process: BaseProcess) -> str:

@@ -35,6 +35,12 @@ def gateway(
     insecure: Annotated[
         bool, Option("--insecure", help="Listen beyond loopback without API keys.")
     ] = False,
+    allowed_origins: Annotated[
+        list[str] | None,
+        Option(
+            metavar="ORIGIN", help="Let web pages from here call the API; * for any. Repeatable."
+        ),
+    ] = None,
     workers: Annotated[
         int, Option(min=1, max=256, metavar="N", help="How many processes serve that address.")
     ] = 1,
@@ -103,6 +109,7 @@ def gateway(
         **vars(routing),
         listen=listen,
         insecure=insecure,
+        allowed_origins=tuple(origin.rstrip("/") for origin in allowed_origins or ()),
         engine_timeout_s=engine_timeout_s,
         caller_timeout_s=caller_timeout_s,
         exact_cache=exact_cache,
@@ -125,6 +132,6 @@ def gateway(
 
 def _serving(config: GatewayConfig, workers: int, level: Level, form: Format) -> Serve:
     from kvatlas_cli.workers import Workers
-    from kvatlas_gateway.proxy.gateway import run
+    from kvatlas_gateway.http.server import run
 
     return Workers(config, workers, level, form).run if workers > 1 else partial(run, config)

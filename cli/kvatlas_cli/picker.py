@@ -11,7 +11,7 @@ from kvatlas_cli.daemon import Format, Level, LogFormat, LogLevel, run_daemon
 from kvatlas_cli.options import new_app
 from kvatlas_cli.routing import with_routing
 from kvatlas_gateway.config import RoutingConfig
-from kvatlas_gateway.picker.config import PickerConfig
+from kvatlas_gateway.ext_proc.config import PickerConfig
 
 app = new_app()
 
@@ -62,7 +62,7 @@ def picker(
         trust_fairness_id=trust_fairness_id,
         objectives=dict(map(_parse_objective, objective or ())),
     )
-    from kvatlas_gateway.picker.picker import run
+    from kvatlas_gateway.ext_proc.server import run
 
     run_daemon(lambda stop: run(config, stop), log_level, log_format)
 

@@ -1,4 +1,4 @@
-"""The flags that `kvatlas gateway` shares with every other door."""
+"""The flags that `kvatlas gateway` shares with `kvatlas picker`."""
 
 import os
 from pathlib import Path

@@ -112,6 +112,7 @@ def _print_traffic(pool: PoolStatus) -> None:
         ["requests", *(tally.placements for tally in tallies)],
         ["refused", *(tally.refused_placements for tally in tallies)],
         ["degraded", *(tally.degraded_placements for tally in tallies)],
+        ["untokenized", *(tally.untokenized_placements for tally in tallies)],
         ["prompt tokens", *(tally.prompt_tokens for tally in tallies)],
         ["hit rate", *(_share(tally.hit_rate, tally) for tally in tallies)],
     ]
@@ -157,10 +158,7 @@ def _print_warnings(pool: PoolStatus) -> None:
 
 
 def _state(node: types_pb2.NodeStatus) -> str:
-    if node.ejected:
-        return "ejected"
-    known = node.state in types_pb2.NodeState.values()
-    return types_pb2.NodeState.Name(node.state).split("_")[-1].lower() if known else "unknown"
+    return types_pb2.NodeState.Name(node.state).split("_")[-1].lower()
 
 
 def _share(share: float, tally: Tally) -> str:

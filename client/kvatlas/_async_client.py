@@ -5,9 +5,9 @@ from collections.abc import Coroutine, Generator
 from typing import Any, Self, Unpack
 
 from kvatlas._attempts import Attempts
+from kvatlas._base import ClientBase
 from kvatlas._placement import Placement
 from kvatlas._results import NodeStatus, Overlaps, read_overlaps
-from kvatlas._routing import Routing
 from kvatlas.transport.mailbox import Mailbox
 from kvatlas.transport.queries import OverlapOptions, PlaceOptions, Tokens
 from kvatlas.transport.tracing import asking
@@ -40,7 +40,7 @@ class _Placing(Coroutine[Any, Any, Placement]):
         self._placement.__exit__(*error)
 
 
-class AsyncClient(Routing):
+class AsyncClient(ClientBase):
     """The twin of `Client`. Calls from all tasks travel in common batches."""
 
     _mailbox: Mailbox | None = None

@@ -5,9 +5,9 @@ from queue import Empty, SimpleQueue
 from typing import Self, Unpack
 
 from kvatlas._attempts import Attempts
+from kvatlas._base import ClientBase
 from kvatlas._placement import Placement
 from kvatlas._results import NodeStatus, Overlaps, read_overlaps
-from kvatlas._routing import Routing
 from kvatlas.transport.hold import more_time
 from kvatlas.transport.link import Outcome
 from kvatlas.transport.queries import OverlapOptions, PlaceOptions, Tokens
@@ -15,7 +15,7 @@ from kvatlas.transport.tracing import asking
 from kvatlas_proto.v1.router_pb2 import Answer, Query
 
 
-class Client(Routing):
+class Client(ClientBase):
     """Share one among all the threads of a process: their calls travel in common batches."""
 
     def place(self, model: str, tokens: Tokens, **options: Unpack[PlaceOptions]) -> Placement:

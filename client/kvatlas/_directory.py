@@ -3,9 +3,11 @@
 import os
 import threading
 from collections.abc import Callable
+from functools import lru_cache
 
 import grpc
 
+from kvatlas.node_list import NodeList
 from kvatlas.transport.channels import call_error, open_channel
 from kvatlas.transport.credentials import Credentials, call_metadata
 from kvatlas.transport.errors import KvatlasError, SetupError, UnavailableError
@@ -20,6 +22,8 @@ from kvatlas_proto.v1.router_pb2_grpc import RouterStub
 # take to give up on each other, so that the next one does not relay to the same silent server.
 PATIENCE_S = 0.4
 
+HEARING_S = 2.5  # links ping every second
+
 _MAX_ORDERS = 1024
 _connected_pid: int | None = None
 
@@ -27,32 +31,20 @@ _connected_pid: int | None = None
 class Directory:
     """Connects on first use, so that it may be made before a server forks its workers."""
 
-    def __init__(
-        self, seeds: list[str], credentials: Credentials, on_change: Callable[[], None]
-    ) -> None:
+    def __init__(self, seeds: list[str], credentials: Credentials) -> None:
         self.view = View()
+        self.node_list = NodeList(self._why_unheard)
         self._seeds = seeds
         self._credentials = credentials
-        self._on_change = on_change
         self._lock = threading.Lock()
         self._links: dict[str, Link] = {}
-        self._orders: dict[str, list[Link]] = {}
+        self._renew_orders()
         self._closed = False
 
     def links_for(self, model: str) -> list[Link]:
         """The pool's home first, then the cluster's other servers, then seeds outside it."""
         _refuse_forked_child()
-        if order := self._orders.get(model):
-            return order
-        with self._lock:
-            if self._closed:
-                raise SetupError("this client is closed")
-            self._connect()
-            if len(self._orders) >= _MAX_ORDERS:
-                self._orders.clear()
-            addresses = preference(servers_of(self.view), model, HOME_SHARD) + self._seeds
-            order = self._orders[model] = [self._links[a] for a in dict.fromkeys(addresses)]
-            return order
+        return self._order(model)
 
     def best_link(self, model: str) -> Link:
         links = self.links_for(model)
@@ -88,10 +80,28 @@ class Directory:
             return
         with self._lock:
             self._closed = True
-            self._orders = {}
+            self._renew_orders()
             links, self._links = self._links, {}
         for link in links.values():
             link.close(wait_s=1.0 if link.responsive(PATIENCE_S) else 0.1)
+
+    def _sort_links(self, model: str) -> list[Link]:
+        with self._lock:
+            if self._closed:
+                raise SetupError("this client is closed")
+            self._connect()
+            addresses = preference(servers_of(self.view), model, HOME_SHARD) + self._seeds
+            return [self._links[address] for address in dict.fromkeys(addresses)]
+
+    def _renew_orders(self) -> None:
+        """A new cache, since a thread may be about to put an outdated order in the old one."""
+        self._order = lru_cache(_MAX_ORDERS)(self._sort_links)
+
+    def _why_unheard(self) -> str:
+        links = list(self._links.values())
+        if any(link.heard_within(HEARING_S) for link in links):
+            return ""
+        return str(next((link.error for link in links if link.error), "no server has answered"))
 
     def _adopt(self, heard: View) -> None:
         with self._lock:
@@ -99,12 +109,12 @@ class Directory:
             if view is self.view or self._closed:
                 return
             self.view = view
-            self._orders = {}
+            self._renew_orders()
             retired = self._connect()
         for link in retired:
             # Not from this thread, which may be that link's own.
             threading.Thread(target=link.close, args=(1.0,), daemon=True).start()
-        self._on_change()
+            self.node_list.forget(link)
 
     def _connect(self) -> list[Link]:
         """Open the links that are missing, and return those that are no longer wanted."""
@@ -113,7 +123,11 @@ class Directory:
         wanted = {*self._seeds, *(server.address for server in self.view.members)}
         for address in wanted - self._links.keys():
             self._links[address] = Link(
-                address, self._credentials, lambda channel: RouterStub(channel).Route, self._adopt
+                address,
+                self._credentials,
+                lambda channel: RouterStub(channel).Route,
+                self._adopt,
+                self.node_list.hear,
             )
         return [self._links.pop(address) for address in self._links.keys() - wanted]
 

@@ -4,98 +4,62 @@ It runs when the router or the server is already in trouble, so it looks at a fe
 """
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from itertools import islice
 
+from kvatlas.node_list import ListedPool
 from kvatlas_core.fleet.node import Role
 from kvatlas_core.keys import KEY_BYTES, key_at, stable_hash
-from kvatlas_core.placement.eligibility import (
-    Candidate,
-    Needs,
-    context_sizes,
-    eligible,
-    needed_context,
-)
-from kvatlas_proto.v1 import types_pb2 as wire
+from kvatlas_core.placement.eligibility import Candidate, Needs, needed_context
 from kvatlas_proto.v1.router_pb2 import PlaceRequest, PlaceResponse, Target
-from kvatlas_proto.v1.types_pb2 import NodeStatus
+from kvatlas_proto.v1.types_pb2 import EVICTION_PRIORITY
 
-_BARRED = (wire.NODE_STATE_DRAINING, wire.NODE_STATE_STALE, wire.NODE_STATE_DOWN)
-_ROLES = {role.value: role for role in Role}
 _FAMILY_GRAINS = 64  # deep enough to see past most system prompts
 _LOAD_BOUND = 1.25
 _FAMILY_NODES = 2  # when these are full, a family's requests spread over the pool
 _SPREAD_NODES = 4
-_KEPT_LISTS = 4096
 
 
-class Fallback:
-    """Chooses among the nodes of one listing of a pool."""
+def place_by_hashing(
+    pool: ListedPool, request: PlaceRequest, load: Mapping[str, int], total: int, retention: int = 0
+) -> PlaceResponse | None:
+    """None if no node is eligible.
 
-    def __init__(self, nodes: Iterable[NodeStatus]) -> None:
-        self._statuses = {node.node: node for node in nodes if node.role in _ROLES}
-        self._candidates = [_describe(self._statuses[name]) for name in sorted(self._statuses)]
-        self._sizes = context_sizes(self._candidates)
-        self._lists: dict[Needs, list[Candidate]] = {}
+    `load` and its `total` count this router's open placements. `retention` is the priority for
+    engines that evict by priority.
+    """
 
-    def place(
-        self, request: PlaceRequest, load: Mapping[str, int], total: int
-    ) -> PlaceResponse | None:
-        """None if no node is eligible. `load` and its `total` are this router's open placements."""
-        needs = Needs(
-            Role.PREFILL if request.pair else Role.BOTH,
-            request.version,
-            request.prompt.lora,
-            frozenset(request.nodes),
-            needed_context(self._sizes, request.prompt.length),
-        )
-        if not (nodes := self._eligible(needs)):
-            return None
-        response, at = PlaceResponse(degraded=True), _choose(nodes, request, load, total)
-        self._write(response.target, nodes[at])
-        others = (nodes[(at + step) % len(nodes)] for step in range(1, len(nodes)))
-        if request.pair:
-            # The decode node must not be handed KV that other weights computed.
-            version = nodes[at].version
-            others = (node for node in others if node.version == version)
-            decoders = self._eligible(needs._replace(role=Role.DECODE, version=version))
-            self._write(response.decode, decoders[_choose(decoders, request, load, total)])
-        for node in islice(others, request.fallbacks):
-            self._write(response.fallbacks.add(), node)
-        return response
-
-    def _eligible(self, needs: Needs) -> list[Candidate]:
-        if (found := self._lists.get(needs)) is None:
-            if len(self._lists) >= _KEPT_LISTS:
-                self._lists.clear()
-            found = self._lists[needs] = eligible(self._candidates, needs)
-        return found
-
-    def _write(self, target: Target, node: Candidate) -> None:
-        status = self._statuses[node.id]
-        engine = status.engine
+    def write(target: Target, node: Candidate) -> None:
+        status = pool.nodes[node.id].message
         target.node, target.endpoint, target.version = node.id, status.endpoint, node.version
-        target.engine_kind = engine.kind
-        target.served_names.extend(engine.served_names)
+        target.engine_kind = status.engine.kind
+        target.served_names.extend(status.engine.served_names)
         if status.HasField("dp_rank"):
-            target.dp_rank = status.dp_rank
-        if engine.HasField("local_rank"):
-            target.local_rank = engine.local_rank
+            target.dp_rank, target.local_rank = status.dp_rank, status.engine.local_rank
+        if status.engine.eviction == EVICTION_PRIORITY:
+            target.retention = retention
 
-
-def _describe(status: NodeStatus) -> Candidate:
-    barred = status.also_barred or (status.state in _BARRED and not status.ejected)
-    return Candidate(
-        id=status.node,
-        role=_ROLES[status.role],
-        version=status.version,
-        serving=status.serving,
-        adapters=frozenset(status.adapters) if status.adapters or status.adapters_known else None,
-        context_tokens=status.engine.context_tokens,
-        barred="barred" if barred else "",
-        ejected=status.ejected or status.also_ejected,
-        silent=status.state == wire.NODE_STATE_SILENT,
+    needs = Needs(
+        Role.PREFILL if request.pair else Role.BOTH,
+        request.version,
+        request.prompt.lora,
+        frozenset(request.nodes),
+        needed_context(pool.context_sizes, request.prompt.length),
     )
+    if not (nodes := pool.eligible(needs)):
+        return None
+    response, at = PlaceResponse(degraded=True), _choose(nodes, request, load, total)
+    write(response.target, nodes[at])
+    others = (nodes[(at + step) % len(nodes)] for step in range(1, len(nodes)))
+    if request.pair:
+        # The decode node must not be handed KV that other weights computed.
+        version = nodes[at].version
+        others = (node for node in others if node.version == version)
+        decoders = pool.eligible(needs._replace(role=Role.DECODE, version=version))
+        write(response.decode, decoders[_choose(decoders, request, load, total)])
+    for node in islice(others, request.fallbacks):
+        write(response.fallbacks.add(), node)
+    return response
 
 
 def _choose(

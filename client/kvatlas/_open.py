@@ -15,8 +15,8 @@ class OpenPlacements:
         self.term = 0  # of the server that holds their bookings
         self.load: dict[str, int] = {}  # by node
         self.unbooked: dict[str, None] = {}  # booking ids, oldest first
-        self.blind_at = float("-inf")  # when the last one was made without a server
-        self.untold = 0  # how many of those no server has counted
+        self.degraded_at = float("-inf")  # when the last one was made without a server
+        self.unreported = 0  # how many of those no server has counted
         self._lock = threading.Lock()
         self._open: dict[str, tuple[weakref.ref[Placement], str]] = {}
         self._dropped: deque[str] = deque()  # the collector may run while the lock is held
@@ -43,13 +43,13 @@ class OpenPlacements:
         with self._lock:
             self._remove(booking_id)
 
-    def count_blind(self, now: float) -> None:
+    def count_degraded(self, now: float) -> None:
         with self._lock:
-            self.blind_at, self.untold = now, self.untold + 1
+            self.degraded_at, self.unreported = now, self.unreported + 1
 
-    def take_untold(self) -> int:
+    def take_unreported(self) -> int:
         with self._lock:
-            count, self.untold = self.untold, 0
+            count, self.unreported = self.unreported, 0
         return count
 
     def all(self, booked_only: bool = False) -> list[Placement]:

@@ -21,7 +21,7 @@ class Placement:
     dp_rank: int | None
     version: str
     cached_tokens: int  # what the engine is expected to report
-    engine: str  # "vllm" or "sglang", if it is known
+    engine: str  # "vllm", "sglang" or "unknown"; empty if its agent could not ask
     headers: dict[str, str]  # to add to the engine's request
     fields: dict[str, str | int]  # to set in its JSON body
     waited_s: float  # how long it was held
@@ -95,7 +95,9 @@ class Placement:
 
     def skip_prefill(self) -> None:
         """Of a pair, move this placement to the decode node, which computes the prompt itself."""
-        if self.decode and not self._finished:
+        if self.decode and self.decode.node == self.node:
+            self.decode = None
+        elif self.decode and not self._finished:
             self._aim(self.decode)
             self.decode, self.fallbacks = None, ()
             self._rebook()

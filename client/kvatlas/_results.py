@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from enum import StrEnum
 from functools import lru_cache
 
-from kvatlas._dialects import fields_for, headers_for
+from kvatlas_engines import adapter_for
 from kvatlas_proto.v1 import router_pb2, types_pb2
 
 
@@ -17,7 +17,6 @@ class NodeState(StrEnum):
     DOWN = "down"  # takes no traffic: its engine does not answer
     SILENT = "silent"  # its agent is not heard: no credit, and traffic only as a last resort
     EJECTED = "ejected"  # it fails its requests: probes, and other traffic only as a last resort
-    UNKNOWN = "unknown"  # a state that is newer than this client
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -62,7 +61,7 @@ class Target:
     version: str
     cached_tokens: int = 0
     cost: Cost | None = None
-    engine: str = ""  # "vllm" or "sglang", if it is known
+    engine: str = ""  # "vllm", "sglang" or "unknown"; empty if its agent could not ask
     # To add to the request's HTTP headers and to its JSON body, in place of any of the same name.
     headers: dict[str, str] = field(default_factory=dict, hash=False)
     fields: dict[str, str | int] = field(default_factory=dict, hash=False)
@@ -99,7 +98,7 @@ class NodeStatus:
     kv_usage: float
     bookings: int
     queued_tokens: int  # booked, and still to be prefilled
-    engine: str = ""  # "vllm" or "sglang", if it is known
+    engine: str = ""  # "vllm", "sglang" or "unknown"; empty if its agent could not ask
     engine_release: str = ""  # such as "0.32.0", if it is known
     served_names: tuple[str, ...] = ()
     context_tokens: int = 0  # 0 if unknown
@@ -134,7 +133,9 @@ def read_overlaps(response: router_pb2.OverlapResponse) -> Overlaps:
 
 
 def read_target(target: router_pb2.Target, request: router_pb2.PlaceRequest) -> Target:
-    cost = None
+    cost, headers = None, {}
+    if target.HasField("local_rank"):
+        headers[adapter_for(target.engine_kind).rank_header] = str(target.local_rank)
     if target.HasField("cost"):
         cost = Cost(**{name: getattr(target.cost, name) for name in Cost.__dataclass_fields__})
     return Target(
@@ -145,24 +146,34 @@ def read_target(target: router_pb2.Target, request: router_pb2.PlaceRequest) -> 
         cached_tokens=target.cached_tokens,
         cost=cost,
         engine=target.engine_kind,
-        headers=headers_for(target),
-        fields=fields_for(target, request),
+        headers=headers,
+        fields=_fields_for(target, request),
     )
 
 
-def read_state(status: types_pb2.NodeStatus) -> NodeState:
-    return NodeState.EJECTED if status.ejected else _STATES.get(status.state, NodeState.UNKNOWN)
+def _fields_for(
+    target: router_pb2.Target, request: router_pb2.PlaceRequest
+) -> dict[str, str | int]:
+    fields: dict[str, str | int] = {}
+    model, served = request.model, target.served_names
+    if served and model not in served:
+        model = fields["model"] = served[0]
+    if lora := request.prompt.lora:
+        fields["model"] = adapter_for(target.engine_kind).model_with_lora(model, lora)
+    if target.HasField("retention"):
+        fields["priority"] = target.retention
+    return fields
 
 
 def read_status(status: types_pb2.NodeStatus) -> NodeStatus:
     return NodeStatus(
         node=status.node,
         model=status.model,
-        state=read_state(status),
+        state=_STATES[status.state],
         reason=status.reason,
         endpoint=status.endpoint,
         dp_rank=status.dp_rank if status.HasField("dp_rank") else None,
-        role=_ROLES.get(status.role, "unknown"),
+        role=_ROLES[status.role],
         zone=status.zone,
         version=status.version,
         serving=status.serving,

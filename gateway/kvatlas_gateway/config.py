@@ -35,7 +35,7 @@ class SemanticConfig:
 
 @dataclass(frozen=True, kw_only=True)
 class RoutingConfig:
-    """What every door has."""
+    """What the gateway and the picker both have."""
 
     servers: list[str]
     credentials: Credentials | None = None
@@ -84,6 +84,7 @@ class RoutingConfig:
 class GatewayConfig(RoutingConfig):
     listen: str = "127.0.0.1:7402"
     insecure: bool = False
+    allowed_origins: Sequence[str] = ()  # of browsers
     engine_timeout_s: float = 600
     caller_timeout_s: float = 60
 

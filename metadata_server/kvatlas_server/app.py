@@ -19,10 +19,12 @@ from kvatlas_server.cluster.commit import Committer
 from kvatlas_server.cluster.holdings import Holdings
 from kvatlas_server.cluster.homes import Homes
 from kvatlas_server.cluster.names import Names
+from kvatlas_server.cluster.node_feed import NodeFeed
 from kvatlas_server.cluster.restores import Restores
 from kvatlas_server.cluster.servers import Servers
 from kvatlas_server.config import ServerConfig
 from kvatlas_server.pools.directory import Pools
+from kvatlas_server.pools.expected_agents import ExpectedAgents
 from kvatlas_server.pools.uplink import Uplink
 from kvatlas_server.queries.dispatch import Dispatch
 from kvatlas_server.queries.local import LocalQueries
@@ -54,13 +56,17 @@ class App:
         self.restores = Restores(views, self.committer)
         local = LocalQueries(pools, Waiting(servers, homes), views, limits)
         names = Names(pools, servers)
-        self.dispatch = dispatch = Dispatch(pools, local, servers, homes, names, config.secret)
+        expected = ExpectedAgents()
+        self.node_feed = feed = NodeFeed(pools, servers, expected.any)
+        self.dispatch = dispatch = Dispatch(
+            pools, local, servers, homes, names, expected, config.secret
+        )
         self.status = status = ClusterStatus(pools, views, servers, homes, holdings)
-        self.door = door = Door(Access(config.tokens), views, self.notice_stall)
+        self.door = door = Door(Access(config.tokens), views, self.notice_stall, expected)
         self.services = [
             AdminService(door, self.committer.commit, dispatch, holdings, homes),
-            PeerService(door, dispatch, holdings, homes, clustered=bool(config.etcd)),
-            RouterService(door, dispatch, holdings),
+            PeerService(door, dispatch, feed, holdings, homes, clustered=bool(config.etcd)),
+            RouterService(door, dispatch, feed, holdings),
             StatusService(door, status),
             UplinkService(door, self.uplink, self.restores),
         ]

@@ -106,8 +106,6 @@ def read_lease(lease_ms: int) -> float:
 def read_info(info: uplink_pb2.NodeInfo, registry_id: int) -> NodeInfo:
     if len(info.adapters) > _MAX_LISTED:
         raise LimitError(f"a node may list at most {_MAX_LISTED:,} adapters")
-    if info.role not in types_pb2.Role.values():
-        raise InvalidRequestError(f"role {info.role} is unknown to this server")
     adapters = frozenset(checked_name(name, "an adapter") for name in info.adapters)
     return NodeInfo(
         endpoint=checked_name(info.endpoint, "endpoint"),
@@ -130,13 +128,12 @@ def _read_engine(engine: types_pb2.Engine) -> Engine:
     if len(engine.served_names) > _MAX_LISTED:
         raise LimitError(f"a node may list at most {_MAX_LISTED:,} names")
     checked_name(engine.release, "the engine's release")
-    known = engine.eviction in types_pb2.Eviction.values()
     return Engine(
         kind=checked_name(engine.kind, "the engine's kind"),
         served_names=tuple(checked_name(name, "a served name") for name in engine.served_names),
         context_tokens=engine.context_tokens,
         local_rank=engine.local_rank if engine.HasField("local_rank") else None,
-        eviction=Eviction(engine.eviction) if known else Eviction.LRU,
+        eviction=Eviction(engine.eviction),
         no_events=engine.no_events,
         open_event_sockets=engine.open_event_sockets,
     )

@@ -32,7 +32,13 @@ async def serve(config: ServerConfig, stop: asyncio.Event) -> None:
     ports = Ports(config, app.door, app.services, app.http)
     data_dir, etcd = config.data_dir, config.etcd
     registry = _in_cluster(app, etcd, data_dir, stop) if etcd else _alone(app, data_dir)
-    upkeep = app.keep_up(), app.keep_clocks(), app.homes.keep_watch(), ports.follow_certificates()
+    upkeep = (
+        app.keep_up(),
+        app.keep_clocks(),
+        app.homes.keep_watch(),
+        app.node_feed.keep_pushing(),
+        ports.follow_certificates(),
+    )
     chores = [asyncio.create_task(chore) for chore in upkeep]
     stopped = asyncio.create_task(stop.wait())
     try:

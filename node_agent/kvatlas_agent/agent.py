@@ -13,7 +13,7 @@ from kvatlas.transport.credentials import call_metadata, channel_credentials
 from kvatlas_agent.config import AgentConfig
 from kvatlas_agent.engine.drain import Drains
 from kvatlas_agent.engine.drain_socket import Answer, Order, listening
-from kvatlas_agent.engine.lifecycle import Engine
+from kvatlas_agent.engine.lifecycle import EngineSupervisor
 from kvatlas_agent.host import Host
 from kvatlas_agent.storage.directory import DataDirectory
 
@@ -46,7 +46,10 @@ async def _serve(
         session = aiohttp.ClientSession(connector=connector, cookie_jar=aiohttp.DummyCookieJar())
         await stack.enter_async_context(session)
         drains = Drains(config.data_path, [engine.node_id for engine in config.engines])
-        engines = [Engine(config, each, host, context, session, drains) for each in config.engines]
+        engines = [
+            EngineSupervisor(config, each, host, context, session, drains)
+            for each in config.engines
+        ]
         await stack.enter_async_context(listening(config.data_path, partial(_obey, engines)))
         attached = [engine.attached for engine in engines]
         if config.http:
@@ -68,7 +71,7 @@ async def _serve(
             await host.stop()
 
 
-def _obey(engines: list[Engine], order: Order) -> Answer:
+def _obey(engines: list[EngineSupervisor], order: Order) -> Answer:
     named = [engine for engine in engines if order.node in (None, engine.node_id)]
     if len(named) != 1:
         ids = ", ".join(engine.node_id for engine in engines)

@@ -11,6 +11,7 @@ from urllib.parse import urlsplit
 from kvatlas import Credentials, SetupError
 from kvatlas.transport.channels import is_loopback, split_address
 from kvatlas.transport.credentials import parse_bearer_tokens, read_bearer_tokens
+from kvatlas_engines import ADAPTERS
 from kvatlas_serving.tls import EngineTls, TlsFiles
 
 TIER_TTL_S = 3600.0
@@ -68,6 +69,9 @@ class AgentConfig:
     secret: bytes = field(default=b"", repr=False)
     engine_api_key: str | None = field(default=None, repr=False)
     engine_api_key_file: Path | None = None
+    engine_admin_key: str | None = field(default=None, repr=False)
+    engine_admin_key_file: Path | None = None
+    engine_kind: str | None = None  # in place of the one that is discovered
     engine_tls: EngineTls = field(default_factory=EngineTls)
     flush_on_change: bool = False
     allow_no_events: bool = False
@@ -107,21 +111,25 @@ class AgentConfig:
             if not name.isprintable():
                 raise SetupError(f"{name!r} is not printable text")
         self._check_endpoints()
+        if self.engine_kind and self.engine_kind not in ADAPTERS:
+            raise SetupError(f"--engine-kind must be one of {', '.join(ADAPTERS)}")
         self.engine_headers()
+        self.engine_headers(admin=True)
 
     @property
     def data_path(self) -> Path:
         return self.data_dir or default_data_dir(self.engines[0].node_id)
 
-    def engine_headers(self) -> dict[str, str]:
-        """With the API key as it is now."""
-        if self.engine_api_key_file:
-            keys = read_bearer_tokens(self.engine_api_key_file)
-        elif self.engine_api_key:
-            keys = parse_bearer_tokens(self.engine_api_key, "the engine's API key")
-        else:
-            return {}
-        return {"Authorization": f"Bearer {keys[0]}"}
+    def engine_headers(self, admin: bool = False) -> dict[str, str]:
+        """With the API key as it is now. With `admin`, the admin key instead, if there is one."""
+        key, file = self.engine_api_key, self.engine_api_key_file
+        if admin and (self.engine_admin_key or self.engine_admin_key_file):
+            key, file = self.engine_admin_key, self.engine_admin_key_file
+        if file:
+            return {"Authorization": f"Bearer {read_bearer_tokens(file)[0]}"}
+        if key:
+            return {"Authorization": f"Bearer {parse_bearer_tokens(key, 'the engine key')[0]}"}
+        return {}
 
     def _check_endpoints(self) -> None:
         """A router on another host would send the prompts to whatever has that port there."""

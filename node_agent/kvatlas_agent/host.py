@@ -9,7 +9,7 @@ from kvatlas_agent.node import Node
 from kvatlas_agent.pace import RoundPacer, next_beat
 from kvatlas_agent.storage.directory import DataDirectory
 from kvatlas_agent.uplink.assignment import Assignment
-from kvatlas_agent.uplink.link import Link
+from kvatlas_agent.uplink.link import ServerLink
 from kvatlas_proto.v1.registry_pb2 import View
 
 _TICK_S = 0.2
@@ -23,7 +23,7 @@ class Host:
         self._tasks = tasks
         self._loop = asyncio.get_running_loop()
         self.nodes: list[Node] = []  # those that the servers are told of
-        self._links: dict[str, Link] = {}
+        self._links: dict[str, ServerLink] = {}
         self._link_tasks: set[asyncio.Task[None]] = set()
         self._assignment = Assignment(config.servers)
         self._answering: list[str] = []
@@ -44,9 +44,9 @@ class Host:
         self.nodes = [node for node in self.nodes if node not in gone]
         self._plan()
 
-    def changed(self, nodes: Iterable[Node]) -> None:
-        """Have the next round save and send these nodes."""
-        self._changed.update(nodes)
+    def save_soon(self, node: Node) -> None:
+        """Have the next round save and send a node. Each calls this itself when it changes."""
+        self._changed.add(node)
         self._schedule_round()
 
     def read_soon(self, read: Callable[[], int], *, backlog: bool = False) -> None:
@@ -71,12 +71,11 @@ class Host:
         while True:
             await next_beat(_TICK_S)
             now = time.monotonic()
-            if judged := [node for node in self.nodes if node.tick(now)]:
-                self.changed(judged)
-            if self.directory.recover(now):
-                for node in self.nodes:
-                    node.mirror.needs_checkpoint = True
-                self.changed(self.nodes)
+            recovered = self.directory.recover(now)
+            for node in self.nodes:
+                node.tick(now)
+                if recovered:
+                    node.save_whole()
             if self._assignment.is_handing_over or self._answering != self.answering_servers():
                 self._plan()
             for link in self._links.values():
@@ -120,7 +119,7 @@ class Host:
         if self._assignment.view.registry.id:
             for node in self.nodes:
                 node.obey(self._assignment.view.registry)
-        self._changed.update(self.nodes)
+        self._changed.update(self.nodes)  # those that are new have yet to be published
         self.flush()
         self._plan()
 
@@ -141,7 +140,7 @@ class Host:
         self._answering = self.answering_servers()
         plan = self._assignment.plan(self.nodes, self._answering, time.monotonic())
         for address in plan.keys() - self._links.keys():
-            self._links[address] = Link(address, self._credentials, self._heard, self.changed)
+            self._links[address] = ServerLink(address, self._credentials, self._heard)
             task = self._tasks.create_task(self._links[address].run())
             self._link_tasks.add(task)
             task.add_done_callback(self._link_tasks.discard)

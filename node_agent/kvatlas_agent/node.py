@@ -2,7 +2,7 @@
 
 import logging
 from collections import defaultdict, deque
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
 from kvatlas_agent.deltas import PIECE_BYTES, DeltaLog, add_changes, in_pieces
@@ -50,7 +50,17 @@ class NodeSpec:
 
 
 class Node:
-    def __init__(self, spec: NodeSpec, saved: list[bytes] | None = None) -> None:
+    """Only its own methods change it, and each tells `on_change` if there may be news to send."""
+
+    def __init__(
+        self,
+        spec: NodeSpec,
+        saved: list[bytes] | None = None,
+        on_change: "Callable[[Node], None]" = lambda node: None,
+        ask_version: Callable[[], None] = lambda: None,
+    ) -> None:
+        """`ask_version` has the engine asked for its weight version at once."""
+        self._on_change, self._ask_version = on_change, ask_version
         self.spec, self.name = spec, spec.name
         self._secret_id = stable_hash(str(root_seed(secret=spec.secret)))
         self.dp_rank: int | None = None
@@ -62,13 +72,12 @@ class Node:
         self.log = DeltaLog()
         self.counts: defaultdict[str, int] = defaultdict(int)
 
-        # Whoever watches the engine keeps these up to date.
+        # As last observed of the engine.
         self.names: tuple[str, ...] = ()
         self.adapters: tuple[str, ...] | None = None
         self.load: Load | None = None
         self.down_reason = ""
         self.unheard_reason = ""  # why its events do not reach us
-        self.ask_version: Callable[[], None] = lambda: None
         self.stopping = False  # drained for a shutdown
         self.removed = False  # by an operator
 
@@ -86,8 +95,74 @@ class Node:
         self._catching_up = spec.has_replay
         self.versions.configure(spec.configured_version)
         if spec.reported_version:
-            self.report_version(spec.reported_version)
+            self.versions.report(spec.reported_version, current=self.sequencer.is_current)
         self.publish()
+
+    # What is observed of the engine.
+
+    def set_rank(self, dp_rank: int | None) -> None:
+        self.dp_rank = dp_rank
+        self._on_change(self)
+
+    def set_health(self, down_reason: str, unheard_reason: str) -> None:
+        if (down_reason, unheard_reason) != (self.down_reason, self.unheard_reason):
+            self.down_reason, self.unheard_reason = down_reason, unheard_reason
+            self._on_change(self)
+
+    def set_stopping(self, stopping: bool) -> None:
+        if stopping != self.stopping:
+            self.stopping = stopping
+            self._on_change(self)
+
+    def scraped(self, load: Load | None, process: str | None) -> None:
+        """`process` differs for each start of the engine."""
+        self.load = load
+        if self.sequencer.identify(process):
+            self._on_change(self)
+
+    def list_models(
+        self, names: tuple[str, ...], adapters: tuple[str, ...] | None, paths: Mapping[str, str]
+    ) -> None:
+        reloaded = bool(names) and self.reloads.listed(paths)
+        if reloaded or (names, adapters) != (self.names, self.adapters):
+            self.names, self.adapters = names, adapters
+            self._on_change(self)
+
+    def report_version(self, version: str) -> None:
+        is_new = version != self.versions.state.reported
+        self.versions.report(version, current=self.sequencer.is_current)
+        if is_new:
+            self._on_change(self)
+
+    def flush_confirmed(self, version: str) -> None:
+        self.versions.flush_confirmed(version)
+        self._on_change(self)
+
+    # Its events. The sequencer puts them in order, and calls `apply`, `lose` and `restart`.
+
+    def receive(self, message: Message) -> None:
+        self.sequencer.live(message)
+        self._on_change(self)
+
+    def replay_from(self) -> int:
+        """Begin a replay. Returns the sequence number to ask the engine for."""
+        return self.sequencer.ask()
+
+    def replayed(self, message: Message) -> bool:
+        """False if the rest of the replay is of no use."""
+        self._on_change(self)
+        return self.sequencer.replayed(message)
+
+    def replay_ended(self, *, whole: bool) -> None:
+        self.sequencer.replay_ended(whole=whole)
+        self._on_change(self)
+
+    def disconnected(self) -> None:
+        self.sequencer.disconnected()
+        self._on_change(self)
+
+    def count_unreadable(self) -> None:
+        self.counts["unreadable"] += 1
 
     def apply(self, message: Message) -> None:
         batch, mirror, counts = message.batch, self.mirror, self.counts
@@ -110,7 +185,7 @@ class Node:
                 if not self._catching_up:
                     self.versions.cleared()
         if self.versions.just_flushed:
-            self.ask_version()
+            self._ask_version()
         if batch.unread_stores:
             mirror.state.pass_over(None, "the agent cannot read their event; its log says why")
         if batch.torn:
@@ -135,12 +210,15 @@ class Node:
         self.versions.restarted()
         self._catching_up = False
 
+    # What the servers say.
+
     def obey(self, registry: Registry) -> None:
         current = self.sequencer.is_current
         self.versions.obey(registry, self.spec.model, self.spec.agent_id, current=current)
+        self._on_change(self)
 
-    def report_version(self, version: str) -> None:
-        self.versions.report(version, current=self.sequencer.is_current)
+    def mark_removed(self) -> None:
+        self.removed = True
 
     def dispute(self, dispute: Dispute, now: float) -> None:
         if len(dispute.keys) % KEY_BYTES == len(dispute.slower_keys) % KEY_BYTES == 0:
@@ -148,20 +226,22 @@ class Node:
 
     def hint(self, hint: Hint, now: float) -> None:
         self.adoptions.hint(hint, now)
+        self._on_change(self)
 
     def outcome(self, outcome: Outcome, now: float) -> None:
         self.adoptions.outcome(outcome, now + DISPUTE_DELAY_S)
+        self._on_change(self)
 
-    def tick(self, now: float) -> bool:
-        """Do what has come due. True if any claims may have changed."""
-        judged = self.judge_disputes(now)
-        judged |= not self.sequencer.repairing and self.adoptions.judge(now)
+    def tick(self, now: float) -> None:
+        """Do what has come due."""
+        changed = self.judge_disputes(now)
+        changed |= not self.sequencer.repairing and self.adoptions.judge(now)
         self._aged_at = self._aged_at or now
-        if now - self._aged_at < self.spec.tiers.ttl_s / AGES:
-            return judged
-        self._aged_at = now
-        self.mirror.age()
-        return True
+        if now - self._aged_at >= self.spec.tiers.ttl_s / AGES:
+            self._aged_at, changed = now, True
+            self.mirror.age()
+        if changed:
+            self._on_change(self)
 
     def judge_disputes(self, now: float) -> bool:
         """Withdraw the disputed claims that no eviction explains. True if any were judged."""
@@ -176,6 +256,8 @@ class Node:
                 tiers = [Tier.EXTERNAL] if dispute.only_shared else list(Tier)[1:]
                 self.counts["withdrawn_blocks"] += mirror.offloads.withdraw(keys, since, tiers)
         return judged
+
+    # What is sent and saved.
 
     @property
     def incomplete_reason(self) -> str:
@@ -242,6 +324,11 @@ class Node:
         )
         return self._checkpoints.next(header, self.mirror)
 
+    def save_whole(self) -> None:
+        """The data directory has lost what it had of this node."""
+        self.mirror.needs_checkpoint = True
+        self._on_change(self)
+
     def _store(self, event: Stored) -> None:
         if event.lora:
             self.reloads.stores(event)
@@ -299,8 +386,8 @@ class Node:
         )
         engine, ranks = self.info.engine, self.spec.ranks
         engine.served_names[:] = dict.fromkeys((*engine.served_names, *self.names))
-        if self.dp_rank in ranks and ranks.index(self.dp_rank) != self.dp_rank:
-            engine.local_rank = ranks.index(self.dp_rank)
+        if self.dp_rank is not None:
+            engine.local_rank = ranks.index(self.dp_rank) if self.dp_rank in ranks else self.dp_rank
         return True
 
     def _restore(self, saved: list[bytes]) -> tuple[Position, VersionState, Mirror]:

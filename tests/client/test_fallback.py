@@ -6,12 +6,12 @@ import pytest
 
 from benchmarks.harness.feeder import Feeder
 from kvatlas import Client, UnavailableError
-from kvatlas._fallback import Fallback
-from kvatlas._roster import Roster
+from kvatlas._fallback import place_by_hashing
 from kvatlas_core.fleet.node import Role
 from kvatlas_core.placement.filters import NoEligibleNodeError, eligible_nodes
-from kvatlas_proto.v1.router_pb2 import PlaceRequest, PlaceResponse
+from kvatlas_proto.v1.router_pb2 import PlaceRequest
 from kvatlas_server.convert import read_place
+from tests.routing.rig import listing
 from tests.support.nodes import MODEL, prompt
 from tests.support.pools import Rig
 
@@ -59,13 +59,13 @@ def random_request(rng, names):
     )
 
 
-def reachable(fallback, place, rng):
+def reachable(listed, place, rng):
     """Every node that the client names, over many sessions and loads: to prefill, and to decode."""
     firsts, decoders = set(), set()
     for session in range(100 if place.pair else 1):
         place.session = place.booking_id = str(session)
         load = {f"n{number}": rng.randrange(4) for number in range(NODES)}
-        if response := fallback.place(place, load, 0):
+        if response := place_by_hashing(listed, place, load, 0):
             targets = [response.target, *response.fallbacks]
             firsts |= {target.node for target in targets}
             if place.pair:
@@ -79,7 +79,7 @@ def test_the_clients_eligible_nodes_are_the_servers(seed):
     rng = random.Random(seed)
     for _ in range(15):
         pool = random_pool(rng)
-        fallback = Fallback(holding.status for holding in pool.holdings())
+        (listed,) = listing(*pool.listing().values()).pools.values()
         for _ in range(20):
             place = random_request(rng, list(pool.fleet.nodes))
             request = read_place(place, b"", "")
@@ -92,7 +92,7 @@ def test_the_clients_eligible_nodes_are_the_servers(seed):
                 request.version = node.info.version
                 decoders |= {n.id for n in eligible_nodes(pool.fleet, request, Role.DECODE).nodes}
             expected = {node.id for node in nodes}, decoders
-            assert reachable(fallback, place, rng) == expected, place
+            assert reachable(listed, place, rng) == expected, place
 
 
 def test_a_pairs_fallbacks_have_the_weights_of_its_decode_node():
@@ -115,29 +115,8 @@ def test_without_a_server_an_adapters_requests_all_reach_the_one_node_that_has_i
         feeder.add(name, adapters=adapters, adapters_known=True, engine=engine)
     feeder.settle()
     client = processes.closing(Client(server.address, timeout_s=30))
-    assert len(client.nodes(model)) == 6
+    client.place(model, prompt(0)).cancel()
     server.kill()
     assert {client.place(model, prompt(seed), lora="sql").node for seed in range(40)} == {"d"}
     with pytest.raises(UnavailableError):
         client.place(model, prompt(0), lora="poet")
-
-
-def test_a_node_known_only_from_a_placement_is_credited_only_with_what_that_proves():
-    roster = Roster(lambda model: None)
-
-    def request(lora="", length=10):
-        return PlaceRequest(model=MODEL, prompt={"lora": lora, "length": length}, pair=True)
-
-    def pair(number):
-        return PlaceResponse(target={"node": f"p{number}"}, decode={"node": f"d{number}"})
-
-    def placed(**wanted):
-        found = roster.fallback(MODEL).place(request(**wanted), {}, 0)
-        return found and (found.target.node, found.decode.node)
-
-    roster.meet(request(length=5_000), pair(1))
-    roster.meet(request(lora="sql"), pair(2))
-    roster.close()
-    assert placed(length=4_000) == ("p1", "d1")
-    assert placed(lora="sql") == ("p2", "d2")
-    assert placed(lora="poet") is None

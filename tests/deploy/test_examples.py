@@ -4,7 +4,7 @@ import re
 
 import pytest
 
-from kvatlas_agent.engine import sglang, vllm
+from kvatlas_engines import ADAPTERS
 from tests.deploy.programs import CHECKOUT, DEPLOY
 
 FILES = [
@@ -15,7 +15,7 @@ FILES = [
     *DEPLOY.rglob("*.env"),
 ]
 EXAMPLES = {str(path.relative_to(CHECKOUT)): path.read_text() for path in sorted(FILES)}
-EXAMPLES |= {"advice for vLLM": vllm.EVENTS_FLAG, "advice for SGLang": sglang.EVENTS_FLAG}
+EXAMPLES |= {f"advice for {kind}": adapter.events_flag for kind, adapter in ADAPTERS.items()}
 
 
 @pytest.mark.parametrize("name", [name for name, text in EXAMPLES.items() if "tcp://" in text])

@@ -62,5 +62,5 @@ def test_the_install_steps_give_a_kvatlas_that_runs_without_its_sources(tmp_path
     for name in ("server", "agent", "gateway"):
         assert f"Usage: kvatlas {name}" in output("kvatlas", name, "--help", **alone)
     # --help loads none of these, and they load the kernels and every library.
-    modules = "kvatlas_server.serve, kvatlas_agent.agent, kvatlas_gateway.proxy.gateway"
+    modules = "kvatlas_server.serve, kvatlas_agent.agent, kvatlas_gateway.http.server"
     output("python", "-c", f"import {modules}", **alone)

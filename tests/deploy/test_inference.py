@@ -15,7 +15,7 @@ import yaml
 from tests.deploy import programs
 from tests.deploy.programs import DEPLOY, Program, chart, engine_manifest, pod_programs
 from tests.deploy.stage import Stage
-from tests.gateway.picker.rig import Exchange
+from tests.gateway.ext_proc.rig import Exchange
 from tests.support.engines import Fleet, SimulatedEngine, fetch
 from tests.support.processes import wait_until
 

@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from tests.client.integrations.rig import LiteLlm
-from tests.gateway.picker.rig import Envoy, Picker
+from tests.gateway.ext_proc.rig import Envoy, Picker
 from tests.gateway.rig import bookings, user
 from tests.support.processes import wait_until
 from tests.support.status import status_of

@@ -16,7 +16,7 @@ from huggingface_hub import hf_hub_download
 
 from kvatlas import InvalidRequestError
 from kvatlas.text import Tokenizer
-from kvatlas.text._conversation import template_variables
+from kvatlas_engines import adapter_for
 from tests.engine.engines import MODEL, python_of
 from tests.support.text_requests import CHAT, TOOLS
 from tests.support.tokenizer_files import added
@@ -99,7 +99,9 @@ def compared(tmp_path_factory):
             ours[folder] = [our_ids(tokenizer, body) for body in bodies]
             # What an engine hands to `transformers`. test_text.py checks that step.
             loaded = tokenizer._templates["default"]
-            asked[folder] = [template_variables(body, "vllm", loaded) for body in bodies]
+            asked[folder] = [
+                adapter_for("vllm").renderer.template_variables(body, loaded) for body in bodies
+            ]
             for variables in asked[folder]:
                 del variables["add_generation_prompt"]
     command = [python_of("VLLM_PYTHON"), Path(__file__).with_name("reference_ids.py")]

@@ -15,7 +15,7 @@ import uvloop
 from prometheus_client.parser import text_string_to_metric_families
 
 from kvatlas_gateway.config import GatewayConfig
-from kvatlas_gateway.proxy.gateway import run
+from kvatlas_gateway.http.server import run
 from tests.support.engines import fetch
 from tests.support.processes import accepts_connections, free_address, wait_until
 

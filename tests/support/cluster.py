@@ -7,6 +7,7 @@ import grpc
 import pytest
 
 from kvatlas import Client
+from kvatlas.transport.protocol import PROTOCOL_HEADER
 from kvatlas_core.shards import COPIES, HOME_SHARD, Server, owners, preference, shard_of
 from kvatlas_proto.v1 import admin_pb2, peer_pb2
 from kvatlas_proto.v1.admin_pb2_grpc import AdminStub
@@ -76,7 +77,7 @@ class Cluster:
 
 def call(server, stub, method, request):
     with grpc.insecure_channel(server.address) as channel:
-        return getattr(stub(channel), method)(request, timeout=60)
+        return getattr(stub(channel), method)(request, timeout=60, metadata=[PROTOCOL_HEADER])
 
 
 def holdings(server):

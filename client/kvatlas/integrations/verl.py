@@ -8,12 +8,14 @@ from collections import defaultdict, deque
 from collections.abc import Sequence
 from typing import Any
 
+from cachetools import LRUCache, TTLCache
+
 from kvatlas import AsyncClient, KvatlasError, Placement, SetupError
-from kvatlas.integrations._listing import Listing
-from kvatlas_core.keys import stable_hash
 
 _DEFAULTS: dict[str, Any] = {"server": "127.0.0.1:7400", "start_agents": True, "wait_s": 0}
 _LEASE_S = 3600.0  # verl reports nothing until a generation is over
+_STICKY_REQUESTS = 10_000
+_WARN_EVERY_S = 60.0
 
 log = logging.getLogger("kvatlas")
 
@@ -26,7 +28,9 @@ class KvatlasRouter:
             raise SetupError(f"the router has no setting {min(unknown)!r}, only {list(_DEFAULTS)}")
         self._config = _DEFAULTS | config
         self._atlas = AsyncClient(self._config["server"])
-        self._listing = Listing(self._atlas)
+        self._node_list = self._atlas.watch_nodes()
+        self._sticky: LRUCache[str, str] = LRUCache(_STICKY_REQUESTS)  # each session's last server
+        self._just_warned: TTLCache[str, bool] = TTLCache(16, _WARN_EVERY_S)
         self._handles: dict[str, Any] = {}
         self._agents: dict[str, subprocess.Popen[bytes]] = {}
         self._stores = tempfile.TemporaryDirectory(prefix="kvatlas-agents-")
@@ -51,7 +55,8 @@ class KvatlasRouter:
                 placement.cancel()
             if not self._handles:
                 raise RuntimeError("No available servers in load balancer")  # verl reads this
-            server_id, placement = max(self._handles, key=lambda s: stable_hash(s, session)), None
+            server_id, placement = self._choose_as_verl_does(session), None
+        self._sticky[session] = server_id
         self._running[server_id][request_id].append(placement)
         return server_id, self._handles[server_id]
 
@@ -93,18 +98,38 @@ class KvatlasRouter:
         }
 
     def clear_sticky_cache(self) -> dict[str, Any]:
-        """We keep no table: requests just start new sessions. Cached prefixes still count."""
+        """Requests start new sessions. Cached prefixes still count."""
         self._round += 1
-        return {"cleared_entries": 0, "server_loads": self._loads()}
+        cleared = len(self._sticky)
+        self._sticky.clear()
+        return {"cleared_entries": cleared, "server_loads": self._loads()}
 
     def _loads(self) -> dict[str, int]:
         return {name: sum(map(len, running.values())) for name, running in self._running.items()}
 
+    def _choose_as_verl_does(self, session: str) -> str:
+        """A rollout stays on its server, and a new one takes the least loaded."""
+        if (last := self._sticky.get(session)) in self._handles:
+            return str(last)
+        loads = self._loads()
+        return min(loads, key=loads.__getitem__)
+
+    def _warn(self, problem: str) -> None:
+        if problem not in self._just_warned:
+            self._just_warned[problem] = True
+            log.warning("choosing rollout servers by load alone: %s", problem)
+
+    def _why_unlisted(self) -> str:
+        if ended := [name for name, agent in self._agents.items() if agent.poll() is not None]:
+            return f"the agent of {ended[0]} has exited, and its own message says what to set"
+        return self._node_list.why_unheard() or "kvatlas has yet to hear the agents of most"
+
     async def _place(self, session: str, tokens: Sequence[int]) -> tuple[str, Placement | None]:
-        await self._listing.refresh()
-        nodes = [(node, name) for name in self._handles for node in self._listing.at(name)]
+        await self._node_list.wait_for_first()
+        nodes = [(node, name) for name in self._handles for node in self._node_list.at(name)]
         # Placing among the first few that are heard of would pile a whole batch on those.
         if not nodes or 2 * len({name for _, name in nodes}) <= len(self._handles):
+            self._warn(self._why_unlisted())
             return "", None
         server_of = {node.node: name for node, name in nodes}
         try:
@@ -117,7 +142,7 @@ class KvatlasRouter:
                 wait_s=self._config["wait_s"],
             )
         except KvatlasError as error:
-            log.warning("choosing a rollout server by hashing: %s", error)
+            self._warn(str(error))
             return "", None
         return server_of[placement.node], placement
 
@@ -129,4 +154,6 @@ class KvatlasRouter:
             "--data-dir": f"{self._stores.name}/{len(self._agents)}",
         }
         words = [f"{flag}={value}" for flag, value in flags.items()]
+        # An engine may not tell where its events are. Its cache is then guessed from placements.
+        words.append("--allow-no-events")
         return subprocess.Popen([sys.executable, "-m", "kvatlas_cli", "agent", *words])

@@ -1,8 +1,9 @@
 """Reading the files that users bring."""
 
-import json
 import os
 from pathlib import Path
+
+import webencodings
 
 from kvatlas.transport.errors import SetupError
 
@@ -17,5 +18,6 @@ def read_file(file: File) -> bytes:
 
 
 def decode_text(content: bytes, errors: str = "replace") -> str:
-    """UTF-8, UTF-16 or UTF-32, with or without a byte order mark."""
-    return content.decode(json.detect_encoding(content), errors)
+    """UTF-8, or UTF-16 with a byte order mark."""
+    text: str = webencodings.decode(content, "utf-8", errors)[0]
+    return text

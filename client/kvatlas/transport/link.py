@@ -14,17 +14,21 @@ from kvatlas.transport.backlog import Backlog
 from kvatlas.transport.channels import call_error, open_channel, retry_delay
 from kvatlas.transport.credentials import Credentials, call_metadata
 from kvatlas.transport.errors import KvatlasError, UnavailableError
+from kvatlas.transport.protocol import PROTOCOL_HEADER, refuse_older_server
 from kvatlas_proto.v1.registry_pb2 import View
 from kvatlas_proto.v1.router_pb2 import (
     Answer,
     BookingReport,
     Held,
+    NodeListUpdate,
     Query,
     RouteRequest,
     RouteResponse,
 )
 
 Outcome = Answer | KvatlasError
+# Takes the link, an update, and whether that is the first of a new stream.
+OnNodes = Callable[["Link", NodeListUpdate, bool], None]
 
 _BATCH_QUERIES = 64
 _BATCH_REPORTS = 1024
@@ -45,13 +49,14 @@ class Link:
         credentials: Credentials,
         method: Callable[[grpc.Channel], Any],
         on_view: Callable[[View], None],
+        on_nodes: OnNodes,
         ping_s: float = 1.0,
     ) -> None:
         self.address = address
         self.error: KvatlasError | None = None  # why the last stream ended, until one answers
         self._credentials = credentials
         self._method = method
-        self._on_view = on_view
+        self._on_view, self._on_nodes = on_view, on_nodes
         self._ping_s = ping_s
         self._ids = itertools.count(1)
         self._changed = threading.Condition(threading.Lock())
@@ -61,6 +66,7 @@ class Link:
         self._on_held: dict[int, Callable[[Link, Held], None]] = {}
         self._backlog = Backlog()
         self._channel: grpc.Channel | None = None
+        self._has_nodes = False  # the present stream has brought a node list
         self._open_batches = 0
         self._awaited_since: float | None = time.monotonic()
         self._heard_at = float("-inf")
@@ -148,20 +154,15 @@ class Link:
     def _stream(self) -> KvatlasError:
         """Run one stream to its end, and return why it ended."""
         try:
-            metadata = call_metadata(self._credentials)
+            metadata = (*call_metadata(self._credentials), PROTOCOL_HEADER)
             with open_channel(self.address, self._credentials) as channel:
-                self._channel = channel
-                for response in self._method(channel)(self._requests(channel), metadata=metadata):
+                self._channel, self._has_nodes = channel, False
+                responses = self._method(channel)(self._requests(channel), metadata=metadata)
+                for number, response in enumerate(responses):
+                    if not number:
+                        refuse_older_server(self.address, responses.initial_metadata())
                     self._heard(response)
-                    if response.HasField("view"):
-                        self._on_view(response.view)
-                    for notice in response.held:
-                        if on_held := self._on_held.get(notice.id):
-                            on_held(self, notice)
-                    for answer in response.answers:
-                        self._on_held.pop(answer.id, None)
-                        if deliver := self._waiting.pop(answer.id, None):
-                            deliver(answer)
+                    self._deliver(response)
         except grpc.RpcError as failure:
             return call_error(self.address, failure)
         except KvatlasError as error:
@@ -170,6 +171,20 @@ class Link:
             if not self._closed:  # gRPC raises it for a channel that `close` has just closed
                 raise
         return UnavailableError(f"{self.address} is unavailable: it ended the stream")
+
+    def _deliver(self, response: RouteResponse) -> None:
+        if response.HasField("view"):
+            self._on_view(response.view)
+        if response.HasField("nodes"):
+            self._on_nodes(self, response.nodes, not self._has_nodes)
+            self._has_nodes = True
+        for notice in response.held:
+            if on_held := self._on_held.get(notice.id):
+                on_held(self, notice)
+        for answer in response.answers:
+            self._on_held.pop(answer.id, None)
+            if deliver := self._waiting.pop(answer.id, None):
+                deliver(answer)
 
     def _heard(self, response: RouteResponse) -> None:
         with self._changed:
@@ -206,6 +221,7 @@ class Link:
         def urgent() -> bool:
             return (bool(self._queries) and self._open_batches < _OPEN_BATCHES) or over()
 
+        yield RouteRequest(watch_nodes=True)
         while True:
             with self._changed:
                 if self._changed.wait_for(has_work, self._ping_s):

@@ -89,6 +89,8 @@ class Accounts:
             tally.diverged += 1
         tally.placements += 1
         tally.degraded += arrival.eligible.degraded
+        if not request.tokens and request.session:
+            tally.untokenized += 1
         tally.by_node[node.id] += 1
         if node.load.bookings > _CROWD:
             tally.crowded[node.id] += 1

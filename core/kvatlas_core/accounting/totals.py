@@ -33,6 +33,7 @@ class Tally:
     placements: int = 0
     refused: int = 0  # requests that got no node
     degraded: int = 0  # placed by a guess, here or by a router that had no answer
+    untokenized: int = 0  # turns of a session that came without tokens
     settled: int = 0
     reported: int = 0  # settled by the engine's own count
     claimed_tokens: int = 0  # that the chosen nodes claimed

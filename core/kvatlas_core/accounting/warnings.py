@@ -11,9 +11,10 @@ from typing import NamedTuple
 from kvatlas_core.accounting.accounts import LULL_REQUESTS, Accounts
 from kvatlas_core.accounting.totals import Bucket, Tally
 from kvatlas_core.fleet.fleet import Fleet
-from kvatlas_core.fleet.node import Node, Role, State
+from kvatlas_core.fleet.node import UNKNOWN_ENGINE, Node, Role, State
 
 _ENOUGH_REQUESTS = 20
+_UNTOKENIZED_REQUESTS = 5
 _UNPREDICTED_REQUESTS = 8
 _UNPREDICTED_SHARE = 1 / 3  # of the hits; events that are on their way explain a little
 _WORTH_TELLING = 0.1  # of all prompt tokens
@@ -33,6 +34,7 @@ class Kind(StrEnum):
     THRASHING = "thrashing"
     GROWING_BACKLOG = "growing_backlog"
     OPEN_EVENT_SOCKETS = "open_event_sockets"
+    UNKNOWN_ENGINE = "unknown_engine"
     RETENTION_UNUSED = "retention_unused"
     PROMPT_MISMATCH = "prompt_mismatch"
     NO_TOKENS = "no_tokens"
@@ -71,6 +73,10 @@ REMEDIES = {
     Kind.OPEN_EVENT_SOCKETS: (
         "In the engine's --kv-events-config, put endpoint and replay_endpoint on "
         "tcp://127.0.0.1:PORT, and restart it. The agent finds them there by itself."
+    ),
+    Kind.UNKNOWN_ENGINE: (
+        "If a proxy hides an engine that kvatlas supports, name it in the agent's --engine-kind. "
+        "Otherwise its load is not read, and only chats and completions are placed by prefix."
     ),
     Kind.RETENTION_UNUSED: (
         "To have kvatlas say which prompts to keep, start the engine without "
@@ -131,7 +137,7 @@ def diagnose(fleet: Fleet, accounts: Accounts, max_share: float, now: float) -> 
     warnings += _incomplete(incomplete)
     warnings += _over_cap(recent, max_share, fleet)
     warnings += _diverging(recent)
-    return [*_open_sockets(fleet), *warnings]
+    return [*_open_sockets(fleet), *_unknown_engines(fleet), *warnings]
 
 
 def capacity_tokens(fleet: Fleet) -> int:
@@ -150,6 +156,13 @@ def _open_sockets(fleet: Fleet) -> Iterator[PoolWarning]:
         subject = "one node" if len(nodes) == 1 else f"{len(nodes):,} nodes"
         message = f"Other hosts can read the prompts of {subject} from open event sockets."
         yield PoolWarning(Kind.OPEN_EVENT_SOCKETS, message, node_ids(nodes))
+
+
+def _unknown_engines(fleet: Fleet) -> Iterator[PoolWarning]:
+    if nodes := [node for node in fleet.nodes.values() if node.info.engine.kind == UNKNOWN_ENGINE]:
+        subject = "one node" if len(nodes) == 1 else f"{len(nodes):,} nodes"
+        message = f"The engine of {subject} is of a kind that kvatlas does not know."
+        yield PoolWarning(Kind.UNKNOWN_ENGINE, message, node_ids(nodes))
 
 
 def _unpredicted_hits(recent: Tally) -> Iterator[PoolWarning]:
@@ -184,6 +197,10 @@ def _no_tokens(recent: Tally) -> Iterator[PoolWarning]:
     """Such requests fill no bucket, so not even a low hit rate would give them away."""
     if recent.settled >= _ENOUGH_REQUESTS and not recent.prompt_tokens:
         message = "Requests come without their tokens, so they are placed by session and load only."
+        yield PoolWarning(Kind.NO_TOKENS, message)
+    elif recent.untokenized >= max(_UNTOKENIZED_REQUESTS, _WORTH_TELLING * recent.placements):
+        count = f"{recent.untokenized:,} of {recent.placements:,} requests"
+        message = f"{count} came without their tokens, so they were placed by their session only."
         yield PoolWarning(Kind.NO_TOKENS, message)
 
 

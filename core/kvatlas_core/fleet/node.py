@@ -2,10 +2,12 @@
 
 from dataclasses import dataclass, field
 from enum import IntEnum
-from typing import NamedTuple
+from typing import Final, NamedTuple
 
 from kvatlas_core.fleet.load import NodeLoad
 from kvatlas_core.index.planes import Group
+
+UNKNOWN_ENGINE: Final = "unknown"  # the kind of an engine that its agent did not recognize
 
 
 class Role(IntEnum):
@@ -35,7 +37,7 @@ class Engine(NamedTuple):
     kind: str = ""
     served_names: tuple[str, ...] = ()
     context_tokens: int = 0  # 0 if unknown
-    local_rank: int | None = None  # behind its endpoint, if that is not the node's `dp_rank`
+    local_rank: int | None = None  # among the ranks behind its endpoint
     eviction: Eviction = Eviction.LRU
     no_events: bool = False  # so what it holds is only guessed
     open_event_sockets: bool = False  # to other hosts, without need

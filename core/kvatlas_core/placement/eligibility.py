@@ -1,4 +1,4 @@
-"""Which nodes may take a request. The server and a client without one share this rule."""
+"""Which nodes may take a request. The server, the client and the routers share this rule."""
 
 import sys
 from bisect import bisect_right
@@ -27,11 +27,11 @@ class Candidate(NamedTuple):
 class Needs(NamedTuple):
     """What the rule reads of a request. Requests with equal needs can share the result."""
 
-    role: Role  # BOTH, or one half of a pair
-    version: str  # empty means the serving versions
-    lora: str
-    nodes: frozenset[str]  # empty means all
-    context_tokens: int  # from `needed_context`
+    role: Role | None = None  # BOTH, or one half of a pair; None if any role will do
+    version: str = ""  # empty means the serving versions
+    lora: str = ""
+    nodes: frozenset[str] = frozenset()  # empty means all
+    context_tokens: int = 0  # from `needed_context`
 
 
 def eligible(candidates: Sequence[Candidate], needs: Needs) -> list[Candidate]:
@@ -80,7 +80,7 @@ def _exclusion(node: Candidate, needs: Needs, decodable_versions: Collection[str
         return f"without adapter {needs.lora!r}"
     if 0 < node.context_tokens < needs.context_tokens:
         return f"with a context of only {node.context_tokens:,} tokens"
-    if node.role is not needs.role and node.role is not Role.BOTH:
+    if needs.role is not None and node.role is not needs.role and node.role is not Role.BOTH:
         advice = " (ask for a pair)" if needs.role is Role.BOTH else ""
         return f"for {node.role.name.lower()} only{advice}"
     if needs.role is Role.PREFILL and node.version not in decodable_versions:

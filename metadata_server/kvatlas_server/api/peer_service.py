@@ -13,19 +13,24 @@ from kvatlas_server.api.router_service import serve_route
 from kvatlas_server.api.streams import Context, Service, open_to
 from kvatlas_server.cluster.holdings import Holdings
 from kvatlas_server.cluster.homes import Homes
+from kvatlas_server.cluster.node_feed import NodeFeed
 from kvatlas_server.queries.dispatch import Asker, Dispatch
 
 
 @dataclass
 class PeerService(Service):
+    internal = True
+
     dispatch: Dispatch
+    feed: NodeFeed
     holdings: Holdings
     homes: Homes
     clustered: bool
 
     @open_to(Caller.ADMIN)
     async def Relay(self, _: Any, context: Context) -> None:
-        await serve_route(self.door, self.dispatch, context, Asker(context.peer(), server=True))
+        asker = Asker(context.peer(), server=True)
+        await serve_route(self.door, self.dispatch, self.feed, context, asker)
 
     @open_to(Caller.ADMIN)
     async def Explain(self, request: PlaceRequest, _: Context) -> ExplainResponse:

@@ -9,6 +9,7 @@ from kvatlas_proto.v1 import router_pb2 as pb
 from kvatlas_server.api.access import Caller
 from kvatlas_server.api.streams import Context, Door, Duplex, Service, header, open_to
 from kvatlas_server.cluster.holdings import Holdings
+from kvatlas_server.cluster.node_feed import NodeFeed, Watcher
 from kvatlas_server.queries.deadlines import CallerClock
 from kvatlas_server.queries.dispatch import Asker, Dispatch, Later
 
@@ -18,6 +19,7 @@ _BATCH = 64
 @dataclass
 class RouterService(Service):
     dispatch: Dispatch
+    feed: NodeFeed
     holdings: Holdings
 
     @open_to(Caller.ROUTER)
@@ -44,7 +46,7 @@ class RouterService(Service):
     @open_to(Caller.ROUTER)
     async def Route(self, _: Any, context: Context) -> None:
         self.door.require_current()
-        await serve_route(self.door, self.dispatch, context, Asker(context.peer()))
+        await serve_route(self.door, self.dispatch, self.feed, context, Asker(context.peer()))
 
     async def _answer(self, query: pb.Query, context: Context) -> pb.Answer:
         self.door.require_current()
@@ -57,7 +59,9 @@ class RouterService(Service):
         return answer
 
 
-async def serve_route(door: Door, dispatch: Dispatch, context: Context, asker: Asker) -> None:
+async def serve_route(
+    door: Door, dispatch: Dispatch, feed: NodeFeed, context: Context, asker: Asker
+) -> None:
     role = Caller.ADMIN if asker.server else Caller.ROUTER
     stream = Duplex(door, context, pb.RouteResponse, role)
     clock = CallerClock()
@@ -66,7 +70,15 @@ async def serve_route(door: Door, dispatch: Dispatch, context: Context, asker: A
         stream.held.add(notice.id)
         stream.respond().held.append(notice)
 
+    def next_node_update() -> pb.NodeListUpdate | None:
+        if stream.unwritten is not None and stream.unwritten.HasField("nodes"):
+            return None
+        update = stream.respond().nodes
+        update.SetInParent()
+        return update
+
     asker = asker._replace(tell_held=tell_held)
+    watcher = Watcher(asker.server, next_node_update)
 
     async def respond_later(later: Later) -> None:
         answer = await later
@@ -92,6 +104,8 @@ async def serve_route(door: Door, dispatch: Dispatch, context: Context, asker: A
         if not asker.server:  # hearing one another is how servers come to be current again
             door.require_current()
         clock.hear(request.clock_ms, time.monotonic())
+        if request.watch_nodes and watcher not in feed.watchers:
+            feed.add(watcher)
         if request.ping:
             stream.respond()
         for report in request.reports:
@@ -101,4 +115,7 @@ async def serve_route(door: Door, dispatch: Dispatch, context: Context, asker: A
         for start in range(0, len(request.queries), _BATCH):
             await answer_together(request.queries[start : start + _BATCH])
 
-    await stream.run(handle)
+    try:
+        await stream.run(handle)
+    finally:
+        feed.watchers.discard(watcher)

@@ -5,16 +5,18 @@ import functools
 import time
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
-from typing import Any, Generic, NamedTuple, TypeVar, cast
+from typing import Any, ClassVar, Generic, NamedTuple, TypeVar, cast
 
 import grpc
 from google.protobuf.message import DecodeError, Message
 
 from kvatlas import InvalidRequestError, KvatlasError, OverloadedError, UnavailableError
+from kvatlas.transport.protocol import PROTOCOL, PROTOCOL_HEADER, protocol_of
 from kvatlas_proto.v1.registry_pb2 import View
 from kvatlas_proto.v1.router_pb2 import RouteResponse
 from kvatlas_proto.v1.uplink_pb2 import SyncResponse
 from kvatlas_server.api.access import Access, Caller
+from kvatlas_server.pools.expected_agents import ExpectedAgents
 from kvatlas_server.registry.views import Views
 
 Context = grpc.aio.ServicerContext[Any, Any]
@@ -33,6 +35,7 @@ class Door:
     access: Access
     views: Views
     notice_stall: Callable[[], None]
+    expected_agents: ExpectedAgents
     # Says why this server may have missed a change of the registry, if it may have.
     why_outdated: Callable[[], str] = lambda: ""
     serving: bool = False
@@ -45,6 +48,14 @@ class Door:
     def require_current(self) -> None:
         if reason := self.why_outdated():
             raise UnavailableError(reason)
+
+    def require_own_protocol(self, context: Context) -> None:
+        if (theirs := protocol_of(context.invocation_metadata())) != PROTOCOL:
+            self.expected_agents.note_mismatch(context.peer())
+            age = "a newer" if theirs < PROTOCOL else "an older"
+            raise UnavailableError(
+                f"the server runs {age} kvatlas than its caller: upgrade them together"
+            )
 
     def reload_tokens(self) -> None:
         if self.access.reload():
@@ -60,6 +71,7 @@ class Door:
 @dataclass
 class Service:
     door: Door
+    internal: ClassVar[bool] = False  # only for programs of this server's own protocol version
 
 
 class Unparsed(NamedTuple):
@@ -83,6 +95,8 @@ def open_to(*roles: Caller) -> Callable[[Handler], Handler]:
         async def guarded(service: Service, request: Any, context: Context) -> Any:
             try:
                 service.door.access.check(authorization(context), *roles)
+                if service.internal:
+                    service.door.require_own_protocol(context)
                 service.door.notice_stall()
                 if isinstance(request, Unparsed):
                     request = request.parse()
@@ -159,6 +173,10 @@ class Duplex(Generic[Response]):
         return self._next
 
     @property
+    def unwritten(self) -> Response | None:
+        return self._next
+
+    @property
     def congested(self) -> bool:
         return self._owed + len(self._tasks) - len(self.held) >= _MOST_OWED
 
@@ -193,6 +211,7 @@ class Duplex(Generic[Response]):
         door.streams.add(self)
         self._show(views.current)
         try:
+            await self._context.send_initial_metadata((PROTOCOL_HEADER,))
             while self._next is not None or not (reader.done() or door.stopping):
                 await self.wake.wait()
                 self.wake.clear()

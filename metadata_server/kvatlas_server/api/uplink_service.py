@@ -13,6 +13,8 @@ from kvatlas_server.pools.uplink import AgentStream, Uplink
 
 @dataclass
 class UplinkService(Service):
+    internal = True
+
     uplink: Uplink
     restores: Restores
     _turns: Turns = field(default_factory=Turns)

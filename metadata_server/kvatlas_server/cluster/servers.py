@@ -4,6 +4,7 @@ import asyncio
 import logging
 import time
 from collections.abc import Awaitable, Callable
+from functools import lru_cache
 from typing import Any, TypeVar
 
 import grpc
@@ -14,11 +15,14 @@ from kvatlas.transport.credentials import call_metadata
 from kvatlas.transport.hold import Hold
 from kvatlas.transport.link import Link
 from kvatlas.transport.mailbox import Mailbox
+from kvatlas.transport.protocol import PROTOCOL_HEADER
+from kvatlas.transport.pushed_nodes import Listing, updated
 from kvatlas.transport.views import servers_of
 from kvatlas_core.shards import preference
 from kvatlas_proto.v1.peer_pb2_grpc import PeerStub
 from kvatlas_proto.v1.registry_pb2 import View
-from kvatlas_proto.v1.router_pb2 import Answer, Query
+from kvatlas_proto.v1.router_pb2 import Answer, NodeListUpdate, Query
+from kvatlas_proto.v1.types_pb2 import NodeStatus
 from kvatlas_server.registry.views import Views
 
 T = TypeVar("T")
@@ -41,18 +45,20 @@ class Servers:
         self._credentials = credentials
         self._views = views
         self._mailbox = Mailbox()
-        self._orders: dict[tuple[str, int], list[str]] = {}
+        self.order = lru_cache(_MAX_ORDERS)(self._order)
+        self._listings: dict[str, Listing[NodeStatus]] = {}  # by address, as each has pushed it
         self._complain_at: dict[str, float] = {}
         views.listeners[self._follow] = None
 
-    def order(self, model: str, shard: int) -> list[str]:
+    def _order(self, model: str, shard: int) -> list[str]:
         """Every server, this one included, in the order in which to ask for a shard."""
-        if (model, shard) not in self._orders:
-            if len(self._orders) >= _MAX_ORDERS:
-                self._orders.clear()
-            order = preference(servers_of(self._views.current), model, shard)
-            self._orders[model, shard] = order if self.address in order else [*order, self.address]
-        return self._orders[model, shard]
+        order = preference(servers_of(self._views.current), model, shard)
+        return order if self.address in order else [*order, self.address]
+
+    def listings(self) -> dict[str, Listing[NodeStatus]]:
+        """The nodes that each of the others holds, if it is still heard."""
+        heard = (address for address, link in self.links.items() if link.heard_within(_HEARD_S))
+        return {address: self._listings.get(address, {}) for address in heard}
 
     def responsive(self, address: str) -> bool:
         """False for this server itself."""
@@ -95,7 +101,7 @@ class Servers:
         stub: Any = PeerStub,
     ) -> T:
         """Make a unary `call(stub, timeout=, metadata=)`."""
-        metadata = call_metadata(self._credentials)
+        metadata = (*call_metadata(self._credentials), PROTOCOL_HEADER)
         try:
             async with open_aio_channel(address, self._credentials) as channel:
                 return await call(stub(channel), timeout=timeout_s, metadata=metadata)
@@ -123,16 +129,18 @@ class Servers:
         await asyncio.gather(*(asyncio.to_thread(link.close, 0.3) for link in links.values()))
 
     def _follow(self, view: View) -> None:
-        self._orders.clear()
+        self.order.cache_clear()
         others = {server.address for server in view.members} - {self.address}
         for address in self.links.keys() - others:
             self.links.pop(address).close()
+            self._listings.pop(address, None)
         for address in others - self.links.keys():
             self.links[address] = Link(
                 address,
                 self._credentials,
                 lambda channel: PeerStub(channel).Relay,
                 self._hear,
+                self._hear_nodes,
                 _PING_S,
             )
 
@@ -140,3 +148,8 @@ class Servers:
         """A server that is cut off from etcd still learns of changes from the others."""
         if view.registry.id == self._views.current.registry.id:
             self._mailbox.loop.call_soon_threadsafe(self._views.adopt, view)
+
+    def _hear_nodes(self, link: Link, update: NodeListUpdate, first: bool) -> None:
+        """On the link's own thread."""
+        before = {} if first else self._listings.get(link.address, {})
+        self._listings[link.address] = updated(before, update, lambda node: node)

@@ -12,9 +12,8 @@ from kvatlas.transport.tracing import spanning, start_span
 from kvatlas.transport.views import shard_count
 from kvatlas_core.fleet.audit import Dispute
 from kvatlas_core.fleet.bookings import Booking
-from kvatlas_core.fleet.node import Health, State
+from kvatlas_core.fleet.node import Health
 from kvatlas_core.keys import stable_hash
-from kvatlas_core.placement.filters import barred
 from kvatlas_core.pool import Pool
 from kvatlas_core.shards import shard_of
 from kvatlas_proto.v1 import peer_pb2, types_pb2
@@ -120,6 +119,12 @@ class ServedPool(Pool):
 
         return self.fleet.derived("served names", collect)
 
+    def listing(self) -> dict[str, types_pb2.NodeStatus]:
+        """For the pushed node list. It is the same object until a node's info or health changes."""
+        return self.fleet.derived(
+            "listing", lambda: {name: replica.listing() for name, replica in self.replicas.items()}
+        )
+
     def slots_by_shard(self, shards: int, synced: bool) -> dict[int, dict[int, int]]:
         """The trusted nodes whose keys are here, or those whose keys are not, each by its tag.
 
@@ -199,25 +204,9 @@ class ServedPool(Pool):
             span.end()
 
     def _status(self, replica: Replica) -> types_pb2.NodeStatus:
-        node = replica.node
-        info, load = node.info, node.load
-        state, reason = node.health.describe()
-        return types_pb2.NodeStatus(
-            node=node.id,
-            model=self.model,
-            state="NODE_STATE_DOWN" if state is State.EJECTED else f"NODE_STATE_{state.name}",
-            ejected=state is State.EJECTED,
-            reason=reason,
-            endpoint=info.endpoint,
-            dp_rank=info.dp_rank,
-            role=replica.info.role,
-            zone=info.zone,
-            version=info.version,
-            serving=self.fleet.serves(node, ""),
-            adapters=replica.info.adapters,
-            adapters_known=info.adapters is not None,
-            also_barred=state is State.SILENT and bool(barred(node.health)),
-            also_ejected=state is State.SILENT and bool(node.health.ejected),
+        """The node's listing, with the counts that change with every request."""
+        node, load = replica.node, replica.node.load
+        status = types_pb2.NodeStatus(
             blocks=self.fleet.key_count(node),
             cached_tokens=self.fleet.gpu_tokens(node),
             engine_sequence=replica.engine_sequence if node.health.synced else None,
@@ -226,9 +215,10 @@ class ServedPool(Pool):
             bookings=load.bookings,
             queued_tokens=load.queued_tokens,
             prefill_tokens_per_s=load.prefill_tokens_per_ms * 1000,
-            engine=replica.info.engine,
             shard=shard_of(node.id, self.shards),
         )
+        status.MergeFrom(replica.listing())
+        return status
 
 
 def _tag(node_id: str, version: str, applied_revision: int) -> int:

@@ -8,9 +8,11 @@ from collections.abc import Callable, Iterable
 from enum import Enum, auto
 from typing import Any
 
-from kvatlas_core.fleet.node import Health, NodeInfo
+from kvatlas_core.fleet.node import Health, NodeInfo, State
+from kvatlas_core.placement.filters import barred
 from kvatlas_core.pool import Pool
 from kvatlas_proto.v1 import uplink_pb2 as pb
+from kvatlas_proto.v1.types_pb2 import NodeStatus
 from kvatlas_server.convert import MAX_NAME, read_info, read_load
 
 log = logging.getLogger(__name__)
@@ -47,6 +49,8 @@ class Replica:
         self._newest = 0  # the latest sequence that the agent is known to have
         self._read_info: dict[int, NodeInfo] = {}  # by registry id
         self._pool, self._changed = pool, changed
+        self._listing = NodeStatus()
+        self._listed: object = None  # what `_listing` was made from
 
     @property
     def takes_deltas(self) -> bool:
@@ -57,6 +61,34 @@ class Replica:
         if registry_id not in self._read_info:
             self._read_info = {registry_id: read_info(self.info, registry_id)}
         return self._read_info[registry_id]
+
+    def listing(self) -> NodeStatus:
+        """What routers must know of the node. It is the same object until any of that changes."""
+        info, health = self.node.info, self.node.health
+        serving = self._pool.fleet.serves(self.node, "")
+        if self._listed != (info, health, serving):
+            self._listed = info, health, serving
+            state, reason = health.describe()
+            listing = NodeStatus(
+                node=self.node.id,
+                model=self.model,
+                state=f"NODE_STATE_{state.name}",
+                reason=reason,
+                endpoint=info.endpoint,
+                dp_rank=info.dp_rank,
+                role=self.info.role,
+                zone=info.zone,
+                version=info.version,
+                serving=serving,
+                adapters=self.info.adapters,
+                adapters_known=info.adapters is not None,
+                also_barred=state is State.SILENT and bool(barred(health)),
+                also_ejected=state is State.SILENT and bool(health.ejected),
+                engine=self.info.engine,
+            )
+            if listing != self._listing:
+                self._listing = listing
+        return self._listing
 
     def tell(self, **reply: Any) -> None:
         if self.send:
@@ -126,7 +158,7 @@ class Replica:
 
     def _take_info(self, info: pb.NodeInfo) -> None:
         self.info.CopyFrom(info)
-        self._read_info = {}
+        self._read_info, self._listed = {}, None
 
     def _enter(self, keys: Keys) -> None:
         self.keys = keys

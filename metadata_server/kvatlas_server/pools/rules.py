@@ -20,13 +20,10 @@ def rules_of(registry: Registry, model: str) -> PoolRecord:
 
 
 def core_settings(settings: PoolSettings) -> Settings:
-    """What a newer server has stored and this one does not know is left out."""
     chosen = settings_in_force(settings)
     weights = {name: chosen.weights[name] for name in WEIGHTS}
     return Settings(
-        admission=Admission(chosen.admission)
-        if chosen.admission in [*Admission]
-        else Admission.OFF,
+        admission=Admission(chosen.admission),
         weights=Weights(recompute_price=chosen.recompute_price, **weights),
         zone_latencies={frozenset((z.zone, z.other_zone)): z.ms for z in chosen.zone_latencies},
         **{name: getattr(chosen, name) for name in _NUMBERS},

@@ -30,6 +30,7 @@ from kvatlas_server.cluster.remote_match import has_remote_keys, match_everywher
 from kvatlas_server.cluster.servers import PATIENCE_S, Servers
 from kvatlas_server.convert import MAX_NAME, checked_name, read_overlap, read_place
 from kvatlas_server.pools.directory import Pools
+from kvatlas_server.pools.expected_agents import ExpectedAgents
 from kvatlas_server.pools.pool import ServedPool
 from kvatlas_server.queries.explain import explain
 from kvatlas_server.queries.local import LocalQueries, Pending
@@ -39,8 +40,6 @@ from kvatlas_server.queries.ranking import rank_pool
 if TYPE_CHECKING:
     from opentelemetry.trace import Span
 
-# For this long after a start, a model may be unknown only because its agents have yet to return.
-_WARM_UP_S: Final = 60.0
 _RELAY_WAIT_S: Final = 1.5 * PATIENCE_S  # the home may itself be waiting for a silent shard
 
 _TOO_LATE: Final = Error(
@@ -84,12 +83,13 @@ class Dispatch:
         servers: Servers,
         homes: Homes,
         names: Names,
+        expected_agents: ExpectedAgents,
         secret: bytes,
     ) -> None:
         self.meter, self.names = Meter(), names
         self._pools, self._local, self._servers, self._homes = pools, local, servers, homes
         self._secret = secret
-        self._started_at = time.monotonic()
+        self._expected_agents = expected_agents
         self._answered_by: dict[str, str] = {}
         self._matching: dict[str, Request] = {}  # by booking id, while other shards are asked
 
@@ -254,9 +254,9 @@ class Dispatch:
     def _failure(self, query: Query, error: KvatlasError) -> Answer:
         if isinstance(error, NotFoundError) and (causes := self._servers.unreachable()):
             error = UnavailableError(f"no server that answers holds this pool; {causes[0]}")
-        warming_up = time.monotonic() - self._started_at < _WARM_UP_S
+        may_exist = self._expected_agents.any() or bool(self._servers.links)
         transient = isinstance(error, UnavailableError) or (
-            isinstance(error, NotFoundError) and (warming_up or bool(self._servers.links))
+            isinstance(error, NotFoundError) and may_exist
         )
         failure = {"code": error.code.value[0], "message": str(error), "transient": transient}
         if isinstance(error, OverloadedError):

@@ -1,8 +1,7 @@
 """The registry as it is stored, in RocksDB and in etcd alike.
 
 One line names the format. Then come the CRC-32 of the rest, as four little-endian bytes, and a
-`kvatlas.v1.Registry` message. Format 2 differs only in that invalidations have been forgotten,
-which an older release would take as lifted. Until then format 1 is written.
+`kvatlas.v1.Registry` message. Format 1 is the same, but never has forgotten invalidations.
 """
 
 import secrets
@@ -35,10 +34,7 @@ def changed(registry: Registry, change: Change) -> Registry:
 
 def encode(registry: Registry) -> bytes:
     body = registry.SerializeToString(deterministic=True)
-    forgot = any(
-        p.versions_forgotten_at or p.adapters_forgotten_at for p in registry.pools.values()
-    )
-    return b"%s%d\n%s%s" % (_NAME, 2 if forgot else 1, _checksum(body), body)
+    return b"%s%d\n%s%s" % (_NAME, FORMAT_VERSION, _checksum(body), body)
 
 
 def decode(stored: bytes, place: str) -> Registry:

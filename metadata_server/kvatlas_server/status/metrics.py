@@ -128,6 +128,7 @@ def _traffic(scrape: _Scrape, pool: ServedPool) -> None:
         ("reported_placements", "Those with the engine's count of cached tokens.", total.reported),
         ("refused_placements", "Requests that got no node.", total.refused),
         ("degraded_placements", "Requests placed by a guess, here or by routers.", total.degraded),
+        ("untokenized_placements", "Turns of a session that had no tokens.", total.untokenized),
         ("overloaded_placements", "Requests that the queue refused.", pool.queue.tally.refusals),
         ("ejections", "Times that a node was ejected for failing.", pool.ejection.count),
         ("unpredicted_tokens", "Reported hits beyond the prediction.", total.unpredicted_tokens),

@@ -63,6 +63,7 @@ def _write_traffic(out: pb.Traffic, accounts: Accounts, now: float) -> None:
 def _write_tally(out: pb.Tally, tally: Tally) -> None:
     out.placements, out.reported_placements = tally.placements, tally.reported
     out.refused_placements, out.degraded_placements = tally.refused, tally.degraded
+    out.untokenized_placements = tally.untokenized
     out.prompt_tokens = tally.prompt_tokens
     if tally.prompt_tokens:
         out.hit_rate = tally.hit_tokens / tally.prompt_tokens

@@ -1,39 +1,27 @@
-"""An engine's HTTP interface, as far as the agent uses it."""
+"""An engine's HTTP interface: the routes that all engines have, and access for their adapters."""
 
+import asyncio
+import logging
 from collections.abc import Callable, Mapping
 from http import HTTPStatus
 from types import MappingProxyType
-from typing import Any, NamedTuple, TypeVar
+from typing import NamedTuple, TypeVar
+from urllib.parse import urlsplit
 
 import aiohttp
 import msgspec
 from msgspec import Struct
 
 from kvatlas import SetupError
-from kvatlas_agent.engine import connectors, sglang, vllm
+from kvatlas_engines import UNKNOWN, EngineAdapter
+from kvatlas_engines.discovery import EngineError, EngineRefusalError, EngineSlowError
 
 T = TypeVar("T")
 
-_TIMEOUT = aiohttp.ClientTimeout(total=5)
-# vLLM surveys its whole system for the first answer, and starts over for each that is given up.
-_TIMEOUTS = {connectors.INFO_ROUTE: aiohttp.ClientTimeout(total=60)}
-_VERSION_ROUTES = vllm.VERSION_ROUTES + sglang.VERSION_ROUTES
+_TIMEOUT_S, _LONG_TIMEOUT_S = 5.0, 60.0
+_SLOW_S = 3.0  # after which the log says what the agent is waiting for
 
-
-class EngineError(Exception):
-    """The engine refused the connection, or says that it is not well."""
-
-
-class EngineSlowError(EngineError):
-    """No answer came in time, which a busy engine may be forgiven."""
-
-
-class EngineRefusalError(EngineError):
-    """It answered, with an error."""
-
-    def __init__(self, route: str, status: int) -> None:
-        super().__init__(f"{route} answers {status}")
-        self.status = status
+_log = logging.getLogger(__name__)
 
 
 class _Model(Struct):
@@ -48,10 +36,6 @@ class _ModelList(Struct):
     data: list[_Model]
 
 
-class _Version(Struct):
-    weight_version: str | int | None = None
-
-
 class Models(NamedTuple):
     names: tuple[str, ...] = ()  # of the base model
     adapters: tuple[str, ...] | None = None  # None if the engine may serve some that it omits
@@ -61,84 +45,89 @@ class Models(NamedTuple):
 
 
 class EngineHttp:
-    """Methods raise EngineError, or SetupError if the engine refuses our API key."""
+    """An `EngineReader`. Methods raise EngineError, or SetupError if our API key is refused."""
 
     def __init__(
-        self, session: aiohttp.ClientSession, url: str, headers: Callable[[], dict[str, str]]
+        self, session: aiohttp.ClientSession, url: str, headers: Callable[[bool], dict[str, str]]
     ) -> None:
+        """`headers(admin)` gives the headers with the ordinary key, or with the admin key."""
         self._session = session
         self.url = url.rstrip("/").removesuffix("/v1")
         self._headers = headers
-        self.version_routes: tuple[str, ...] = _VERSION_ROUTES  # none if it shows no version
+        self.adapter = UNKNOWN
+        self._absent: set[str] = set()  # routes that are not asked again
+
+    @property
+    def host(self) -> str:
+        return urlsplit(self.url).hostname or ""
+
+    def meet(self, adapter: EngineAdapter) -> None:
+        """The engine may be a new process, with other routes than the last."""
+        self.adapter, self._absent = adapter, set()
 
     async def check_health(self) -> None:
         await self._request("GET", "/health")
-
-    async def halted(self, routes: list[str]) -> str:
-        """Whether it is "asleep" or "paused". The routes that it lacks are taken off the list."""
-        for route in list(routes):
-            try:
-                body = await self._request("GET", route)
-            except EngineRefusalError as refusal:
-                if route == sglang.READY_ROUTE and refusal.status == HTTPStatus.SERVICE_UNAVAILABLE:
-                    return "paused, or not ready"
-                continue
-            if body is None:
-                routes.remove(route)
-            elif route in vllm.HALT_ROUTES and (_parse(body, dict[str, Any]) or {}).get(route[1:]):
-                return vllm.HALT_ROUTES[route]
-        return ""
 
     async def metrics(self) -> bytes | None:
         return await self._request("GET", "/metrics")
 
     async def models(self) -> Models:
-        listed = await self.read("/v1/models", _ModelList)
+        listed = _parse(await self._request("GET", "/v1/models"), _ModelList)
         if listed is None:
             return Models()
         bases = [model for model in listed.data if not model.parent]
-        owner = next((model.owned_by for model in bases), None)
         lengths = (model.max_model_len or 0 for model in bases)
         adapters = tuple(sorted(model.id for model in listed.data if model.parent))
         return Models(
             names=tuple(model.id for model in bases),
-            adapters=adapters if adapters or owner == vllm.KIND else None,
-            owner=owner,
+            adapters=adapters if adapters or self.adapter.lists_all_loras else None,
+            owner=next((model.owned_by for model in bases), None),
             adapter_paths={model.id: model.root or "" for model in listed.data if model.parent},
             context_tokens=next((length for length in lengths if 0 < length < 2**32), 0),
         )
 
-    async def version(self, *, search: bool = False) -> str | None:
-        """Asks only the route that the last `search` found."""
-        for route in _VERSION_ROUTES if search else self.version_routes:
-            answer = await self.read(route, _Version)
-            if answer and answer.weight_version is not None:
-                self.version_routes = (route,)
-                return str(answer.weight_version)
-        if search:
-            self.version_routes = ()
-        return None
+    async def read(
+        self, route: str, form: type[T], *, optional: bool = False, slow: bool = False
+    ) -> T | None:
+        if route in self._absent:
+            return None
+        try:
+            body = await (self._get_slowly(route) if slow else self._request("GET", route))
+        except (EngineRefusalError, SetupError):  # a proxy in front may forbid the route
+            if optional:
+                return None
+            raise
+        if body is None:
+            self._absent.add(route)
+        return _parse(body, form)
 
-    async def flush(self) -> None:
-        """Empty the cache, offloaded tiers included. Returns only if the engine says it did."""
-        reply = await self._request("POST", vllm.FLUSH_ROUTE)
-        if reply is None and await self._request("POST", sglang.FLUSH_ROUTE) is None:
-            raise EngineError("it has no route for that; vLLM needs VLLM_SERVER_DEV_MODE=1")
-        if reply is not None and (_parse(reply, dict[str, Any]) or {}).get("success") is not True:
-            raise EngineError("it did not report success; blocks may still be in use")
+    async def read_as_admin(self, route: str, form: type[T]) -> T | None:
+        try:
+            return _parse(await self._request("GET", route, admin=True), form)
+        except (EngineRefusalError, SetupError):
+            return None
 
-    async def read(self, route: str, form: type[T]) -> T | None:
-        """None if the engine lacks the route, or answers in a form that we do not know."""
-        body = await self._request("GET", route)
-        return None if body is None else _parse(body, form)
+    async def post_as_admin(self, route: str) -> bytes | None:
+        return await self._request("POST", route, admin=True)
 
-    async def _request(self, method: str, route: str) -> bytes | None:
+    async def _get_slowly(self, route: str) -> bytes | None:
+        notice = "waiting for the engine at %s to answer %s, which may take a minute the first time"
+        telling = asyncio.get_running_loop().call_later(_SLOW_S, _log.info, notice, self.url, route)
+        try:
+            return await self._request("GET", route, timeout_s=_LONG_TIMEOUT_S)
+        finally:
+            telling.cancel()
+
+    async def _request(
+        self, method: str, route: str, *, admin: bool = False, timeout_s: float = _TIMEOUT_S
+    ) -> bytes | None:
+        """None if the engine lacks the route."""
         try:
             async with self._session.request(
                 method,
                 self.url + route,
-                headers=self._headers(),
-                timeout=_TIMEOUTS.get(route, _TIMEOUT),
+                headers=self._headers(admin),
+                timeout=aiohttp.ClientTimeout(total=timeout_s),
             ) as response:
                 body = await response.read()
         except TimeoutError:
@@ -146,9 +135,10 @@ class EngineHttp:
         except (aiohttp.ClientError, UnicodeError) as error:
             raise EngineError(str(error) or type(error).__name__) from None
         if response.status in (HTTPStatus.UNAUTHORIZED, HTTPStatus.FORBIDDEN):
+            key = "admin" if admin else "api"
             raise SetupError(
-                f"the engine at {self.url} wants its API key: "
-                "give --engine-api-key-file or KVATLAS_ENGINE_API_KEY"
+                f"the engine at {self.url} wants its {'admin' if admin else 'API'} key: "
+                f"give --engine-{key}-key-file or KVATLAS_ENGINE_{key.upper()}_KEY"
             )
         if response.status in (HTTPStatus.NOT_FOUND, HTTPStatus.METHOD_NOT_ALLOWED):
             return None
@@ -157,8 +147,8 @@ class EngineHttp:
         return body
 
 
-def _parse(body: bytes, form: type[T]) -> T | None:
+def _parse(body: bytes | None, form: type[T]) -> T | None:
     try:
-        return msgspec.json.decode(body, type=form)
+        return None if body is None else msgspec.json.decode(body, type=form)
     except (msgspec.DecodeError, UnicodeError):
         return None

@@ -12,13 +12,14 @@ from kvatlas import SetupError
 from kvatlas_agent.config import AgentConfig, EngineConfig
 from kvatlas_agent.engine.discovery import Layout, Side, Source, discover, given_layout
 from kvatlas_agent.engine.drain import Drain, Drains
-from kvatlas_agent.engine.http import EngineError, EngineHttp, EngineRefusalError, EngineSlowError
+from kvatlas_agent.engine.http import EngineHttp
 from kvatlas_agent.engine.poller import Poller
 from kvatlas_agent.engine.ranks import Ranks
 from kvatlas_agent.engine.subscriber import REPLAY_TIMEOUT_S, Context, Subscriber, nodes_of
 from kvatlas_agent.host import Host
 from kvatlas_agent.node import Node, NodeSpec
 from kvatlas_agent.pace import next_beat
+from kvatlas_engines.discovery import EngineError, EngineRefusalError, EngineSlowError
 from kvatlas_proto.v1.types_pb2 import ROLE_BOTH, ROLE_DECODE, ROLE_PREFILL
 
 _ROLES = {"both": ROLE_BOTH, "prefill": ROLE_PREFILL, "decode": ROLE_DECODE}
@@ -33,7 +34,7 @@ _PING_TIMEOUT_S, _LONG_PING_TIMEOUT_S = 2.0, 20.0
 _log = logging.getLogger(__name__)
 
 
-class Engine:
+class EngineSupervisor:
     def __init__(
         self,
         config: AgentConfig,
@@ -109,7 +110,7 @@ class Engine:
         while True:
             try:
                 layout = await discover(self._http, self._config, self._engine)
-                self._version = await self._http.version(search=True)
+                self._version, _ = await self._http.adapter.live_settings(self._http)
                 self._adapters = (await self._http.models()).adapters
                 self._is_absent = False
                 return layout
@@ -129,10 +130,12 @@ class Engine:
                 "endpoints of its --kv-events-config on tcp://127.0.0.1",
                 self.node_id,
             )
+        for warning in layout.warnings:
+            _log.warning("the engine of node %s: %s", self.node_id, warning)
         connect_by = time.monotonic() + _CONNECT_S
         tasks = [group.create_task(subscriber.run()) for subscriber in self._subscribers]
         if self._http:
-            self._poller = poller = Poller(self._http, self._subscribers, self._host)
+            self._poller = poller = Poller(self._http, self._subscribers)
             await poller.look()
             tasks.append(group.create_task(poller.run(flush=self._config.flush_on_change)))
         # A saved mirror is announced once proven, so that the servers see no empty spell.
@@ -160,7 +163,7 @@ class Engine:
                 if found := re.fullmatch(re.escape(self._engine.node_id) + r"-dp(\d+)", name):
                     ranks.reopen(int(found[1]))
         else:
-            node.dp_rank = source.rank if parallel else None
+            node.set_rank(source.rank if parallel else None)
             ranks = Ranks(node)
         _log.info("node %s of %s follows %s", node.name, layout.model, source.events or "no events")
         if layout.no_events:
@@ -195,15 +198,20 @@ class Engine:
             tiers=layout.tiers,
         )
         saved = directory.take(spec.name)
-        node = Node(spec, None if layout.no_events else saved)
-        node.adapters = self._adapters
-        node.stopping = self._drains.get(self.node_id) is not None
+        node = Node(
+            spec, None if layout.no_events else saved, self._host.save_soon, self._ask_version
+        )
+        node.list_models((), self._adapters, {})
+        node.set_stopping(self._drains.get(self.node_id) is not None)
         if rank is not None:
-            node.dp_rank = rank
-        node.ask_version = lambda: self._poller.ask_version_now() if self._poller else None
+            node.set_rank(rank)
         if self._serving:
             self._host.serve([node])
         return node
+
+    def _ask_version(self) -> None:
+        if self._poller:
+            self._poller.ask_version_now()
 
     async def _supervise(self, layout: Layout) -> None:
         """Keep the nodes' health up to date. Returns if the engine's layout is no longer this."""
@@ -227,12 +235,14 @@ class Engine:
                 if overdue and not (warned or layout.no_events):
                     self._warn_if_unconnected()
                     warned = True
-                # An engine may restart with another model, or with other ports.
+                # An engine may restart with another model or other ports, or switch its role.
                 breaks = sum(subscriber.disconnections for subscriber in self._subscribers)
                 if check and check.done() and check.result():
                     return
                 is_down = bool(self._poller and self._poller.down_reason)
                 came_back, was_down = breaks != seen_breaks or (was_down and not is_down), is_down
+                role = self._config.role or (self._poller and self._poller.role) or layout.role
+                came_back |= role != layout.role and (not check or check.done())
                 # Without a socket a quick restart goes unnoticed, so the check runs all along.
                 if self._http and (came_back or (layout.no_events and not check)):
                     if check:
@@ -248,11 +258,10 @@ class Engine:
             await asyncio.sleep(_RETRY_S)
             try:
                 found = await discover(http, self._config, self._engine)
-                await http.version(search=True)
             except EngineError:
                 continue
             except SetupError as error:
-                # It may serve another model now, and SGLang would answer under any name.
+                # It may serve another model now, and some engines answer under any name.
                 self._unchecked = f"cannot be used as it is now: {error}"
             else:
                 if found != layout:
@@ -277,9 +286,7 @@ class Engine:
             if drain is None:
                 _log.info("node %s has a new engine, so its drain is over", self.node_id)
         for node in nodes:
-            if node.stopping != (drain is not None):
-                node.stopping = drain is not None
-                self._host.changed([node])
+            node.set_stopping(drain is not None)
 
     def _report_health(self, before: str, overdue: bool) -> str:
         first = self._subscribers[0]
@@ -295,9 +302,7 @@ class Engine:
         for subscriber in self._subscribers:
             unheard = "" if subscriber.is_connected else _unheard(subscriber.source, overdue)
             for node in subscriber.ranks.nodes.values():
-                if (node.down_reason, node.unheard_reason) != (reason, unheard):
-                    node.down_reason, node.unheard_reason = reason, unheard
-                    self._host.changed([node])
+                node.set_health(reason, unheard)
         return reason
 
     def _warn_if_unconnected(self) -> None:

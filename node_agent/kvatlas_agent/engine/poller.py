@@ -6,30 +6,27 @@ import time
 from collections.abc import Awaitable, Callable
 
 from kvatlas import SetupError
-from kvatlas_agent.engine import sglang, vllm
-from kvatlas_agent.engine.http import EngineError, EngineHttp, EngineRefusalError, EngineSlowError
+from kvatlas_agent.engine.http import EngineHttp
 from kvatlas_agent.engine.scrape import read_metrics
 from kvatlas_agent.engine.subscriber import Subscriber, nodes_of
-from kvatlas_agent.host import Host
 from kvatlas_agent.pace import next_beat
+from kvatlas_engines.discovery import EngineError, EngineRefusalError, EngineSlowError
 
 _INTERVAL_S = 1.0
 _SILENCE_S = 2.5  # without an answer or an event, after which the engine is taken for dead
-_ADAPTER_INTERVAL_S = 2.0
 
 _log = logging.getLogger(__name__)
 
 
 class Poller:
-    def __init__(self, http: EngineHttp, subscribers: list[Subscriber], host: Host) -> None:
+    def __init__(self, http: EngineHttp, subscribers: list[Subscriber]) -> None:
         self._http = http
         self._subscribers = subscribers
-        self._host = host
         self._failure = ""
         self.is_unreachable = False  # nothing takes its health check, as between two processes
         self.process: str | None = None  # its start time, as last scraped
         self._halted, self._asleep = "", False  # by its routes, and by its metrics
-        self._halt_routes = [*vllm.HALT_ROUTES, sglang.READY_ROUTE]
+        self.role: str | None = None  # as it last told, if it can switch roles
         self._answered_at = time.monotonic()
         self._version_due = asyncio.Event()
         self._asking_version = asyncio.Lock()  # answers must not overtake one another
@@ -54,8 +51,7 @@ class Poller:
         self._answered_at = time.monotonic()
 
     def ask_version_now(self) -> None:
-        if self._http.version_routes:
-            self._version_due.set()
+        self._version_due.set()
 
     async def run(self, *, flush: bool) -> None:
         """Each question has a task of its own, so that one slow answer holds up no other."""
@@ -69,13 +65,13 @@ class Poller:
             group.create_task(every(_INTERVAL_S, self._check_health))
             group.create_task(every(_INTERVAL_S, self._scrape))
             group.create_task(every(_INTERVAL_S, self._read_halt))
-            group.create_task(every(_INTERVAL_S, self._read_version))
-            group.create_task(every(_ADAPTER_INTERVAL_S, self._read_models))
+            group.create_task(every(_INTERVAL_S, self._read_live_settings))
+            group.create_task(every(_INTERVAL_S, self._read_models))
             if flush:
                 group.create_task(every(_INTERVAL_S, self._flush_if_stale))
             while await self._version_due.wait():
                 self._version_due.clear()
-                await self._try(self._read_version)
+                await self._try(self._read_live_settings)
 
     async def look(self) -> None:
         """Ask once for what must be known before the servers hear of the engine."""
@@ -83,26 +79,26 @@ class Poller:
             await self._try(ask)
 
     async def _scrape(self) -> None:
+        adapter = self._http.adapter
         breaks = [subscriber.disconnections for subscriber in self._subscribers]
         try:
             text = await self._http.metrics()
             self._answered_at = time.monotonic()
-            self._asleep = bool(text and vllm.ASLEEP.search(b"\n" + text))
+            self._asleep = bool(text and adapter.is_asleep(text))
             if text is None:
-                self._warn(
-                    "the engine has no /metrics to show its load: SGLang needs --enable-metrics"
-                )
+                advice = adapter.metrics_advice and f": {adapter.metrics_advice}"
+                self._warn(f"the engine has no /metrics to show its load{advice}")
         except (EngineError, SetupError):
             text = None
-        loads, process = read_metrics(text or b"")
+        loads, process = read_metrics(text or b"", adapter)
         self.process = process
         for subscriber, before in zip(self._subscribers, breaks, strict=True):
             for rank, node in subscriber.ranks.nodes.items():
-                node.load = loads.get(subscriber.source.rank or rank)
                 # An answer from before a break may be the old process's.
                 unbroken = before == subscriber.disconnections
-                if node.sequencer.identify(process if unbroken else None):
-                    self._host.changed([node])
+                node.scraped(
+                    loads.get(subscriber.source.rank or rank), process if unbroken else None
+                )
 
     async def _try(self, ask: Callable[[], Awaitable[None]]) -> None:
         try:
@@ -126,25 +122,19 @@ class Poller:
             self.is_unreachable = not isinstance(error, EngineRefusalError)
 
     async def _read_halt(self) -> None:
-        self._halted = await self._http.halted(self._halt_routes)
+        self._halted = await self._http.adapter.why_halted(self._http)
 
-    async def _read_version(self) -> None:
+    async def _read_live_settings(self) -> None:
         async with self._asking_version:
-            version = await self._http.version()
-        if not version:
-            return
-        for node in nodes_of(self._subscribers):
-            if version != node.versions.state.reported:
-                self._host.changed([node])
-            node.report_version(version)
+            version, self.role = await self._http.adapter.live_settings(self._http)
+        if version:
+            for node in nodes_of(self._subscribers):
+                node.report_version(version)
 
     async def _read_models(self) -> None:
         models = await self._http.models()
         for node in nodes_of(self._subscribers):
-            reloaded = bool(models.names) and node.reloads.listed(models.adapter_paths)
-            if reloaded or (models.names, models.adapters) != (node.names, node.adapters):
-                node.names, node.adapters = models.names, models.adapters
-                self._host.changed([node])
+            node.list_models(models.names, models.adapters, models.adapter_paths)
 
     async def _flush_if_stale(self) -> None:
         nodes = nodes_of(self._subscribers)
@@ -152,14 +142,13 @@ class Poller:
         if not stale:
             return
         try:
-            await self._http.flush()
-        except EngineError as error:
+            await self._http.adapter.flush(self._http)
+        except (EngineError, SetupError) as error:
             self._warn(f"cannot flush the engine at {self._http.url} yet: {error}")
             return
         _log.info("flushed the engine at %s", self._http.url)
         for node, version in stale.items():
-            node.versions.flush_confirmed(version)
-        self._host.changed(stale)
+            node.flush_confirmed(version)
 
     def _warn(self, message: str) -> None:
         if message not in self._warned:

@@ -34,7 +34,7 @@ class Ranks:
             return
         if message.batch.torn:
             if len(self.nodes) == 1:
-                self.first.sequencer.live(message)
+                self.first.receive(message)
             return
         node, last = self.node_of(message.batch.rank), self._last
         self._last = message
@@ -44,7 +44,7 @@ class Ranks:
                 self._numbered_together = False
         if self._numbered_together and len(self.nodes) > 1:
             message.since = self._run_start
-        node.sequencer.live(message)
+        node.receive(message)
 
     def replayed(self, node: Node, frames: Sequence[bytes]) -> bool:
         """Take one reply to `node`'s request. False if the rest is of no use."""
@@ -52,16 +52,16 @@ class Ranks:
         if message is None:
             return True
         owner = self.first if message.batch.torn else self.node_of(message.batch.rank)
-        return owner is not node or node.sequencer.replayed(message)
+        return owner is not node or node.replayed(message)
 
     def replay_ended(self, node: Node) -> None:
         # The socket may be another rank's, so having nothing for this one proves no restart.
-        node.sequencer.replay_ended(whole=len(self.nodes) == 1 or node.sequencer.is_answered)
+        node.replay_ended(whole=len(self.nodes) == 1 or node.sequencer.is_answered)
 
     def disconnected(self) -> None:
         self._last = None
         for node in self.nodes.values():
-            node.sequencer.disconnected()
+            node.disconnected()
 
     def reopen(self, rank: int) -> None:
         """Bring back a further rank that an earlier agent saved."""
@@ -77,9 +77,10 @@ class Ranks:
             return self.nodes[rank]
         if unheard:
             # A rank usually has its socket to itself, and then there is no rank 0 to wait for.
-            first.dp_rank, self.nodes = rank, {rank: first}
+            first.set_rank(rank)
+            self.nodes = {rank: first}
         else:
-            first.dp_rank = first.dp_rank or 0
+            first.set_rank(first.dp_rank or 0)
             self.nodes[rank] = self._open_rank(rank)
         return self.nodes[rank]
 
@@ -95,7 +96,7 @@ class Ranks:
 
     def _skipped(self, what: str, fault: str) -> None:
         node = self.first
-        node.counts["unreadable"] += 1
+        node.count_unreadable()
         if fault not in self._warned and len(self._warned) < _MAX_WARNINGS:
             self._warned.add(fault)
             _log.warning("node %s skipped %s that it cannot read: %.200s", node.name, what, fault)

@@ -2,52 +2,51 @@
 
 import math
 import re
-from collections.abc import Iterator
-from functools import lru_cache
+from functools import cache, lru_cache
 
-from kvatlas_agent.engine import sglang, vllm
+from kvatlas_engines import EngineAdapter
+from kvatlas_engines.discovery import Gauge
 from kvatlas_proto.v1.types_pb2 import Load
 
-_GAUGES = vllm.GAUGES | sglang.GAUGES | {b"process_start_time_seconds": "started"}
-_SAMPLE = re.compile(rb"\n(" + b"|".join(_GAUGES) + rb")(\{.*\})? (\S+)")
+_STARTED = b"process_start_time_seconds"
 _LABEL = re.compile(rb'[{,](\w+)="(\d{1,12})"')
 
 
-def read_metrics(text: bytes) -> tuple[dict[int, Load], str | None]:
+def read_metrics(text: bytes, adapter: EngineAdapter) -> tuple[dict[int, Load], str | None]:
     """The load of each data-parallel rank, and a mark that differs for each start of the engine."""
-    ranks: dict[int, dict[str, float]] = {}
+    ranks: dict[int, dict[Gauge, float]] = {}
     process = None
-    for gauge, rank, value in _samples(text):
-        if gauge == "started":
+    for name, label_text, number in _sample_pattern(adapter).findall(b"\n" + text):
+        try:
+            value = float(number)
+        except ValueError:
+            continue
+        if not math.isfinite(value):
+            continue
+        if name == _STARTED:
             process = repr(value)
-        else:
-            # SGLang repeats a gauge per tensor-parallel rank, and per priority beside its total.
-            gauges = ranks.setdefault(rank, {})
-            gauges[gauge] = max(value, gauges.get(gauge, 0.0))
+            continue
+        gauge, labels = adapter.gauges[name], _numeric_labels(label_text)
+        # A gauge may repeat for each tensor-parallel rank, and for each priority beside its total.
+        gauges = ranks.setdefault(labels.get(adapter.rank_label, 0), {})
+        gauges[gauge] = max(adapter.gauge_value(gauge, value, labels), gauges.get(gauge, 0.0))
     loads = {
         rank: Load(
-            running=int(min(gauges["running"], 2**31)),
-            waiting=int(min(gauges.get("waiting", 0), 2**31)),
-            kv_usage=min(gauges.get("usage", 0), 1),
-            capacity_tokens=int(min(gauges.get("capacity", 0), 2**62)),
+            running=int(min(gauges[Gauge.RUNNING], 2**31)),
+            waiting=int(min(gauges.get(Gauge.WAITING, 0), 2**31)),
+            kv_usage=min(gauges.get(Gauge.KV_USAGE, 0), 1),
+            capacity_tokens=int(min(gauges.get(Gauge.CAPACITY, 0), 2**62)),
         )
         for rank, gauges in ranks.items()
-        if "running" in gauges
+        if Gauge.RUNNING in gauges
     }
     return loads, process
 
 
-def _samples(text: bytes) -> Iterator[tuple[str, int, float]]:
-    for name, label_text, number in _SAMPLE.findall(b"\n" + text):
-        try:
-            gauge, value = _GAUGES[name], float(number)
-        except ValueError:
-            continue
-        labels = _numeric_labels(label_text)
-        if gauge == "config":
-            gauge, value = "capacity", vllm.capacity_tokens(labels)
-        if math.isfinite(value):
-            yield gauge, labels.get(vllm.RANK_LABEL, labels.get(sglang.RANK_LABEL, 0)), value
+@cache
+def _sample_pattern(adapter: EngineAdapter) -> re.Pattern[bytes]:
+    names = b"|".join(map(re.escape, (*adapter.gauges, _STARTED)))
+    return re.compile(rb"\n(" + names + rb")(\{.*\})? (\S+)")
 
 
 @lru_cache(maxsize=256)

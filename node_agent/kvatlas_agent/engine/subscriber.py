@@ -129,7 +129,6 @@ class Subscriber:
         nodes = self.ranks.nodes.values()
         if any(node.sequencer.repairing for node in nodes):
             self._replay_due.set()
-        self._host.changed(nodes)
         return batches
 
     def _read_events(self) -> tuple[int, bool]:
@@ -159,7 +158,7 @@ class Subscriber:
                 self._connections.add(self._newest_connection)
                 self.has_connected = returned = True
                 for node in self.ranks.nodes.values():
-                    node.unheard_reason = ""
+                    node.set_health(node.down_reason, unheard_reason="")
                 self._replay_due.set()
             elif report["value"] in self._connections:
                 self._connections.remove(report["value"])
@@ -178,7 +177,6 @@ class Subscriber:
             for node in list(self.ranks.nodes.values()):
                 if idle or node.sequencer.repairing:
                     await self._replay(endpoint, node)
-                    self._host.changed(self.ranks.nodes.values())
             self.caught_up.set()
             if any(node.sequencer.repairing for node in self.ranks.nodes.values()):
                 await asyncio.sleep(_PAUSE_S)
@@ -193,7 +191,7 @@ class Subscriber:
             self._dealer.linger, self._dealer.ipv6 = 0, "[" in endpoint
             _connect(self._dealer, endpoint)
         dealer, replies, connected = self._dealer, 0, self.is_connected
-        await dealer.send_multipart([b"", node.sequencer.ask().to_bytes(8, "big")])
+        await dealer.send_multipart([b"", node.replay_from().to_bytes(8, "big")])
         while await dealer.poll(int(REPLAY_TIMEOUT_S * 1000)) or await dealer.poll(0):
             frames, self._replay_is_untried = await dealer.recv_multipart(), False
             if frames[-2:] == [_END_OF_REPLAY, b""]:
@@ -203,12 +201,11 @@ class Subscriber:
                 break
             replies += 1
             if replies % _BATCHES_AT_ONCE == 0:
-                self._host.changed([node])
                 await asyncio.sleep(0)
         if self._replay_is_untried and connected and self.is_connected:
             self._replay_is_untried = False
             _log.warning("the engine's replay socket %s does not answer: check --replay", endpoint)
-        node.sequencer.replay_ended(whole=False)
+        node.replay_ended(whole=False)
         # Replies carry no request id, so late ones must not reach the next request.
         self._close_dealer()
 

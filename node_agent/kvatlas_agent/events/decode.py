@@ -9,8 +9,7 @@ from msgspec import Meta, Raw, Struct
 from kvatlas_agent.events.msgpack import hash_id, merge_removals, pack_hashes, pack_token_ids
 from kvatlas_core.index.planes import Tier
 from kvatlas_core.keys import TOKEN_BYTES
-
-MAX_RANKS = 1024
+from kvatlas_engines.discovery import MAX_RANKS
 
 _TIERS = {
     None: Tier.GPU,

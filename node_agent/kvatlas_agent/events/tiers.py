@@ -1,4 +1,4 @@
-"""What an engine's settings say of its slower tiers, which its events do not."""
+"""Completes the events of the slower tiers with what the engine's settings say of them."""
 
 from dataclasses import dataclass
 
@@ -7,21 +7,14 @@ from msgspec.structs import replace
 from kvatlas_agent.config import TIER_TTL_S
 from kvatlas_agent.events.decode import Cleared, Event, Stored
 from kvatlas_core.index.planes import Tier
+from kvatlas_engines.discovery import Offloading
 
 # LMCache's and Mooncake's word, and the file tiers'. `CPU` is the engine's own memory.
 USUALLY_SHARED = frozenset({"cpu", "DISK", "STORAGE"})
 
 
 @dataclass(frozen=True, kw_only=True)
-class Tiers:
-    shared_store: str = ""  # the name of the external tier, if other nodes can load from it
-    shared_media: frozenset[str] = frozenset()  # that belong to it, besides the external ones
-    backs_up_cpu: bool = False  # all that reaches the CPU tier is written on, with no event
-    lasting: str = ""  # a tier that a flush of the engine may not reach, in an operator's words
-    # vLLM's offloading connector loads whole chunks, which it is given in tokens or in blocks.
-    chunk_tokens: int = 0
-    chunk_blocks: int = 0
-    names_whole_chunks: bool = False  # its events name only a chunk's last block
+class Tiers(Offloading):
     ttl_s: float = TIER_TTL_S
 
     @property

@@ -11,7 +11,7 @@ from kvatlas import Credentials, KvatlasError, SetupError, UnavailableError
 from kvatlas.transport.channels import open_aio_channel, retry_delay
 from kvatlas.transport.credentials import call_metadata
 from kvatlas.transport.errors import error_for
-from kvatlas_agent.node import Node
+from kvatlas.transport.protocol import PROTOCOL_HEADER, refuse_older_server
 from kvatlas_agent.uplink.sender import Sender
 from kvatlas_proto.v1.registry_pb2 import View
 from kvatlas_proto.v1.uplink_pb2 import SyncRequest, SyncResponse
@@ -22,17 +22,16 @@ SILENCE_S = 3.0
 _log = logging.getLogger(__name__)
 
 
-class Link:
+class ServerLink:
     def __init__(
         self,
         address: str,
         credentials: Credentials,
         on_view: Callable[[str, View], None],
-        on_change: Callable[[set[Node]], None],
     ) -> None:
         self._address = address
         self._credentials = credentials
-        self._on_view, self._on_change = on_view, on_change
+        self._on_view = on_view
         self.sender = Sender(address)
         self.is_answering = False
         self._due = asyncio.Event()
@@ -54,8 +53,8 @@ class Link:
             if self.is_answering:
                 self.is_answering, failures, complaint = False, 0, None
             if not self._ending:
-                if type(error) is not complaint:
-                    complaint = type(error)
+                if (kind := (type(error), "upgrade" in str(error))) != complaint:
+                    complaint = kind
                     _log.warning("waiting for the server %s: %s", self._address, error)
                 await asyncio.sleep(retry_delay(failures))
                 failures += 1
@@ -63,7 +62,7 @@ class Link:
     async def _stream_once(self) -> KvatlasError:
         """Returns why the stream ended."""
         try:
-            metadata = call_metadata(self._credentials)
+            metadata = (*call_metadata(self._credentials), PROTOCOL_HEADER)
             channel = open_aio_channel(self._address, self._credentials)
         except SetupError as error:  # a file is being rotated
             return error
@@ -93,16 +92,18 @@ class Link:
             async for response in call:
                 self._heard_at = time.monotonic()
                 if not self.is_answering:
+                    refuse_older_server(self._address, await call.initial_metadata())
                     self.is_answering = True
                     _log.info("connected to the server %s", self._address)
                 if response.HasField("view"):
                     self._on_view(self._address, response.view)
-                if hinted := self.sender.receive(response, self._heard_at):
-                    self._on_change(hinted)
+                self.sender.receive(response, self._heard_at)
                 if response.replies or response.HasField("view"):
                     self._due.set()
         except grpc.RpcError as failure:
             return error_for(failure.code(), failure.details() or failure.code().name)
+        except UnavailableError as error:
+            return error
         return UnavailableError("it closed the stream")
 
     async def _write(self, call: "grpc.aio.StreamStreamCall[SyncRequest, SyncResponse]") -> None:

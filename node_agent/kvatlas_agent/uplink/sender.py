@@ -107,12 +107,8 @@ class Sender:
         self.has_backlog = room <= 0
         return request if request.updates or beat else None
 
-    def receive(self, response: SyncResponse, now: float) -> set[Node]:
-        """Returns the nodes whose claims may have changed.
-
-        Raises SetupError if another agent keeps one of our node ids.
-        """
-        hinted = set()
+    def receive(self, response: SyncResponse, now: float) -> None:
+        """Raises SetupError if another agent keeps one of our node ids."""
         for reply in response.replies:
             feed = self._feeds.get(reply.node)
             if feed is None or reply.epoch != feed.node.spec.epoch or feed.phase is _Phase.OFF:
@@ -130,11 +126,8 @@ class Sender:
                 feed.bookings = reply.draining.bookings
             elif reply.HasField("hint"):
                 feed.node.hint(reply.hint, now)
-                hinted.add(feed.node)
             elif reply.HasField("outcome"):
                 feed.node.outcome(reply.outcome, now)
-                hinted.add(feed.node)
-        return hinted
 
     def _greet(self, feed: _Feed, request: SyncRequest) -> None:
         node, spec = feed.node, feed.node.spec
@@ -201,6 +194,6 @@ class Sender:
             if not node.removed:
                 _log.warning("%s refuses node %s: %s", self._address, node.name, refusal.message)
         if code == StatusCode.FAILED_PRECONDITION.value[0]:
-            node.removed = True
+            node.mark_removed()
         elif code == StatusCode.ALREADY_EXISTS.value[0] and now - since >= CONFLICT_S:
             raise SetupError(refusal.message)

@@ -76,7 +76,8 @@ class PeerServicer(object):
     """
 
     def Relay(self, request_iterator, context):
-        """Like Router.Route. A member that is not ready to be the pool's home answers UNAVAILABLE.
+        """Like Router.Route. A member that is not ready to be the pool's home answers UNAVAILABLE, and
+        its node list has only the nodes that it holds itself.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

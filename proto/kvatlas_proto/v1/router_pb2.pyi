@@ -276,26 +276,40 @@ class ListNodesResponse(_message.Message):
     def __init__(self, nodes: _Optional[_Iterable[_Union[_types_pb2.NodeStatus, _Mapping]]] = ..., stamp: _Optional[_Union[_types_pb2.Stamp, _Mapping]] = ...) -> None: ...
 
 class RouteRequest(_message.Message):
-    __slots__ = ("queries", "reports", "ping", "clock_ms")
+    __slots__ = ("queries", "reports", "ping", "clock_ms", "watch_nodes")
     QUERIES_FIELD_NUMBER: _ClassVar[int]
     REPORTS_FIELD_NUMBER: _ClassVar[int]
     PING_FIELD_NUMBER: _ClassVar[int]
     CLOCK_MS_FIELD_NUMBER: _ClassVar[int]
+    WATCH_NODES_FIELD_NUMBER: _ClassVar[int]
     queries: _containers.RepeatedCompositeFieldContainer[Query]
     reports: _containers.RepeatedCompositeFieldContainer[BookingReport]
     ping: bool
     clock_ms: int
-    def __init__(self, queries: _Optional[_Iterable[_Union[Query, _Mapping]]] = ..., reports: _Optional[_Iterable[_Union[BookingReport, _Mapping]]] = ..., ping: bool = ..., clock_ms: _Optional[int] = ...) -> None: ...
+    watch_nodes: bool
+    def __init__(self, queries: _Optional[_Iterable[_Union[Query, _Mapping]]] = ..., reports: _Optional[_Iterable[_Union[BookingReport, _Mapping]]] = ..., ping: bool = ..., clock_ms: _Optional[int] = ..., watch_nodes: bool = ...) -> None: ...
 
 class RouteResponse(_message.Message):
-    __slots__ = ("answers", "view", "held")
+    __slots__ = ("answers", "view", "held", "nodes")
     ANSWERS_FIELD_NUMBER: _ClassVar[int]
     VIEW_FIELD_NUMBER: _ClassVar[int]
     HELD_FIELD_NUMBER: _ClassVar[int]
+    NODES_FIELD_NUMBER: _ClassVar[int]
     answers: _containers.RepeatedCompositeFieldContainer[Answer]
     view: _registry_pb2.View
     held: _containers.RepeatedCompositeFieldContainer[Held]
-    def __init__(self, answers: _Optional[_Iterable[_Union[Answer, _Mapping]]] = ..., view: _Optional[_Union[_registry_pb2.View, _Mapping]] = ..., held: _Optional[_Iterable[_Union[Held, _Mapping]]] = ...) -> None: ...
+    nodes: NodeListUpdate
+    def __init__(self, answers: _Optional[_Iterable[_Union[Answer, _Mapping]]] = ..., view: _Optional[_Union[_registry_pb2.View, _Mapping]] = ..., held: _Optional[_Iterable[_Union[Held, _Mapping]]] = ..., nodes: _Optional[_Union[NodeListUpdate, _Mapping]] = ...) -> None: ...
+
+class NodeListUpdate(_message.Message):
+    __slots__ = ("changed", "removed", "provisional")
+    CHANGED_FIELD_NUMBER: _ClassVar[int]
+    REMOVED_FIELD_NUMBER: _ClassVar[int]
+    PROVISIONAL_FIELD_NUMBER: _ClassVar[int]
+    changed: _containers.RepeatedCompositeFieldContainer[_types_pb2.NodeStatus]
+    removed: _containers.RepeatedCompositeFieldContainer[_types_pb2.NodeStatus]
+    provisional: bool
+    def __init__(self, changed: _Optional[_Iterable[_Union[_types_pb2.NodeStatus, _Mapping]]] = ..., removed: _Optional[_Iterable[_Union[_types_pb2.NodeStatus, _Mapping]]] = ..., provisional: bool = ...) -> None: ...
 
 class Held(_message.Message):
     __slots__ = ("id", "expected_ms", "term")

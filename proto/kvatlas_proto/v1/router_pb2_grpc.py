@@ -26,7 +26,7 @@ if _version_not_supported:
 
 
 class RouterStub(object):
-    """Needs the router role; ListNodes is open to admins too.
+    """Needs the router role. ListNodes is open to viewers and admins too.
 
     Statuses: INVALID_ARGUMENT for a malformed request, NOT_FOUND for an unknown model,
     FAILED_PRECONDITION when no node is eligible, RESOURCE_EXHAUSTED past a limit, UNAVAILABLE when
@@ -68,7 +68,7 @@ class RouterStub(object):
 
 
 class RouterServicer(object):
-    """Needs the router role; ListNodes is open to admins too.
+    """Needs the router role. ListNodes is open to viewers and admins too.
 
     Statuses: INVALID_ARGUMENT for a malformed request, NOT_FOUND for an unknown model,
     FAILED_PRECONDITION when no node is eligible, RESOURCE_EXHAUSTED past a limit, UNAVAILABLE when
@@ -147,7 +147,7 @@ def add_RouterServicer_to_server(servicer, server):
 
  # This class is part of an EXPERIMENTAL API.
 class Router(object):
-    """Needs the router role; ListNodes is open to admins too.
+    """Needs the router role. ListNodes is open to viewers and admins too.
 
     Statuses: INVALID_ARGUMENT for a malformed request, NOT_FOUND for an unknown model,
     FAILED_PRECONDITION when no node is eligible, RESOURCE_EXHAUSTED past a limit, UNAVAILABLE when

@@ -103,7 +103,7 @@ class Traffic(_message.Message):
     def __init__(self, total: _Optional[_Union[Tally, _Mapping]] = ..., recent: _Optional[_Union[Tally, _Mapping]] = ..., recent_placements: _Optional[_Mapping[str, int]] = ..., history: _Optional[_Iterable[_Union[Interval, _Mapping]]] = ...) -> None: ...
 
 class Tally(_message.Message):
-    __slots__ = ("placements", "reported_placements", "prompt_tokens", "hit_rate", "tokens", "refused_placements", "degraded_placements")
+    __slots__ = ("placements", "reported_placements", "prompt_tokens", "hit_rate", "tokens", "refused_placements", "degraded_placements", "untokenized_placements")
     PLACEMENTS_FIELD_NUMBER: _ClassVar[int]
     REPORTED_PLACEMENTS_FIELD_NUMBER: _ClassVar[int]
     PROMPT_TOKENS_FIELD_NUMBER: _ClassVar[int]
@@ -111,6 +111,7 @@ class Tally(_message.Message):
     TOKENS_FIELD_NUMBER: _ClassVar[int]
     REFUSED_PLACEMENTS_FIELD_NUMBER: _ClassVar[int]
     DEGRADED_PLACEMENTS_FIELD_NUMBER: _ClassVar[int]
+    UNTOKENIZED_PLACEMENTS_FIELD_NUMBER: _ClassVar[int]
     placements: int
     reported_placements: int
     prompt_tokens: int
@@ -118,7 +119,8 @@ class Tally(_message.Message):
     tokens: Buckets
     refused_placements: int
     degraded_placements: int
-    def __init__(self, placements: _Optional[int] = ..., reported_placements: _Optional[int] = ..., prompt_tokens: _Optional[int] = ..., hit_rate: _Optional[float] = ..., tokens: _Optional[_Union[Buckets, _Mapping]] = ..., refused_placements: _Optional[int] = ..., degraded_placements: _Optional[int] = ...) -> None: ...
+    untokenized_placements: int
+    def __init__(self, placements: _Optional[int] = ..., reported_placements: _Optional[int] = ..., prompt_tokens: _Optional[int] = ..., hit_rate: _Optional[float] = ..., tokens: _Optional[_Union[Buckets, _Mapping]] = ..., refused_placements: _Optional[int] = ..., degraded_placements: _Optional[int] = ..., untokenized_placements: _Optional[int] = ...) -> None: ...
 
 class Buckets(_message.Message):
     __slots__ = ("hit_gpu", "hit_cpu", "hit_disk", "hit_external", "index_error", "passed_over", "evicted", "invalidated", "never_seen")

@@ -29,6 +29,7 @@ class NodeState(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     NODE_STATE_STALE: _ClassVar[NodeState]
     NODE_STATE_DOWN: _ClassVar[NodeState]
     NODE_STATE_SILENT: _ClassVar[NodeState]
+    NODE_STATE_EJECTED: _ClassVar[NodeState]
 
 class Eviction(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     __slots__ = ()
@@ -50,6 +51,7 @@ NODE_STATE_DRAINING: NodeState
 NODE_STATE_STALE: NodeState
 NODE_STATE_DOWN: NodeState
 NODE_STATE_SILENT: NodeState
+NODE_STATE_EJECTED: NodeState
 EVICTION_LRU: Eviction
 EVICTION_PRIORITY: Eviction
 EVICTION_PRIORITY_SCHEDULED: Eviction
@@ -89,7 +91,7 @@ class Engine(_message.Message):
     def __init__(self, kind: _Optional[str] = ..., served_names: _Optional[_Iterable[str]] = ..., context_tokens: _Optional[int] = ..., local_rank: _Optional[int] = ..., eviction: _Optional[_Union[Eviction, str]] = ..., bootstrap_port: _Optional[int] = ..., no_events: bool = ..., release: _Optional[str] = ..., open_event_sockets: bool = ...) -> None: ...
 
 class NodeStatus(_message.Message):
-    __slots__ = ("node", "model", "state", "reason", "endpoint", "dp_rank", "role", "zone", "version", "serving", "adapters", "blocks", "cached_tokens", "engine_sequence", "orphan_blocks", "load", "bookings", "queued_tokens", "prefill_tokens_per_s", "shard", "engine", "ejected", "adapters_known", "also_barred", "also_ejected")
+    __slots__ = ("node", "model", "state", "reason", "endpoint", "dp_rank", "role", "zone", "version", "serving", "adapters", "blocks", "cached_tokens", "engine_sequence", "orphan_blocks", "load", "bookings", "queued_tokens", "prefill_tokens_per_s", "shard", "engine", "adapters_known", "also_barred", "also_ejected")
     NODE_FIELD_NUMBER: _ClassVar[int]
     MODEL_FIELD_NUMBER: _ClassVar[int]
     STATE_FIELD_NUMBER: _ClassVar[int]
@@ -111,7 +113,6 @@ class NodeStatus(_message.Message):
     PREFILL_TOKENS_PER_S_FIELD_NUMBER: _ClassVar[int]
     SHARD_FIELD_NUMBER: _ClassVar[int]
     ENGINE_FIELD_NUMBER: _ClassVar[int]
-    EJECTED_FIELD_NUMBER: _ClassVar[int]
     ADAPTERS_KNOWN_FIELD_NUMBER: _ClassVar[int]
     ALSO_BARRED_FIELD_NUMBER: _ClassVar[int]
     ALSO_EJECTED_FIELD_NUMBER: _ClassVar[int]
@@ -136,11 +137,10 @@ class NodeStatus(_message.Message):
     prefill_tokens_per_s: float
     shard: int
     engine: Engine
-    ejected: bool
     adapters_known: bool
     also_barred: bool
     also_ejected: bool
-    def __init__(self, node: _Optional[str] = ..., model: _Optional[str] = ..., state: _Optional[_Union[NodeState, str]] = ..., reason: _Optional[str] = ..., endpoint: _Optional[str] = ..., dp_rank: _Optional[int] = ..., role: _Optional[_Union[Role, str]] = ..., zone: _Optional[str] = ..., version: _Optional[str] = ..., serving: bool = ..., adapters: _Optional[_Iterable[str]] = ..., blocks: _Optional[int] = ..., cached_tokens: _Optional[int] = ..., engine_sequence: _Optional[int] = ..., orphan_blocks: _Optional[int] = ..., load: _Optional[_Union[Load, _Mapping]] = ..., bookings: _Optional[int] = ..., queued_tokens: _Optional[int] = ..., prefill_tokens_per_s: _Optional[float] = ..., shard: _Optional[int] = ..., engine: _Optional[_Union[Engine, _Mapping]] = ..., ejected: bool = ..., adapters_known: bool = ..., also_barred: bool = ..., also_ejected: bool = ...) -> None: ...
+    def __init__(self, node: _Optional[str] = ..., model: _Optional[str] = ..., state: _Optional[_Union[NodeState, str]] = ..., reason: _Optional[str] = ..., endpoint: _Optional[str] = ..., dp_rank: _Optional[int] = ..., role: _Optional[_Union[Role, str]] = ..., zone: _Optional[str] = ..., version: _Optional[str] = ..., serving: bool = ..., adapters: _Optional[_Iterable[str]] = ..., blocks: _Optional[int] = ..., cached_tokens: _Optional[int] = ..., engine_sequence: _Optional[int] = ..., orphan_blocks: _Optional[int] = ..., load: _Optional[_Union[Load, _Mapping]] = ..., bookings: _Optional[int] = ..., queued_tokens: _Optional[int] = ..., prefill_tokens_per_s: _Optional[float] = ..., shard: _Optional[int] = ..., engine: _Optional[_Union[Engine, _Mapping]] = ..., adapters_known: bool = ..., also_barred: bool = ..., also_ejected: bool = ...) -> None: ...
 
 class Error(_message.Message):
     __slots__ = ("code", "message", "transient", "retry_after_s")

@@ -13,7 +13,8 @@ from tests.support.processes import free_address, wait_until
 CHECKOUT = Path(__file__).parents[3]
 # Those environments have our dependencies, and take kvatlas itself from this checkout.
 PATH = os.pathsep.join(
-    str(CHECKOUT / folder) for folder in ("core", "proto", "client", "serving", "node_agent", "cli")
+    str(CHECKOUT / folder)
+    for folder in ("core", "proto", "engines", "client", "routing", "serving", "node_agent", "cli")
 )
 KEY = "sk-for-the-litellm-tests"
 

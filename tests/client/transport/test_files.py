@@ -2,7 +2,7 @@ import pytest
 
 from kvatlas.transport.credentials import key_secret, read_bearer_tokens
 
-ENCODINGS = ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "utf-32-be"]
+ENCODINGS = ["utf-8", "utf-8-sig", "utf-16"]
 
 
 @pytest.mark.parametrize("encoding", [*ENCODINGS, "cp1252"])

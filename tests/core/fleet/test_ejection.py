@@ -14,7 +14,7 @@ from tests.core.rig import Rig, only
 SERVED = [(0.1, "first_token"), (2.0, "finish")]
 FAULTS = {
     "blamed": [(0.01, "blame")],
-    "an exception in an older router": [(0.01, "exception")],
+    "an exception of unknown cause": [(0.01, "exception")],
     "broken off": [(0.1, "first_token"), (0.3, "blame")],
     "hung until the lease ends": [],
     "hung until the caller leaves": [(0.8, "cancel")],
@@ -237,7 +237,7 @@ def test_a_router_that_is_cut_off_ejects_nobody(unreachable):
 
 
 @pytest.mark.parametrize(
-    ("fault", "returns"), [("blamed", 1), ("an exception in an older router", 2)]
+    ("fault", "returns"), [("blamed", 1), ("an exception of unknown cause", 2)]
 )
 def test_a_retry_leaves_the_node_that_failed_it_though_its_prompt_is_cached_there(fault, returns):
     traffic = Traffic(nodes=3)

@@ -22,6 +22,7 @@ from kvatlas import (
     UnavailableError,
 )
 from kvatlas.transport.credentials import call_metadata, channel_credentials
+from kvatlas.transport.protocol import PROTOCOL_HEADER
 from kvatlas_proto.v1.router_pb2 import RouteRequest
 from kvatlas_proto.v1.router_pb2_grpc import RouterStub
 from kvatlas_server.api.access import Access, Caller
@@ -47,6 +48,7 @@ def roles_for(method):
 def status_of(channel, method, token):
     path = f"/{method.containing_service.full_name}/{method.name}"
     metadata = [("authorization", f"Bearer {token}")] if token else []
+    metadata.append(PROTOCOL_HEADER)
     try:
         list(channel.stream_stream(path)(iter([b""]), metadata=metadata, timeout=30))
     except grpc.RpcError as failure:

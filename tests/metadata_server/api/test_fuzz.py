@@ -9,6 +9,7 @@ from google.protobuf.descriptor_pool import Default
 from google.protobuf.message_factory import GetMessageClass
 
 from kvatlas import Client
+from kvatlas.transport.protocol import PROTOCOL_HEADER
 from kvatlas_server.api.listen import SERVICES
 from tests.support.nodes import Nodes, cached, prompt
 
@@ -57,9 +58,11 @@ def status_of(channel, method, requests):
     path = f"/{method.containing_service.full_name}/{method.name}"
     try:
         if method.client_streaming:
-            list(channel.stream_stream(path)(iter(requests), timeout=60))
+            list(
+                channel.stream_stream(path)(iter(requests), timeout=60, metadata=[PROTOCOL_HEADER])
+            )
         else:
-            channel.unary_unary(path)(requests[0], timeout=60)
+            channel.unary_unary(path)(requests[0], timeout=60, metadata=[PROTOCOL_HEADER])
     except grpc.RpcError as failure:
         return failure.code().name, failure.details()
     return "OK", ""

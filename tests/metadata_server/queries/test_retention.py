@@ -18,7 +18,11 @@ def start(processes, address, ahead_ms):
     server = processes.program(sys.executable, "-c", code, "server", *flags)
     wait_until(lambda: accepts_connections(address))
     feeder = processes.closing(Feeder(address, "m"))
-    feeder.add("sglang", engine={"kind": "sglang", "eviction": "EVICTION_PRIORITY"}, dp_rank=2)
+    feeder.add(
+        "sglang",
+        engine={"kind": "sglang", "eviction": "EVICTION_PRIORITY", "local_rank": 2},
+        dp_rank=2,
+    )
     feeder.add("vllm", engine={"kind": "vllm"})
     feeder.settle()
     return server

@@ -10,14 +10,17 @@ from aiohttp.test_utils import TestServer
 
 from kvatlas import SetupError
 from kvatlas_agent.config import AgentConfig, EngineConfig
-from kvatlas_agent.engine import discovery
+from kvatlas_agent.engine import http
 from kvatlas_agent.engine.discovery import Side, Source, discover
-from kvatlas_agent.engine.http import EngineError, EngineHttp
+from kvatlas_agent.engine.http import EngineHttp
 from kvatlas_agent.engine.scrape import read_metrics
+from kvatlas_engines import adapter_for
+from kvatlas_engines.discovery import EngineError
 from kvatlas_proto.v1.types_pb2 import Engine
 from tests.node_agent import captures
-from tests.support.scripted import connector
+from tests.support.scripted import cards, connector
 
+VLLM, SGLANG = adapter_for("vllm"), adapter_for("sglang")
 SGLANG_MODELS = {"data": [{"id": "qwen", "owned_by": "sglang"}]}
 SGLANG_METRICS = b"""\
 sglang:num_running_reqs{dp_rank="0",tp_rank="0",priority=""} 5.0
@@ -67,7 +70,7 @@ async def engine():
     app.router.add_route("*", "/{route:.*}", fake.answer)
     async with TestServer(app) as server, aiohttp.ClientSession() as fake.session:
         fake.url = str(server.make_url("/"))
-        fake.http = EngineHttp(fake.session, fake.url, dict)
+        fake.http = EngineHttp(fake.session, fake.url, lambda admin: {})
         yield fake
 
 
@@ -88,8 +91,8 @@ async def test_the_agent_says_what_it_waits_for_while_vllm_surveys_its_system(
             await asyncio.sleep(0.01)
         return 404
 
-    monkeypatch.setattr(discovery, "_SLOW_S", 0)
-    caplog.set_level(logging.INFO, discovery.__name__)
+    monkeypatch.setattr(http, "_SLOW_S", 0)
+    caplog.set_level(logging.INFO, http.__name__)
     engine.routes |= {"/kv_event_sources": recorded("kv_event_sources"), "/server_info": survey}
     async with asyncio.timeout(30):
         assert (await engine.discover()).sources
@@ -130,6 +133,7 @@ async def test_sglang_ranks_follow_from_its_base_endpoints(engine, endpoint, sec
 
 
 async def test_sglangs_description_of_its_publisher_is_enough(engine):
+    engine.routes["/v1/models"] = SGLANG_MODELS
     engine.routes["/server_info"] = {"kv_events": {"endpoint_host": "*", "endpoint_port_base": 7}}
     assert (await engine.discover()).sources == (
         Source("tcp://127.0.0.1:7", Side.CONNECT, None, 0),
@@ -162,7 +166,7 @@ async def test_a_vllm_tells_its_kind_names_and_context(engine):
 async def test_an_sglang_is_described_as_it_started_though_its_model_was_renamed(
     engine, flags, told
 ):
-    engine.routes["/v1/models"] = {"data": [{"id": "/weights/step-2", "max_model_len": 1024}]}
+    engine.routes["/v1/models"] = cards("/weights/step-2", context=1024, owner="sglang")
     engine.routes["/server_info"] = flags | {
         "kv_events": {"endpoint_port_base": 7},
         "served_model_name": "qwen",
@@ -177,6 +181,7 @@ async def test_an_sglang_is_described_as_it_started_though_its_model_was_renamed
 
 
 async def test_ranks_are_reached_at_the_hosts_that_share_them(engine):
+    engine.routes["/v1/models"] = SGLANG_MODELS
     publisher = {"publisher": "zmq", "endpoint": "tcp://*:5557"}
     engine.routes["/server_info"] = {"kv_events_config": publisher, "attn_dp_size": 4}
     layout = await engine.discover(rank_hosts=("gpu-1", "gpu-2"))
@@ -237,7 +242,10 @@ async def test_flags_come_before_discovery(engine):
     ("routes", "advice"),
     [
         ({"/kv_event_sources": {}}, "--kv-events-config .*enable_kv_cache_events.*other ports"),
-        ({"/server_info": {"kv_events": None}}, """--kv-events-config '{"publisher"""),
+        (
+            {"/v1/models": SGLANG_MODELS, "/server_info": {"kv_events": None}},
+            """--kv-events-config '{"publisher""",
+        ),
         ({}, "give the agent --events"),
         ({"/v1/models": ["nonsense"]}, "give --model"),
     ],
@@ -262,43 +270,45 @@ async def test_the_api_key_is_sent_and_its_lack_is_named(engine):
 
 
 async def test_adapters_are_known_only_where_the_engine_lists_them(engine):
+    engine.http.meet(VLLM)
     assert (await engine.http.models()).adapters == ()
     engine.routes["/v1/models"]["data"].insert(0, {"id": "sql", "parent": "base"})
     models = await engine.http.models()
     assert (models.names, models.adapters) == (("HuggingFaceTB/SmolLM2-135M-Instruct",), ("sql",))
     engine.routes["/v1/models"] = SGLANG_MODELS
+    engine.http.meet(SGLANG)
     assert (await engine.http.models()).adapters is None
 
 
-@pytest.mark.parametrize("route", ["/weight_info", "/model_info"])
-async def test_the_weight_version_is_read_from_either_engine(engine, route):
+@pytest.mark.parametrize(("adapter", "route"), [(VLLM, "/weight_info"), (SGLANG, "/model_info")])
+async def test_the_weight_version_is_read_from_either_engine(engine, adapter, route):
     engine.routes[route] = {"weight_version": "v7"}
-    assert await engine.http.version(search=True) == await engine.http.version() == "v7"
+    assert (await adapter.live_settings(engine.http)).weight_version == "v7"
 
 
 async def test_a_flush_counts_only_if_the_engine_reports_success(engine):
     with pytest.raises(EngineError, match="VLLM_SERVER_DEV_MODE"):
-        await engine.http.flush()
+        await VLLM.flush(engine.http)
     engine.routes["/flush_cache"] = 400
     with pytest.raises(EngineError, match="400"):
-        await engine.http.flush()
+        await SGLANG.flush(engine.http)
     engine.routes["/reset_prefix_cache"] = {"success": False}
     with pytest.raises(EngineError, match="success"):
-        await engine.http.flush()
+        await VLLM.flush(engine.http)
     engine.routes["/reset_prefix_cache"] = {"success": True}
-    await engine.http.flush()
+    await VLLM.flush(engine.http)
     assert engine.seen[-1] == "/reset_prefix_cache?reset_external=true"
 
 
 def test_a_recorded_scrape_gives_load_capacity_and_identity():
-    loads, process = read_metrics(captures.read("vllm-0.32.0-metrics.txt"))
+    loads, process = read_metrics(captures.read("vllm-0.32.0-metrics.txt"), VLLM)
     assert (loads[0].running, loads[0].waiting, loads[0].capacity_tokens) == (1, 0, 2560)
     assert loads[0].kv_usage == pytest.approx(0.1519, abs=1e-4)
     assert process == "1798176315.84"
 
 
 def test_sglangs_repeated_gauges_count_once_for_each_rank():
-    loads, _ = read_metrics(SGLANG_METRICS)
+    loads, _ = read_metrics(SGLANG_METRICS, SGLANG)
     seen = {
         rank: (x.running, x.waiting, x.kv_usage, x.capacity_tokens) for rank, x in loads.items()
     }
@@ -306,7 +316,7 @@ def test_sglangs_repeated_gauges_count_once_for_each_rank():
 
 
 def test_a_page_without_the_gauges_gives_no_load():
-    assert read_metrics(b"<html>\nvllm:num_requests_running soon\n") == ({}, None)
+    assert read_metrics(b"<html>\nvllm:num_requests_running soon\n", VLLM) == ({}, None)
 
 
 def test_defaults_tell_engines_and_hosts_apart(monkeypatch, tmp_path):

@@ -6,7 +6,7 @@ const MOST_ROWS = 16;
 const NOTABLE_ROWS = 8;
 const SHADES = 5;
 
-export const stateOf = (node) => (node.ejected ? "ejected" : node.state.replace("NODE_STATE_", "").toLowerCase());
+export const stateOf = (node) => node.state.replace("NODE_STATE_", "").toLowerCase();
 export const capacityOf = (node) => Number(node.load?.capacity_tokens ?? 0);
 
 // The engine's count is a second old, but includes requests that bypass kvatlas.

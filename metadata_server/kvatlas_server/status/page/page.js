@@ -106,7 +106,7 @@ function figures(pool, recent) {
     rate === undefined
       ? figure("Hit rate, last minute", "–", Number(recent?.placements ?? 0) ? "no tokens counted" : "no traffic")
       : figure("Hit rate, last minute", percent(rate, 1), ...verdict),
-    figure("Requests, last minute", whole(recent?.placements ?? 0), `${whole(refused)} refused, ${whole(degraded)} degraded`),
+    figure("Requests, last minute", whole(recent?.placements ?? 0), `${whole(refused)} refused, ${whole(degraded)} degraded, ${whole(recent?.untokenized_placements ?? 0)} untokenized`),
     figure("Nodes ready", `${whole(ready)} of ${whole(pool.nodes.length)}`, pool.home ? warnings : "warnings unknown", isOut ? "bad" : ""),
     figure("GPU tokens", short(sum(pool.nodes, (node) => node.cached_tokens)), capacity ? `capacity ${short(capacity)}` : "capacity unknown"),
     queue && figure("Nodes needed", queue.needed_nodes.toFixed(1), `admission ${queue.admission}`),

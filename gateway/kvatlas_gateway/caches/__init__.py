@@ -1,1 +1,0 @@
-"""Stored responses, by the exact request or by its meaning."""

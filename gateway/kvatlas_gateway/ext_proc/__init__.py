@@ -1,0 +1,1 @@
+"""The endpoint picker: it tells Envoy, over `ext_proc`, where to send each request."""

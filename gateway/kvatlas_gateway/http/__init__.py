@@ -1,0 +1,1 @@
+"""The gateway: an HTTP server that sends each request to an engine itself."""

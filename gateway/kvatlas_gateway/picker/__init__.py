@@ -1,1 +1,0 @@
-"""The door for Envoy and Kubernetes inference gateways: an `ext_proc` endpoint picker."""

@@ -1,1 +1,0 @@
-"""The HTTP door, which answers from a cache or passes a request on to its engine."""

@@ -1,0 +1,1 @@
+"""The way from a request's body to its placement and reports. Start at `pipeline.py`."""

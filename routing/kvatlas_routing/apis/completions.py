@@ -1,0 +1,54 @@
+"""OpenAI's chat and text completions, and the engines' own routes for plain prompts."""
+
+from kvatlas_engines.requests import CHAT, TEXT, Json
+from kvatlas_routing.apis.base import Api, Work, without_attribution
+
+
+class _Chat(Api):
+    def clean(self, body: Json) -> Json:
+        """A proxy in front of us may have made this chat of a request from Claude Code."""
+        first, *rest = body["messages"]
+        if first.get("role") != "system" or not isinstance(first.get("content"), list):
+            return body
+        return body | {
+            "messages": [first | {"content": without_attribution(first["content"])}, *rest]
+        }
+
+
+APIS = (
+    _Chat(
+        path=CHAT,
+        work=Work.GENERATES,
+        required=("messages",),
+        is_conversation=True,
+        is_universal=True,
+        is_cacheable=True,
+        can_stream=True,
+        usage_on_request=True,
+    ),
+    Api(
+        path=TEXT,
+        work=Work.GENERATES,
+        prompt_fields=("prompt",),
+        is_universal=True,
+        is_cacheable=True,
+        can_stream=True,
+        usage_on_request=True,
+    ),
+    Api(
+        path="/generate",
+        work=Work.GENERATES,
+        prompt_fields=("input_ids", "text"),
+        length_field="sampling_params.max_new_tokens",
+        can_stream=True,
+    ),
+    Api(
+        path="/inference/v1/generate",
+        work=Work.GENERATES,
+        prompt_fields=("token_ids",),
+        length_field="sampling_params.max_tokens",
+        can_stream=True,
+    ),
+    Api(path="/tokenize", work=Work.COUNTS),
+    Api(path="/detokenize", work=Work.COUNTS),
+)

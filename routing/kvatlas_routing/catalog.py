@@ -1,0 +1,124 @@
+"""The models that callers may name, and their nodes, from the list that the servers push."""
+
+import statistics
+from collections.abc import Iterable, Mapping
+from typing import NamedTuple
+
+from kvatlas import NodeState, NodeStatus
+from kvatlas.node_list import ListedPool, NodeList
+from kvatlas_core.placement.eligibility import Needs, exclusions
+from kvatlas_routing.errors import ApiError
+
+# An agent asks its engine for its adapters every second, so a new one is listed within this time.
+_NEW_NAME_S = 2.0
+
+
+class Model(NamedTuple):
+    pool: str
+    lora: str | None = None
+
+
+class PoolSummary:
+    def __init__(self, source: ListedPool) -> None:
+        self.source = source
+        self.listed = listed = {name: source.nodes[name].status for name in sorted(source.nodes)}
+        self.adapters = {adapter for node in listed.values() for adapter in node.adapters}
+        self.aliases = source.served_names
+        serving = (node for node in listed.values() if node.serving)
+        self.versions = {node.version for node in serving if node.state != NodeState.STALE}
+        eligible = [each for each in source.eligible(Needs()) if listed[each.id].endpoint]
+        self.nodes = [listed[each.id] for each in eligible]  # those that take traffic
+        self._healthy = [listed[each.id] for each in eligible if not (each.silent or each.ejected)]
+        self.engines = {node.engine for node in listed.values()}
+        self.engine = statistics.mode(node.engine for node in self.nodes or listed.values())
+        reasons = zip(source.candidates, exclusions(source.candidates, Needs()), strict=True)
+        roles = {listed[each.id].role for each, excluded in reasons if not excluded}
+        self.is_disaggregated = {"prefill", "decode"} <= roles
+
+    def fitness(self, name: str) -> tuple[bool, bool]:
+        """How sure we are that it can serve an adapter or an alias."""
+
+        def has_it(node: NodeStatus) -> bool:
+            return name in node.adapters or name in node.served_names
+
+        return any(map(has_it, self._healthy)), any(map(has_it, self.nodes))
+
+
+class Catalog:
+    def __init__(self, node_list: NodeList, only: Iterable[str] = ()) -> None:
+        self.node_list = node_list
+        self._only = set(only)  # pools, each by any of its names
+        self._source: Mapping[str, ListedPool] = {}
+        self._pools: dict[str, PoolSummary] = {}
+
+    @property
+    def pools(self) -> dict[str, PoolSummary]:
+        if (source := self.node_list.pools) is not self._source:
+            earlier, self._source = self._pools, source
+            self._pools = {
+                name: known
+                if (known := earlier.get(name)) and known.source is pool
+                else PoolSummary(pool)
+                for name, pool in source.items()
+                if not self._only or self._only & {name, *pool.served_names}
+            }
+        return self._pools
+
+    def pool(self, name: str) -> PoolSummary:
+        if not (pool := self.pools.get(name)):
+            raise ApiError(503, f"No node can take the request: {name} has none.")
+        return pool
+
+    def names(self) -> dict[str, Model]:
+        """What a request may give as its model."""
+        names = {n for pool in self.pools.values() for n in (*pool.aliases, *pool.adapters)}
+        return {n: model for n in sorted(names | self.pools.keys()) if (model := self._find(n))}
+
+    async def resolve(self, name: str | None) -> Model:
+        if name is None:
+            self.require_listing()
+            if len(pools := self.pools) != 1:
+                raise ApiError(400, "`model` is required.", param="model")
+            return Model(*pools)
+        if not (model := self._find(name)) and not self.node_list.why_unheard():
+            await self.node_list.wait_for(lambda: self._find(name), _NEW_NAME_S)
+            model = self._find(name)
+        if model:
+            return model
+        self.require_listing()
+        message = f"The model `{name[:200]}` does not exist."
+        raise ApiError(404, message, code="model_not_found", param="model")
+
+    def require_listing(self) -> None:
+        """Tells a server that cannot be asked from one that has no models."""
+        if not self.pools and (problem := self.node_list.why_unheard()):
+            raise ApiError(503, f"No model is known yet: {problem}")
+
+    def why_not_ready(self) -> str:
+        """A router is ready without a server too, for as long as it knows a node to send to."""
+        ready = any(pool.nodes for pool in self.pools.values())
+        return "" if ready else self.node_list.why_unheard() or "no node is ready"
+
+    def nodes(self, pool: str) -> list[NodeStatus]:
+        """Those that take traffic."""
+        return known.nodes if (known := self.pools.get(pool)) else []
+
+    def serving_versions(self, pool: str) -> set[str]:
+        """Empty unless a server says so now."""
+        known = self.pools.get(pool)
+        return known.versions if known and self.node_list.is_current(pool) else set()
+
+    def _find(self, name: str) -> Model | None:
+        """Of several pools with an alias or adapter, the first by name that can serve it."""
+        pools = self.pools
+        if name in pools:
+            return Model(name)
+        if having := [n for n, p in pools.items() if name in p.aliases or name in p.adapters]:
+            pool = max(sorted(having), key=lambda each: pools[each].fitness(name))
+            return Model(pool, None if name in pools[pool].aliases else name)
+        for pool, known in sorted(pools.items()):  # the spelling BASE:ADAPTER
+            for base in (pool, *known.aliases):
+                lora = name.removeprefix(f"{base}:")
+                if lora != name and lora in known.adapters:
+                    return Model(pool, lora)
+        return None

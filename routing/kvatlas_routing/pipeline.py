@@ -1,0 +1,317 @@
+"""The way of one request, from its body to its last report. Every router takes it.
+
+    1. parse      check the body, and find its model, salt and session
+    2. tokenize   find the token ids that the engine will see
+    3. place      have the server choose a node, and book it
+    4. send       carry the request to that node or a fallback, and the response back
+    5. report     tell the server how it ended, and what the engine found cached
+
+The gateway calls `parse` and then `serve`, which does the rest. Envoy and LiteLLM send requests
+themselves, so the picker and the LiteLLM callback call the steps one by one, and in place of step 4
+tell the `Exchange` what they see of the response.
+
+Each step may raise ApiError, which is the response for the caller.
+"""
+
+import contextlib
+import logging
+import math
+import time
+from collections.abc import Collection, Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from functools import partial
+
+import kvatlas
+from kvatlas import AsyncClient, Placement
+from kvatlas_engines import adapter_for
+from kvatlas_engines.requests import Json
+from kvatlas_routing.apis import APIS, Work
+from kvatlas_routing.bodies import check_body, is_large
+from kvatlas_routing.capable_nodes import capable_nodes, engine_for
+from kvatlas_routing.catalog import Catalog, Model
+from kvatlas_routing.compression import inflate
+from kvatlas_routing.counters import Counters
+from kvatlas_routing.engine_client import EngineClient
+from kvatlas_routing.errors import ApiError
+from kvatlas_routing.exchange import Exchange, Handling, Tokenized
+from kvatlas_routing.lanes import Lanes
+from kvatlas_routing.prestaging import Prestager
+from kvatlas_routing.progress import Stage
+from kvatlas_routing.recorder import Recorder
+from kvatlas_routing.request import ApiRequest, Caller, passed_on, session_of
+from kvatlas_routing.response import ApiResponse, Relay, Timing
+from kvatlas_routing.response_ids import ResponseIds
+from kvatlas_routing.salts import SaltChecks, salt_for
+from kvatlas_routing.sender import Sender
+from kvatlas_routing.tokenize.pools import PoolReaders
+from kvatlas_routing.tokenize.tokenizer import Tokenizer
+
+_FALLBACKS = 2
+_USUAL_HANDLING = Handling()
+
+log = logging.getLogger("kvatlas.gateway")
+
+
+@dataclass(frozen=True, kw_only=True)
+class PipelineSettings:
+    secret: bytes = field(default=b"", repr=False)  # the fleet's
+    models: Collection[str] = ()  # only these pools; by default all
+    max_body_bytes: int = 16 << 20
+    max_wait_s: float = 60
+    tokenizers: Mapping[str, Tokenizer] = field(default_factory=dict)  # by model; "" for any
+    prestage_tokens_per_s: float = 0
+    recorder: Recorder | None = None
+
+
+class Pipeline:
+    """For one event loop. Headers are looked up by names in lower case."""
+
+    def __init__(
+        self,
+        settings: PipelineSettings,
+        atlas: AsyncClient,
+        engines: EngineClient,
+        counters: Counters,
+    ) -> None:
+        self._settings, self._counters = settings, counters
+        self.atlas, self.engines, self.lanes = atlas, engines, Lanes()
+        self.catalog = Catalog(atlas.watch_nodes(), settings.models)
+        self.response_ids = ResponseIds(settings.secret, self.catalog)
+        self._readers = PoolReaders(settings.tokenizers, self.catalog, engines, self.lanes)
+        self._salts = SaltChecks(atlas)
+        self._prestager = Prestager(engines, settings.prestage_tokens_per_s, counters)
+        self._sender = Sender(engines, self.lanes)
+
+    async def serve(
+        self, request: ApiRequest, relay: Relay, handling: Handling = _USUAL_HANDLING
+    ) -> ApiResponse:
+        """Steps 2 to 5. Cancelling this hangs up on the engines and ends the booking."""
+        tokenized, nodes = await self.tokenize(request), None
+        while True:
+            exchange = await self.place(request, tokenized, handling, nodes)
+            try:
+                await self.send(exchange, relay)
+            finally:
+                self.report(exchange)
+            if not exchange.error:
+                return exchange.response
+            # A pair has fallbacks only for prefill. If its decode node refuses, it is placed anew.
+            if nodes or not (nodes := self._with_another_decode_node(exchange)):
+                raise exchange.error
+            self._counters.count("retries", request.pool)
+
+    # 1. Parse
+
+    async def parse(
+        self, caller: Caller, path: str, headers: Mapping[str, str], content: bytes
+    ) -> ApiRequest:
+        arrived_at, lane = time.monotonic(), self.lanes.large_bodies
+        if not (api := APIS.get(path)):
+            raise ApiError(404, f"Not Found: POST {path[:200]}")
+        self.lanes.activity.note(caller.tenant)
+        if encoding := headers.get("content-encoding"):
+            inflating = partial(inflate, content, encoding, self._settings.max_body_bytes)
+            content = await lane.run(caller.tenant, inflating)
+
+        def read() -> Json:
+            body = api.decode(content, headers.get("content-type", ""))
+            check_body(body, api.required, caller.tenant)
+            return api.clean(body)
+
+        with _refusing_deep_bodies():
+            body = await lane.run(caller.tenant, read) if (large := is_large(content)) else read()
+        request = self.accept(caller, path, headers, body, await self._model_of(body))
+        return replace(request, large=large, arrived_at=arrived_at)
+
+    def accept(
+        self, caller: Caller, path: str, headers: Mapping[str, str], body: Json, model: Model
+    ) -> ApiRequest:
+        """The end of `parse`, where a router starts that has already read the body."""
+        holder = None
+        if APIS[path].stores_responses and (earlier := body.get("previous_response_id")):
+            holder = self.response_ids.holder(caller.tenant, earlier).node
+        return ApiRequest(
+            path=path,
+            body=body,
+            pool=model.pool,
+            lora=model.lora,
+            tenant=caller.tenant,
+            priority=caller.priority,
+            fairness_id=caller.fairness_id,
+            salt=salt_for(self._settings.secret, caller.tenant, body.get("cache_salt")),
+            session=session_of(headers),
+            holder=holder,
+            headers=passed_on(headers),
+        )
+
+    async def _model_of(self, body: Json) -> Model:
+        model = await self.catalog.resolve(body.get("model") or None)
+        for name in {
+            adapter_for(kind).lora_field for kind in self.catalog.pool(model.pool).engines
+        }:
+            if name and not model.lora and (lora := body.get(name)):
+                if not isinstance(lora, str):
+                    raise ApiError(400, f"`{name}` must name one adapter.", param=name)
+                return await self.catalog.resolve(f"{model.pool}:{lora}")
+        return model
+
+    # 2. Tokenize
+
+    async def tokenize(self, request: ApiRequest) -> Tokenized:
+        """A conversation whose tokens cannot be found gets a session, which keeps it together."""
+        began, engine = time.monotonic(), engine_for(request, self.catalog.pool(request.pool))
+        with _refusing_deep_bodies():
+            prompt = await self._readers.read(request, engine)
+            generates = request.api.work is Work.GENERATES
+            session = request.session_id(prompt.affinity) if generates else None
+        if prompt.failed:
+            self._counters.count("tokenize_failures", request.pool)
+        return Tokenized(prompt, engine, session, time.monotonic() - began)
+
+    # 3. Place
+
+    async def place(
+        self,
+        request: ApiRequest,
+        tokenized: Tokenized,
+        handling: Handling = _USUAL_HANDLING,
+        nodes: Collection[str] | None = None,
+    ) -> Exchange:
+        """Among `nodes`, if given. Whoever gets an exchange must `report` it.
+
+        This waits while admission control queues the request, and cancelling it leaves the queue.
+        """
+        began, pool, prompt = time.monotonic(), self.catalog.pool(request.pool), tokenized.prompt
+        nodes = self._salts.safe_nodes(request, pool, capable_nodes(request, pool, nodes))
+        with _as_api_errors():
+            placement: Placement = await self.atlas.place(
+                request.pool,
+                prompt.tokens,
+                media=prompt.media,
+                salt=request.salt,
+                lora=request.lora,
+                session=tokenized.session,
+                nodes=nodes,
+                pair=pool.is_disaggregated and handling.sends_pairs,
+                fallbacks=_FALLBACKS,
+                stream=request.streams and handling.sees_stream,
+                wait_s=0 if request.api.work is Work.COUNTS else self._settings.max_wait_s,
+                priority=request.priority,
+                tenant=request.fairness_id or request.tenant or None,
+            )
+        place_s = max(time.monotonic() - began - placement.waited_s, 0)
+        self._counters.observe("wait_seconds", request.pool, placement.waited_s)
+        if (hint := placement.prestage) and not (prompt.media or pool.is_disaggregated):
+            self._prestager.offer(request, prompt.tokens, hint)
+        with contextlib.ExitStack() as unless_returned:
+            unless_returned.callback(placement.cancel)
+            exchange = Exchange(
+                request=request,
+                tokenized=tokenized,
+                placement=placement,
+                handling=handling,
+                timing=Timing(tokenized.seconds, place_s, placement.waited_s),
+                nodes=pool.listed,
+                response_ids=self.response_ids,
+                counters=self._counters,
+            )
+            node = pool.listed.get(placement.node)
+            if (
+                request.tenant
+                and node
+                and prompt.complete
+                and not (prompt.media or placement.degraded)
+            ):
+                exchange.salt_probe = await self._salts.probe(node, request, prompt.tokens)
+            unless_returned.pop_all()
+        return exchange
+
+    # 4. Send
+
+    async def send(self, exchange: Exchange, relay: Relay) -> None:
+        """`relay` gets a stream's events as they come. A failure is left in `exchange.error`."""
+        while True:
+            await self._sender.attempt(exchange, relay)
+            if exchange.error and exchange.culprit:
+                log.warning("%s failed with status %d", exchange.culprit, exchange.error.status)
+            if not exchange.fall_back():
+                return
+
+    def _with_another_decode_node(self, exchange: Exchange) -> list[str]:
+        """The nodes to place among once more, if a decode node has rejected the request."""
+        culprit = exchange.nodes.get(exchange.culprit or "")
+        if (
+            exchange.stage is not Stage.REJECTED
+            or not culprit
+            or culprit.node != exchange.target.node
+        ):
+            return []
+        others = [n for n in self.catalog.nodes(exchange.request.pool) if n.node != culprit.node]
+        was_decoding = exchange.transfer or culprit.role == "decode"
+        return (
+            [n.node for n in others]
+            if was_decoding and any(n.role == "decode" for n in others)
+            else []
+        )
+
+    # 5. Report
+
+    def report(self, exchange: Exchange) -> None:
+        """End the booking. A request that is neither complete nor failed was cancelled."""
+        request, placement, stage = exchange.request, exchange.placement, exchange.stage
+        if exchange.culprit or stage is Stage.GAVE_UP:
+            placement.fail(exchange.culprit or exchange.target.node, busy=exchange.is_busy)
+        elif stage is Stage.COMPLETE and request.api.work is not Work.COUNTS:
+            placement.finish(cached_tokens=self._count_for_the_audit(exchange))
+            self._counters.count_response(request, exchange.response)
+            if exchange.salt_probe:
+                self._salts.check(exchange.salt_probe)
+        else:
+            placement.cancel()
+        if self._settings.recorder and stage in (Stage.GENERATING, Stage.COMPLETE, Stage.GAVE_UP):
+            nodes = self.catalog.nodes(request.pool)
+            self._settings.recorder.note(
+                request, exchange.tokenized.prompt, exchange.response, nodes
+            )
+
+    def _count_for_the_audit(self, exchange: Exchange) -> int | None:
+        """The engine's count audits the index, so it is given only if it is about our tokens."""
+        request, (prompt, engine, _, _) = exchange.request, exchange.tokenized
+        ran, cached, _ = exchange.prefill_usage
+        if not (request.is_one_sequence and exchange.placement.engine == engine):
+            return None
+        if not self._readers.confirm(request.pool, prompt, ran):
+            if prompt.complete and ran:
+                self._counters.count("token_mismatches", request.pool)
+            return None
+        reliable = adapter_for(engine).is_count_reliable(request.path, cached)
+        return cached if reliable and request.uses_the_indexed_cache else None
+
+    async def close(self) -> None:
+        await self._prestager.close()
+        await self._readers.close()
+        await self._salts.close()
+        if self._settings.recorder:
+            await self._settings.recorder.close()
+
+
+@contextlib.contextmanager
+def _as_api_errors() -> Iterator[None]:
+    try:
+        yield
+    except kvatlas.OverloadedError as error:
+        later = {"Retry-After": str(max(math.ceil(error.retry_after_s), 1))}
+        message = f"The model is overloaded: {error}"
+        raise ApiError(429, message, code="rate_limit_exceeded", headers=later) from None
+    except kvatlas.InvalidRequestError as error:
+        raise ApiError(400, f"The prompt cannot be placed: {error}") from None
+    except kvatlas.KvatlasError as error:
+        raise ApiError(503, f"No node can take the request: {error}") from None
+
+
+@contextlib.contextmanager
+def _refusing_deep_bodies() -> Iterator[None]:
+    try:
+        yield
+    except RecursionError:
+        raise ApiError(400, "The body is nested too deeply.") from None

@@ -1,0 +1,147 @@
+"""One request, once it has been read."""
+
+import hashlib
+import time
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import msgspec
+
+from kvatlas_engines import ADAPTERS
+from kvatlas_engines.requests import CHAT, MESSAGES, Json
+from kvatlas_routing.apis import APIS, Api
+
+# Each names a conversation. The first that a request has counts.
+_SESSION_HEADERS = (
+    "x-kvatlas-session",
+    "x-claude-code-session-id",
+    "x-session-affinity",
+    "x-session-id",
+    "session-id",
+    "session_id",
+)
+_SUBAGENT_HEADER = "x-claude-code-agent-id"  # a subagent has a conversation of its own
+_PASSED_ON = ("traceparent", "tracestate", "x-request-id", "anthropic-version", "anthropic-beta")
+
+
+class Caller(NamedTuple):
+    tenant: str = ""  # empty without API keys
+    priority: int = 0  # among queued requests, the lower goes first
+    fairness_id: str = ""  # whose share of the queue it uses, if not its tenant's
+
+
+@dataclass(frozen=True, kw_only=True)
+class ApiRequest:
+    path: str
+    body: Json
+    pool: str
+    lora: str | None = None
+    tenant: str = ""
+    priority: int = 0
+    fairness_id: str = ""
+    salt: str | None = None  # the one that the engine gets
+    session: str | None = None  # from the request's headers
+    holder: str | None = None  # the node with the stored response that it continues
+    headers: dict[str, str] = field(default_factory=dict)  # for the engine
+    large: bool = False  # work on its body would hold up the event loop
+    arrived_at: float = field(default_factory=time.monotonic)
+
+    @property
+    def api(self) -> Api:
+        return APIS[self.path]
+
+    @property
+    def streams(self) -> bool:
+        return bool(self.body.get("stream")) and self.api.can_stream
+
+    @property
+    def wants_usage(self) -> bool:
+        asked = (self.body.get("stream_options") or {}).get("include_usage")
+        return bool(asked) or not self.api.usage_on_request
+
+    @property
+    def reads_prefix_cache(self) -> bool:
+        """To give the log probabilities of a prompt, an engine computes all of it."""
+        sampling = self.body.get("sampling_params")
+        get = (self.body | sampling if isinstance(sampling, dict) else self.body).get
+        if get("prompt_logprobs") is not None or get("prompt_logprob_token_ids") is not None:
+            return False
+        if get("skip_reading_prefix_cache"):
+            return False
+        if get("return_logprob") and get("logprob_start_len") not in (None, -1):
+            return False
+        return not (get("echo") and (self.path == CHAT or get("logprobs") is not None))
+
+    @property
+    def is_one_sequence(self) -> bool:
+        """The text routes take one prompt or a batch, each as a string or as token ids."""
+        prompt = self.body.get("prompt") or self.body.get("input_ids") or self.body.get("text")
+        batch = isinstance(prompt, list) and len(prompt) > 1 and isinstance(prompt[0], str | list)
+        return not (batch or self.body.get("use_beam_search"))
+
+    @property
+    def can_take_one_transfer(self) -> bool:
+        """Whether the engine runs one sequence for it, which can start from another node's KV."""
+        sampling = self.body.get("sampling_params")
+        get = (self.body | sampling if isinstance(sampling, dict) else self.body).get
+        copies = [get("n"), get("best_of")]
+        only_one = all(count in (None, 1) for count in copies) and not get("prompt_embeds")
+        # A decode node that is given the prompt's KV computes no log probabilities for it.
+        return self.is_one_sequence and only_one and self.reads_prefix_cache
+
+    @property
+    def uses_the_indexed_cache(self) -> bool:
+        """Not if a field splits the cache unseen, or brings in blocks from outside."""
+        for adapter in ADAPTERS.values():
+            get = (self.body | adapter.nested_options(self.body)).get
+            if any(map(get, (*adapter.transfer_fields, *adapter.hidden_key_fields))):
+                return False
+        return self.reads_prefix_cache
+
+    @cached_property
+    def salted_body(self) -> Json:
+        """The body as it is for any engine."""
+        body = self.body
+        if self.tenant and self.path != MESSAGES:
+            body = {name: self._with_own_media(value, 2) for name, value in body.items()}
+            if isinstance(parts := body.get("content_parts"), list):
+                body["content_parts"] = [self._with_own_id(part) for part in parts]
+        return body | {"cache_salt": self.salt} if self.salt else body
+
+    def session_id(self, affinity: str | None = None) -> str | None:
+        name = self.session or self.body.get("prompt_cache_key") or affinity
+        return digest([self.tenant, self.salt, name])[:12].hex() if name else None
+
+    def _with_own_media(self, value: Any, depth: int) -> Any:
+        """An engine caches a media item under the caller's `uuid` alone, whatever the salt."""
+        if isinstance(value, list) and depth and value and not isinstance(value[0], int):
+            return [self._with_own_media(each, depth - 1) for each in value]
+        for name in ("content", "output") if isinstance(value, dict) else ():
+            if isinstance(parts := value.get(name), list):
+                value = value | {name: [self._with_own_id(part) for part in parts]}
+        return value
+
+    def _with_own_id(self, part: Any) -> Any:
+        if not isinstance(part, dict) or part.get("uuid") is None:
+            return part
+        return part | {"uuid": digest([self.salt, part["uuid"]])[:16].hex()}
+
+
+def session_of(headers: Mapping[str, str]) -> str | None:
+    if not (name := next(filter(None, map(headers.get, _SESSION_HEADERS)), None)):
+        return None
+    return ascii((name, subagent) if (subagent := headers.get(_SUBAGENT_HEADER)) else name)
+
+
+def passed_on(headers: Mapping[str, str]) -> dict[str, str]:
+    """Those of the caller's headers that the engine gets."""
+    values = {name: headers.get(name, "") for name in _PASSED_ON}
+    return {
+        n: value for n, value in values.items() if value and value.isascii() and value.isprintable()
+    }
+
+
+def digest(value: object) -> bytes:
+    return hashlib.sha256(msgspec.json.encode(value)).digest()

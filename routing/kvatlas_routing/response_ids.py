@@ -1,0 +1,45 @@
+"""Ids of stored responses. A response lives on one engine, and its id says on which, and for whom.
+
+EngineClient let a request choose its response's id. So any router can follow one, with no table.
+"""
+
+import hashlib
+import hmac
+import os
+import re
+
+from kvatlas import NodeStatus
+from kvatlas_routing.catalog import Catalog
+from kvatlas_routing.errors import ApiError
+from kvatlas_routing.salts import sign
+
+_ID = re.compile(r"resp_([0-9a-f]{20})([0-9a-f]{12})([0-9a-f]{24})")
+
+
+class ResponseIds:
+    def __init__(self, secret: bytes, catalog: Catalog) -> None:
+        self._secret = secret
+        self._catalog = catalog
+
+    def make(self, tenant: str, node: str) -> str:
+        chance, mark = os.urandom(10).hex(), _mark(node)
+        return f"resp_{chance}{mark}{self._seal(tenant, chance, mark)}"
+
+    def holder(self, tenant: str, response_id: str) -> NodeStatus:
+        """Another tenant's response is as unknown as one that never was."""
+        if parts := _ID.fullmatch(response_id):
+            chance, mark, seal = parts.groups()
+            if hmac.compare_digest(seal, self._seal(tenant, chance, mark)):
+                for pool in self._catalog.pools.values():
+                    for node in pool.listed.values():
+                        if _mark(node.node) == mark:
+                            return node
+        message = f"The response `{response_id[:200]}` was not found."
+        raise ApiError(404, message, code="response_not_found")
+
+    def _seal(self, tenant: str, chance: str, mark: str) -> str:
+        return sign(self._secret, "response", tenant, chance, mark)[:24]
+
+
+def _mark(node: str) -> str:
+    return hashlib.sha256(node.encode()).hexdigest()[:12]

@@ -1,0 +1,132 @@
+"""Cache salts, which keep each tenant's prefixes apart, and which nodes honour them.
+
+An engine's release tells for most. Its KV events confirm that: the first salted prompt on each
+node and route must appear in the index under its salt, and not without it.
+"""
+
+import asyncio
+import contextlib
+import hmac
+import logging
+import re
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import msgspec
+
+from kvatlas import AsyncClient, KvatlasError, NodeStatus
+from kvatlas_engines import adapter_for
+from kvatlas_engines.requests import Release, RouteSupport
+from kvatlas_routing.apis import Work
+from kvatlas_routing.catalog import PoolSummary
+from kvatlas_routing.errors import ApiError
+from kvatlas_routing.request import ApiRequest
+
+_INDEXING_S = 0.5  # for a finished request's events to reach the index
+
+log = logging.getLogger("kvatlas.gateway")
+
+_Key = tuple[str, str, str, str]
+
+
+def sign(secret: bytes, *words: str | None) -> str:
+    """32 hexadecimal digits, on which all routers with the same fleet secret agree."""
+    return hmac.digest(secret, msgspec.json.encode(words), "sha256")[:16].hex()
+
+
+def salt_for(secret: bytes, tenant: str, own_salt: str | None) -> str | None:
+    """Hexadecimal, because engines refuse long salts and some punctuation."""
+    return sign(secret, "cache_salt", tenant, own_salt) if tenant else own_salt
+
+
+class SaltProbe(NamedTuple):
+    """A request whose events will show whether its node honours the salt."""
+
+    node: NodeStatus
+    request: ApiRequest
+    tokens: Sequence[int]
+    unsalted_before: int  # of its tokens, how many the node had cached without a salt
+
+
+class SaltChecks:
+    def __init__(self, atlas: AsyncClient) -> None:
+        self._atlas = atlas
+        self._honoured: dict[_Key, bool] = {}  # as the events have shown
+        self._checks: dict[_Key, asyncio.Task[None]] = {}
+
+    def safe_nodes(
+        self, request: ApiRequest, pool: PoolSummary, nodes: set[str] | None
+    ) -> set[str] | None:
+        """Those among `nodes` that keep tenants apart. None stands for all of the pool's."""
+        listed = pool.listed.values() if request.tenant else ()
+        if not (unsafe := {node.node for node in listed if self._is_ignored(node, request)}):
+            return nodes
+        if safe := (pool.listed.keys() if nodes is None else nodes) - unsafe:
+            return set(safe)
+        reason = "these engines take no cache salt there, so tenants would share a cache"
+        raise ApiError(400, f"{request.path} is not allowed behind API keys: {reason}.")
+
+    async def probe(
+        self, node: NodeStatus, request: ApiRequest, tokens: Sequence[int]
+    ) -> SaltProbe | None:
+        """Call this before a request is sent, and `check` once it has run."""
+        key = _key(node, request)
+        if key in self._honoured or key in self._checks:
+            return None
+        if _is_older(node, adapter_for(node.engine).events_show_salt_since):
+            return None
+        probe = SaltProbe(node, request, tokens, 0)
+        try:
+            return probe._replace(unsalted_before=await self._cached(probe, None))
+        except KvatlasError:
+            return None
+
+    def check(self, probe: SaltProbe) -> None:
+        if (key := _key(probe.node, probe.request)) not in self._checks:
+            self._checks[key] = asyncio.create_task(self._check(key, probe))
+
+    async def close(self) -> None:
+        for task in self._checks.values():
+            task.cancel()
+        await asyncio.gather(*self._checks.values(), return_exceptions=True)
+
+    def _is_ignored(self, node: NodeStatus, request: ApiRequest) -> bool:
+        if request.api.work is Work.COUNTS:
+            return False
+        if (routes := adapter_for(node.engine).routes) is not None:
+            needed = routes.get(request.path, RouteSupport()).salt_since
+            if needed is None or _is_older(node, needed):
+                return True
+        return self._honoured.get(_key(node, request)) is False
+
+    async def _check(self, key: _Key, probe: SaltProbe) -> None:
+        with contextlib.suppress(KvatlasError):
+            await asyncio.sleep(_INDEXING_S)
+            # In this order, events that arrive between the two questions convict nobody.
+            unsalted = await self._cached(probe, None)
+            if await self._cached(probe, probe.request.salt):
+                self._honoured[key] = True
+            elif unsalted > probe.unsalted_before:
+                self._honoured[key] = False
+                log.error(
+                    "%s ignores cache_salt on %s, so it gets no tenant's requests there",
+                    probe.node.node,
+                    probe.request.path,
+                )
+        del self._checks[key]
+
+    async def _cached(self, probe: SaltProbe, salt: str | None) -> int:
+        node, request, tokens, _ = probe
+        found = await self._atlas.overlap(request.pool, tokens, lora=request.lora, salt=salt)
+        return found[node.node].cached_tokens if node.node in found else 0
+
+
+def _key(node: NodeStatus, request: ApiRequest) -> _Key:
+    return node.model, node.node, node.engine_release, request.path
+
+
+def _is_older(node: NodeStatus, release: Release) -> bool:
+    """False if its release is unknown. A build from source may call itself 0.0.0 or 0.1.dev."""
+    numbers = re.match(r"\d+(\.\d+)*", node.engine_release)
+    own = tuple(map(int, numbers[0].split("."))) if numbers else ()
+    return (0, 2) <= own < release

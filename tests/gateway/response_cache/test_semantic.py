@@ -1,0 +1,43 @@
+import random
+
+import numpy as np
+import pytest
+
+from kvatlas_gateway.response_cache.rules import Freshness, Question, StoredResponse
+from kvatlas_gateway.response_cache.semantic import SemanticCache
+from kvatlas_routing.response import ApiResponse
+
+FRESH = Freshness("mark", {"v1"}, stored_after=0)
+
+
+def stored(name, pool="m", stored_at=1):
+    return StoredResponse(ApiResponse(node=name, version="v1"), pool, "mark", stored_at)
+
+
+def test_every_vector_keeps_its_own_response_through_evictions():
+    chance, vectors = random.Random(1), np.random.default_rng(1).normal(size=(200, 32)).tolist()
+    cache, hits = SemanticCache(40_000, threshold=1), 0
+    for step in range(3000):
+        number = int(200 * chance.random() ** 2)
+        question = Question(str(number), bytes([number % 3]))
+        if found := cache.find(question, vectors[number], FRESH):
+            assert found[0].answer.node == question.text
+            hits += 1
+        else:
+            cache.put(question, vectors[number], stored(question.text, pool=str(number % 3)))
+            assert cache.find(question, vectors[number], FRESH)
+        if step % 500 == 0:
+            cache.empty("1")
+        assert cache.size() <= 40_000
+    assert 500 < hits < 2500
+
+
+def test_the_nearest_fresh_question_above_the_threshold_wins():
+    cache, asked = SemanticCache(40_000, threshold=0.7), Question("asked", b"")
+    cache.put(Question("expired", b""), [1, 0], stored("expired", stored_at=-1))
+    cache.put(Question("far", b""), [3, 3], stored("far"))
+    cache.put(Question("near", b""), [4, 3], stored("near"))
+    found, similarity = cache.find(asked, [2, 0], FRESH)
+    assert (found.answer.node, similarity) == ("near", pytest.approx(0.8, abs=1e-4))
+    assert cache.find(asked, [-1, 1], FRESH) is None
+    assert cache.find(asked, [1, 0, 0], FRESH) is None
