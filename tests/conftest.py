@@ -1,10 +1,19 @@
+import contextlib
+
 import pytest
 from hypothesis import settings
 
 from tests.support.processes import Processes
+from tests.support.watchdog import no_process_left
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
+
+
+def pytest_configure(config):
+    stack = contextlib.ExitStack()
+    stack.enter_context(no_process_left())
+    config.add_cleanup(stack.close)
 
 
 @pytest.fixture

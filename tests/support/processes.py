@@ -8,6 +8,8 @@ import subprocess
 import sys
 import time
 
+from tests.support.watchdog import descendants, kill_all
+
 KVATLAS = [sys.executable, "-m", "kvatlas_cli"]
 
 # Below the ports of the demo and of outgoing connections, either of which could take one between
@@ -106,6 +108,11 @@ class Process:
         self.popen.kill()
         self.popen.wait()
 
+    def kill_with_descendants(self):
+        started = descendants(self.popen.pid) if self.popen.poll() is None else []
+        self.kill()
+        kill_all(started)
+
     def freeze(self):
         self.popen.send_signal(signal.SIGSTOP)
 
@@ -125,7 +132,11 @@ class Server(Process):
 
     def start(self):
         super().start()
-        wait_until(lambda: accepts_connections(self.address) or self.popen.poll() is not None)
+        try:
+            wait_until(lambda: accepts_connections(self.address) or self.popen.poll() is not None)
+        except BaseException:  # such as a timeout; nobody else holds this server yet
+            self.kill_with_descendants()
+            raise
         assert self.popen.poll() is None, self.log
 
 
@@ -171,7 +182,7 @@ class Processes:
 
     def __exit__(self, error, *_):
         for process in reversed(self._started):
-            process.kill()
+            process.kill_with_descendants()
             if error or not self._quiet:
                 print(f"--- {' '.join(process.command)}\n{process.log[-4000:]}")
         for resource in reversed(self._resources):
