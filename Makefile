@@ -3,7 +3,23 @@ PYTHON ?= python3
 VENV := .venv
 BIN := $(VENV)/bin
 KERNELS := $(shell find */kvatlas_* -name "*.pyx" -o -name "*.pxd")
-COMPILED := setup.py $(KERNELS) $(if $(KVATLAS_INTERPRETED),,$(shell ls $$(cat compiled.txt)))
+
+# Targets skip mypyc, so that a first run is short and an edit takes effect at once. With COMPILED=1
+# they use the build that users install. Benchmarks always do.
+override COMPILED := $(if $(filter-out 0,$(COMPILED))$(filter bench%,$(MAKECMDGOALS)),1)
+export COMPILED
+INSTALL := KVATLAS_INTERPRETED=$(if $(COMPILED),,1) \
+	$(BIN)/pip install --quiet --no-compile -c constraints.txt -e
+
+# Both builds are made in place, so going from one to the other takes a new install.
+BUILT := $(shell find */kvatlas_* -name "*.so")
+HIDDEN_SOURCES := $(wildcard $(addsuffix .py,$(basename $(basename $(BUILT)))))
+BUILD_INPUTS := pyproject.toml constraints.txt setup.py $(KERNELS)
+ifeq ($(COMPILED),1)
+BUILD_INPUTS += compiled.txt $(wildcard $(shell cat compiled.txt)) $(if $(HIDDEN_SOURCES),,reinstall)
+else
+BUILD_INPUTS += $(if $(HIDDEN_SOURCES),reinstall)
+endif
 
 # Stubs refuse a runtime older than their generator, so it is the oldest that we support.
 GENERATOR := grpcio-tools==1.66.2
@@ -13,16 +29,16 @@ PROTOC = .venv-proto/bin/python -m grpc_tools.protoc -I proto proto/kvatlas_prot
 # Tests start hundreds of processes, each of which would compile every module again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-slow lint proto check-proto wheels clean
+.PHONY: demo test test-slow lint proto check-proto wheels clean reinstall
 
 demo: $(VENV)/.installed
 	$(BIN)/kvatlas demo
 
 test: $(VENV)/.dev
-	$(BIN)/pytest -n 3 --dist loadfile
+	$(BIN)/pytest -n 3 --dist loadfile $(PYTEST_FLAGS)
 
 test-slow: $(VENV)/.dev
-	$(BIN)/pytest -m slow
+	$(BIN)/pytest -m slow $(PYTEST_FLAGS)
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check
@@ -51,12 +67,12 @@ clean:
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
 
-$(VENV)/.installed: pyproject.toml constraints.txt $(COMPILED) | $(BIN)/python
-	$(BIN)/pip install --quiet -c constraints.txt -e .
+$(VENV)/.installed: $(BUILD_INPUTS) | $(BIN)/python
+	$(INSTALL) .
 	touch $@
 
-$(VENV)/.dev: pyproject.toml constraints.txt $(COMPILED) | $(BIN)/python
-	$(BIN)/pip install --quiet -c constraints.txt -e '.[dev]'
+$(VENV)/.dev: $(BUILD_INPUTS) | $(BIN)/python
+	$(INSTALL) '.[dev]'
 	touch $@ $(VENV)/.installed
 
 $(VENV)/.wheel-tools: constraints.txt | $(BIN)/python

@@ -38,11 +38,11 @@ def releases_us(mode, held, tenants):
         pool.finish(running, now)
         began = time.thread_time()
         outcomes = pool.queue.release(now)
-        while pool.queue.cut_short:
+        while pool.queue.has_more:
             outcomes += pool.queue.release(now)
         yield (time.thread_time() - began) * 1e6
         (outcome,) = outcomes
-        running = outcome.held.request.booking_id
+        running = outcome.queued.request.booking_id
         ask(held + 1 + number, now)
 
 

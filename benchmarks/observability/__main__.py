@@ -13,7 +13,7 @@ from kvatlas_proto.v1.uplink_pb2 import NodeUpdate
 from kvatlas_server.app import App
 from kvatlas_server.config import ServerConfig
 from kvatlas_server.pools.uplink import AgentStream
-from kvatlas_server.queries.dispatch import Asker
+from kvatlas_server.queries.dispatcher import QuerySource
 from kvatlas_server.status.sliced_json import to_json
 
 MODEL = "m"
@@ -42,8 +42,10 @@ def large_pool():
         prompt = {"keys": keys, "length": 2 * len(keys) + 1}
         place = {"model": MODEL, "prompt": prompt, "booking_id": "b"}
         now = time.monotonic()
-        assert app.dispatch.answer(Query(place=place), Asker(""), now).HasField("place")
-        app.dispatch.report(BookingReport(model=MODEL, booking_id="b", finish={}), Asker(""), now)
+        assert app.dispatcher.answer(Query(place=place), QuerySource(""), now).HasField("place")
+        app.dispatcher.report(
+            BookingReport(model=MODEL, booking_id="b", finish={}), QuerySource(""), now
+        )
     return app
 
 

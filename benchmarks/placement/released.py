@@ -10,7 +10,7 @@ from io import BytesIO
 from pathlib import Path
 
 from kvatlas_core.fleet.request import Request
-from kvatlas_sim.router import Router
+from kvatlas_sim.router import SimulatedRouter
 
 COMMIT = "dcb223d"
 CHECKOUT = Path(__file__).parents[2]
@@ -40,9 +40,9 @@ def _pool_class():
     return importlib.import_module("released_core.pool").Pool
 
 
-class ReleasedRouter(Router):
+class ReleasedRouter(SimulatedRouter):
     def __init__(self, block_size):
-        self.pool, self.held = _pool_class()(block_size), {}
+        self.pool, self.queued = _pool_class()(block_size), {}
 
     def arrive(self, run, now):
         request = Request(run.job.keys, run.job.tokens, booking_id=str(run.number))

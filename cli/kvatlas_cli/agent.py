@@ -28,7 +28,7 @@ from kvatlas_serving.tls import EngineTls, tls_files
 app = new_app()
 
 
-class Role(StrEnum):
+class EngineRole(StrEnum):
     BOTH = "both"
     PREFILL = "prefill"
     DECODE = "decode"
@@ -85,7 +85,7 @@ def agent(
     model_version: Annotated[
         str | None, Option(metavar="V", help="The version of the engine's weights.")
     ] = None,
-    role: Annotated[Role | None, Option(help="The phases that the engine runs.")] = None,
+    role: Annotated[EngineRole | None, Option(help="The phases that the engine runs.")] = None,
     zone: Annotated[str, Option(help="The zone or cluster that the engine is in.")] = "",
     engine_api_key_file: Annotated[
         Path | None, Option(help="The engine's API key; or set KVATLAS_ENGINE_API_KEY.")

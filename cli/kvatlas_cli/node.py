@@ -12,7 +12,7 @@ from typer import Argument, BadParameter, Option
 
 from kvatlas import LimitError, SetupError, UnavailableError
 from kvatlas_agent.config import default_data_dir
-from kvatlas_agent.engine.drain_socket import Order, ask
+from kvatlas_agent.engine.drain_socket import DrainCommand, ask
 from kvatlas_cli.admin import call, print_change, printable, some_of
 from kvatlas_cli.options import Connection, Json, new_app, with_connection
 from kvatlas_proto.v1.admin_pb2 import NodeRequest
@@ -125,14 +125,14 @@ class _LocalAgent:
         """Returns the engine's nodes. Retries are for an agent that is restarting."""
         while True:
             try:
-                return ask(self._data_dir, Order(action, self._node)).nodes
+                return ask(self._data_dir, DrainCommand(action, self._node)).nodes
             except UnavailableError:
                 if time.monotonic() >= retry_until:
                     raise
             time.sleep(_LOOK_S)
 
     def waiting_for(self) -> str:
-        return ask(self._data_dir, Order("look", self._node)).waiting_for
+        return ask(self._data_dir, DrainCommand("look", self._node)).waiting_for
 
 
 def _print_local(outcome: str, names: list[str], as_json: bool) -> None:

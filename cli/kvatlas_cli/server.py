@@ -79,7 +79,7 @@ def server(
     ] = Limits.bookings,
     max_held: Annotated[
         int, Option(min=4, help="Requests in a pool's queue; one tenant may have a quarter.")
-    ] = Limits.held,
+    ] = Limits.queued,
     max_index_mib: Annotated[
         int, Option(min=1, help="Past it, the largest node is refused.")
     ] = Limits.index_bytes >> 20,
@@ -140,7 +140,7 @@ def server(
         limits=Limits(
             nodes=max_nodes,
             bookings=max_bookings,
-            held=max_held,
+            queued=max_held,
             index_bytes=max_index_mib << 20,
             forget_after_s=forget_after_s,
         ),

@@ -13,7 +13,7 @@ from kvatlas_cli.simulation_options import SimulationFlags, Source, number, with
 from kvatlas_cli.simulation_report import print_results, print_understood, progress_bar, understood
 from kvatlas_core.placement.settings import Admission, Settings
 from kvatlas_core.placement.weights import Weights
-from kvatlas_sim.tuning.search import Budget, Verdict, load_optimiser, tune
+from kvatlas_sim.tuning.search import TuningBudget, Verdict, load_optimiser, tune
 
 app = new_app()
 
@@ -26,17 +26,17 @@ def main(
     *,
     trials: Annotated[
         int, Option(min=0, help="How many sets of weights to try at most.")
-    ] = Budget.trials,
+    ] = TuningBudget.trials,
     budget_s: Annotated[
         float, Option(help="Try only as many as fit in about this time.")
-    ] = Budget.seconds,
+    ] = TuningBudget.seconds,
     requests: Annotated[
         int, Option(min=50, help="How many to search on, and how many others to judge on.")
-    ] = Budget.requests,
+    ] = TuningBudget.requests,
     as_json: Json = False,
 ) -> None:
     """Find the pool settings that suit a trace, and check them on a part that was held out."""
-    budget = Budget(trials, number("--budget-s", budget_s, 0, 1e9), requests)
+    budget = TuningBudget(trials, number("--budget-s", budget_s, 0, 1e9), requests)
     load_optimiser()
     scenario = flags.load(source)
     report = understood(scenario)

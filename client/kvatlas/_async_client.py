@@ -93,7 +93,7 @@ class AsyncClient(ClientBase):
             if not link:
                 await asyncio.sleep(wait_s)
             elif answer := attempts.judge(
-                link, await mailbox.ask(link, query, wait_s, attempts.deadline, attempts.hold)
+                link, await mailbox.ask(link, query, wait_s, attempts.deadline, attempts.queue_wait)
             ):
                 return answer
         return None

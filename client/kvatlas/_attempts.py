@@ -6,8 +6,8 @@ from collections.abc import Iterator
 
 from kvatlas._directory import PATIENCE_S, Directory
 from kvatlas.transport.errors import KvatlasError, UnavailableError, read_error
-from kvatlas.transport.hold import Hold
 from kvatlas.transport.link import Link, Outcome
+from kvatlas.transport.queue_wait import QueueWait
 from kvatlas_proto.v1.router_pb2 import Answer
 
 _CATCH_UP_S = 0.01
@@ -19,12 +19,17 @@ class Attempts:
     """The caller does the waiting, so that `Client` and `AsyncClient` share everything else."""
 
     def __init__(
-        self, directory: Directory, model: str, timeout_s: float, hurry: bool, hold: Hold | None
+        self,
+        directory: Directory,
+        model: str,
+        timeout_s: float,
+        hurry: bool,
+        queue_wait: QueueWait | None,
     ) -> None:
         """`hurry` skips servers that are away or too busy, for a caller who can do without."""
         self.asked: list[Link] = []
         self.error: KvatlasError | None = None
-        self.hold = hold
+        self.queue_wait = queue_wait
         self.deadline = time.monotonic() + timeout_s
         self._directory = directory
         self._model = model
@@ -36,11 +41,14 @@ class Attempts:
     def __iter__(self) -> Iterator[tuple[Link | None, float]]:
         """A link to ask and how long to wait for it, or no link and how long to pause."""
         yield from self._try_servers()
-        if not (self.hold and self.hold.due_at):
+        if not (self.queue_wait and self.queue_wait.due_at):
             return
         # Its server is gone. Going ahead when its turn would have come spares the engines a burst.
         now = time.monotonic()
-        turn_at = min(max(self.hold.due_at, now) + random.uniform(0, _SPREAD_S), self.hold.deadline)
+        turn_at = min(
+            max(self.queue_wait.due_at, now) + random.uniform(0, _SPREAD_S),
+            self.queue_wait.deadline,
+        )
         while (left_s := turn_at - time.monotonic()) > 0:
             yield None, min(left_s, _RETURN_S)
             if self._directory.best_link(self._model).responsive(PATIENCE_S):
@@ -74,7 +82,7 @@ class Attempts:
     def _may_wait(self) -> bool:
         """A request that its pool may hold must not get past the queue because others wait."""
         record = self._registry.pools.get(self._model)
-        return bool(self.hold and record and record.settings.admission not in ("", "off"))
+        return bool(self.queue_wait and record and record.settings.admission not in ("", "off"))
 
     def _worth_asking(self, link: Link) -> bool:
         """Once no server that seemed well has answered."""
@@ -87,8 +95,12 @@ class Attempts:
 
     def judge(self, link: Link, outcome: Outcome | None) -> Answer | None:
         """The answer if it will do. Raises if asking elsewhere would not help."""
-        if self.hold and self.hold.due_at and time.monotonic() < self.hold.deadline:
-            self.deadline = max(self.deadline, self.hold.left_at + self._timeout_s)
+        if (
+            self.queue_wait
+            and self.queue_wait.due_at
+            and time.monotonic() < self.queue_wait.deadline
+        ):
+            self.deadline = max(self.deadline, self.queue_wait.left_at + self._timeout_s)
         if outcome is None:
             self._late = True
             self.error = UnavailableError(f"{link.address} did not answer in time")
@@ -110,8 +122,12 @@ class Attempts:
 
     @property
     def waited_ms(self) -> int:
-        hold = self.hold
-        return int((time.monotonic() - hold.began) * 1000) if hold and hold.due_at else 0
+        queue_wait = self.queue_wait
+        return (
+            int((time.monotonic() - queue_wait.began) * 1000)
+            if queue_wait and queue_wait.due_at
+            else 0
+        )
 
     def failure(self) -> KvatlasError:
         error = self.error or UnavailableError("no server answered in time")

@@ -24,9 +24,9 @@ from kvatlas.transport.credentials import (
     key_secret,
 )
 from kvatlas.transport.errors import InvalidRequestError, SetupError
-from kvatlas.transport.hold import Hold
 from kvatlas.transport.link import Link
 from kvatlas.transport.queries import Queries
+from kvatlas.transport.queue_wait import QueueWait
 from kvatlas.transport.tracing import describe_placement
 from kvatlas_core.clock import RetentionClock
 from kvatlas_proto.v1.router_pb2 import (
@@ -108,10 +108,10 @@ class ClientBase:
     def _attempts(self, model: str, place: PlaceRequest | None = None) -> Attempts:
         pool = self._node_list.pool_of(model)
         hurry = place is not None and pool in self._node_list.pools
-        hold = None
+        queue_wait = None
         if place and place.wait_ms:
-            hold = Hold(place, lambda notice: self._enter_term(model, notice.term))
-        return Attempts(self._directory, pool, self._timeout_s, hurry, hold)
+            queue_wait = QueueWait(place, lambda notice: self._enter_term(model, notice.term))
+        return Attempts(self._directory, pool, self._timeout_s, hurry, queue_wait)
 
     def _placement(
         self, query: Query, answer: Answer | None, attempts: Attempts, span: "Span | None"

@@ -8,9 +8,9 @@ from kvatlas._attempts import Attempts
 from kvatlas._base import ClientBase
 from kvatlas._placement import Placement
 from kvatlas._results import NodeStatus, Overlaps, read_overlaps
-from kvatlas.transport.hold import more_time
 from kvatlas.transport.link import Outcome
 from kvatlas.transport.queries import OverlapOptions, PlaceOptions, Tokens
+from kvatlas.transport.queue_wait import more_time
 from kvatlas.transport.tracing import asking
 from kvatlas_proto.v1.router_pb2 import Answer, Query
 
@@ -59,23 +59,25 @@ class Client(ClientBase):
 
 
 def _ask(query: Query, attempts: Attempts) -> Answer | None:
-    hold = attempts.hold
+    queue_wait = attempts.queue_wait
     for link, wait_s in attempts:
         if not link:
             time.sleep(wait_s)
             continue
         inbox: SimpleQueue[Outcome] = SimpleQueue()
-        query_id = link.ask(query, inbox.put, attempts.deadline, hold.hear if hold else None)
+        query_id = link.ask(
+            query, inbox.put, attempts.deadline, queue_wait.hear if queue_wait else None
+        )
         outcome, more_s = None, wait_s
         while more_s and outcome is None:
             try:
                 outcome = inbox.get(timeout=more_s)
             except Empty:
-                more_s = more_time(link, hold, wait_s, attempts.deadline)
+                more_s = more_time(link, queue_wait, wait_s, attempts.deadline)
         if outcome is None:
             link.abandon(query_id)
-        if hold:
-            hold.leave()
+        if queue_wait:
+            queue_wait.leave()
         if answer := attempts.judge(link, outcome):
             return answer
     return None

@@ -6,8 +6,8 @@ from kvatlas_core.accounting.accounts import Accounts
 from kvatlas_core.accounting.outages import outages
 from kvatlas_core.accounting.overload import overload
 from kvatlas_core.accounting.warnings import PoolWarning, diagnose
-from kvatlas_core.admission.held import Held
-from kvatlas_core.admission.queue import OverloadedError, Queue
+from kvatlas_core.admission.queue import Queue, QueueRejectedError
+from kvatlas_core.admission.queued_request import QueuedRequest
 from kvatlas_core.clock import RetentionClock
 from kvatlas_core.fleet.audit import Dispute, audit
 from kvatlas_core.fleet.bookings import Booking, Bookings
@@ -19,8 +19,8 @@ from kvatlas_core.fleet.request import Request
 from kvatlas_core.index import Match
 from kvatlas_core.keys import GRAIN
 from kvatlas_core.placement.arrival import Arrival
-from kvatlas_core.placement.filters import NoEligibleNodeError
-from kvatlas_core.placement.offers import Placement
+from kvatlas_core.placement.filters import NoCandidatesError
+from kvatlas_core.placement.offers import PlacementResult
 from kvatlas_core.placement.policy import DefaultPolicy, Placer, Policy
 from kvatlas_core.placement.retention import Retention, Sighting
 from kvatlas_core.placement.settings import Admission
@@ -40,20 +40,20 @@ class Pool:
         self.clock = RetentionClock()
         self._retention: Retention | None = None
 
-    def place(self, request: Request, match: Match, now: float) -> Placement:
+    def place(self, request: Request, match: Match, now: float) -> PlacementResult:
         """Choose a node and book it. Raises NoEligibleNodeError."""
         return self._book(self._arrive(request, match, now))
 
     def admit(
         self, request: Request, match: Match, rematch: Callable[[], Match], now: float
-    ) -> Placement | Held:
+    ) -> PlacementResult | QueuedRequest:
         """Like `place`, but `queue` may hold a request that can wait, or raise OverloadedError."""
         arrival = self._arrive(request, match, now)
         if not request.wait_s or self.placer.settings.admission is Admission.OFF:
             return self._book(arrival)
         try:
             return self.queue.admit(arrival, rematch)
-        except OverloadedError:
+        except QueueRejectedError:
             self.accounts.refuse(request.booking_id)
             raise
 
@@ -108,7 +108,7 @@ class Pool:
                 booking.served = True
                 self.ejection.served(booking, now)
         if failed:
-            self.accounts.lapse(booking_id, failed=True)
+            self.accounts.settle_unobserved(booking_id, failed=True)
         else:
             self.accounts.served(booking_id, None, now)
             if booking := self.bookings.get(booking_id):
@@ -117,7 +117,7 @@ class Pool:
 
     def abandon(self, booking_id: str, now: float) -> None:
         """End a booking without knowing what became of its request."""
-        self.accounts.lapse(booking_id)
+        self.accounts.settle_unobserved(booking_id)
         self._end(booking_id, now)
 
     def scraped(self, node: Node, engine: EngineLoad | None, now: float) -> None:
@@ -133,24 +133,24 @@ class Pool:
             if not booking:
                 return False
             self._close(booking, now)
-            self.accounts.lapse(booking.request.booking_id)
+            self.accounts.settle_unobserved(booking.request.booking_id)
         return True
 
     def drop_bookings(self) -> None:
         """Forget every booking, because another server has been keeping them."""
         for booking in self.bookings:
             self._close(booking, booking.placed_at)
-            self.accounts.lapse(booking.request.booking_id)
+            self.accounts.settle_unobserved(booking.request.booking_id)
 
     def tick(self, now: float) -> None:
         """Call it about once a second."""
         self.accounts.tick(now)
         self.fleet.tick(now)
         self.ejection.tick(now)
-        if self.queue.held:
+        if self.queue.waiting:
             for node in self.bookings.dequeue_overdue(now):
                 self.estimates.requote(node)
-        self.queue.tally.sample(len(self.queue.held) + self.bookings.queued, now)
+        self.queue.tally.sample(len(self.queue.waiting) + self.bookings.queued, now)
 
     def evicts_by_priority(self) -> bool:
         """Whether any node does."""
@@ -171,12 +171,12 @@ class Pool:
         self.ejection.steer(request, now)
         try:
             eligible = self.placer.filter(request)
-        except NoEligibleNodeError:
+        except NoCandidatesError:
             self.accounts.refuse(request.booking_id)
             raise
         return self.placer.cost(request, match, eligible, now)
 
-    def _book(self, arrival: Arrival) -> Placement:
+    def _book(self, arrival: Arrival) -> PlacementResult:
         request, now, placement = arrival.request, arrival.now, self.placer.choose(arrival)
         node = placement.chosen.node
         reach, grain = arrival.match.reach(node.slot), self.fleet.grain
@@ -192,7 +192,9 @@ class Pool:
         sighting = self.accounts.open(arrival, placement.chosen)
         recomputed_tokens = max(sighting.seen_tokens - booking.expected_tokens, 0)
         capacity_tokens = self.estimates.capacity_tokens
-        self.queue.gate.observe(booking.prefill_tokens, recomputed_tokens, capacity_tokens)
+        self.queue.thrash_control.observe(
+            booking.prefill_tokens, recomputed_tokens, capacity_tokens
+        )
         self.queue.forecast.offered(booking.work, now)
         if self.evicts_by_priority():
             placement.retention = self._retain(request, sighting, now)

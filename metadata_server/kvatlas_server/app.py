@@ -13,7 +13,7 @@ from kvatlas_server.api.http import http_app
 from kvatlas_server.api.peer_service import PeerService
 from kvatlas_server.api.router_service import RouterService
 from kvatlas_server.api.status_service import StatusService
-from kvatlas_server.api.streams import Door
+from kvatlas_server.api.streams import CallGuard
 from kvatlas_server.api.uplink_service import UplinkService
 from kvatlas_server.cluster.commit import Committer
 from kvatlas_server.cluster.holdings import Holdings
@@ -26,9 +26,9 @@ from kvatlas_server.config import ServerConfig
 from kvatlas_server.pools.directory import Pools
 from kvatlas_server.pools.expected_agents import ExpectedAgents
 from kvatlas_server.pools.uplink import Uplink
-from kvatlas_server.queries.dispatch import Dispatch
+from kvatlas_server.queries.dispatcher import QueryDispatcher
 from kvatlas_server.queries.local import LocalQueries
-from kvatlas_server.queries.waiting import Waiting
+from kvatlas_server.queries.waiting import QueueWaiters
 from kvatlas_server.registry.edits import store_clock
 from kvatlas_server.registry.views import Views
 from kvatlas_server.status.cluster_status import ClusterStatus
@@ -46,34 +46,36 @@ log = logging.getLogger(__name__)
 class App:
     def __init__(self, config: ServerConfig) -> None:
         address, limits = config.advertise or config.listen, config.limits
-        self.views, self.pools = views, pools = Views(), Pools(config.policy, limits.held)
+        self.views, self.pools = views, pools = Views(), Pools(config.policy, limits.queued)
         self.uplink = Uplink(pools, views.current, limits)
-        views.listeners[self.uplink.obey] = None
+        views.listeners[self.uplink.apply_view] = None
         self.servers = servers = Servers(address, cluster_credentials(config), views)
         holdings = Holdings(pools, servers)
         self.homes = homes = Homes(pools, servers, holdings)
         self.committer = Committer(views, servers)
         self.restores = Restores(views, self.committer)
-        local = LocalQueries(pools, Waiting(servers, homes), views, limits)
+        local = LocalQueries(pools, QueueWaiters(servers, homes), views, limits)
         names = Names(pools, servers)
         expected = ExpectedAgents()
         self.node_feed = feed = NodeFeed(pools, servers, expected.any)
-        self.dispatch = dispatch = Dispatch(
+        self.dispatcher = dispatcher = QueryDispatcher(
             pools, local, servers, homes, names, expected, config.secret
         )
         self.status = status = ClusterStatus(pools, views, servers, homes, holdings)
-        self.door = door = Door(Access(config.tokens), views, self.notice_stall, expected)
+        self.call_guard = call_guard = CallGuard(
+            Access(config.tokens), views, self.notice_stall, expected
+        )
         self.services = [
-            AdminService(door, self.committer.commit, dispatch, holdings, homes),
-            PeerService(door, dispatch, feed, holdings, homes, clustered=bool(config.etcd)),
-            RouterService(door, dispatch, feed, holdings),
-            StatusService(door, status),
-            UplinkService(door, self.uplink, self.restores),
+            AdminService(call_guard, self.committer.commit, dispatcher, holdings, homes),
+            PeerService(call_guard, dispatcher, feed, holdings, homes, clustered=bool(config.etcd)),
+            RouterService(call_guard, dispatcher, feed, holdings),
+            StatusService(call_guard, status),
+            UplinkService(call_guard, self.uplink, self.restores),
         ]
         self.metrics = partial(
-            exposition, pools, homes, views, dispatch.meter, limits, door.access.bad_lines
+            exposition, pools, homes, views, dispatcher.meter, limits, call_guard.access.bad_lines
         )
-        self.http = http_app(door, status, self.metrics)
+        self.http = http_app(call_guard, status, self.metrics)
         self._awake_at = time.monotonic()
 
     def notice_stall(self) -> None:
@@ -84,10 +86,10 @@ class App:
             log.warning("this server stood still for %.1f s; catching up", stalled_s)
             for pool in self.pools.values():
                 pool.start_term()
-            self.homes.doubt()
+            self.homes.reset_readiness()
             self.uplink.notice_silence(now, after_s=0)
 
-    async def keep_up(self) -> None:
+    async def run_maintenance(self) -> None:
         """End leases, notice silent agents and free memory, a slice at a time."""
         reviewed_at = 0.0
         while True:
@@ -99,12 +101,12 @@ class App:
                 self.uplink.notice_silence(now)
                 for pool in self.pools.values():
                     pool.tick(now)
-                self.door.reload_tokens()
-                self.servers.complain(now)
+                self.call_guard.reload_tokens()
+                self.servers.warn_unreachable(now)
                 if not untidy:
                     self.uplink.limit_memory()
 
-    async def keep_clocks(self) -> None:
+    async def store_retention_clocks(self) -> None:
         """Store retention clocks, so that no later home starts far behind, whatever its time."""
         while True:
             await asyncio.sleep(_REVIEW_S)

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from kvatlas.policy import DefaultPolicy, Policy
-from kvatlas_core.admission.queue import MAX_HELD
+from kvatlas_core.admission.queue import MAX_QUEUED
 from kvatlas_serving.tls import TlsFiles
 
 
@@ -16,7 +16,7 @@ class Limits:
     keys_per_node: int = 32_000_000
     index_bytes: int = 16 << 30
     bookings: int = 200_000  # in a pool; one router may hold a quarter of them
-    held: int = MAX_HELD  # in a pool; one tenant may have a quarter of them
+    queued: int = MAX_QUEUED  # in a pool; one tenant may have a quarter of them
     forget_after_s: float = 600.0  # a node whose agent is silent for this long
 
 

@@ -16,7 +16,7 @@ from kvatlas import (
 from kvatlas_core.accounting.seen_prompts import SKETCH_END, sketch
 from kvatlas_core.admission import queue
 from kvatlas_core.fleet.load import EngineLoad
-from kvatlas_core.fleet.node import Engine, Eviction, Node, NodeInfo, Role
+from kvatlas_core.fleet.node import EngineInfo, Eviction, Node, NodeInfo, Role
 from kvatlas_core.fleet.request import (
     DEFAULT_LEASE_S,
     MAX_LEASE_S,
@@ -28,7 +28,7 @@ from kvatlas_core.index import Match
 from kvatlas_core.index.planes import Group, Tier
 from kvatlas_core.keys import GRAIN, KEY_BYTES, chain_keys, pack_tokens, root_seed
 from kvatlas_core.placement import filters
-from kvatlas_core.placement.offers import Offer, Placement
+from kvatlas_core.placement.offers import Offer, PlacementResult
 from kvatlas_proto.v1 import router_pb2, types_pb2, uplink_pb2
 
 MAX_NAME: Final = 1024
@@ -124,11 +124,11 @@ def read_info(info: uplink_pb2.NodeInfo, registry_id: int) -> NodeInfo:
     )
 
 
-def _read_engine(engine: types_pb2.Engine) -> Engine:
+def _read_engine(engine: types_pb2.Engine) -> EngineInfo:
     if len(engine.served_names) > _MAX_LISTED:
         raise LimitError(f"a node may list at most {_MAX_LISTED:,} names")
     checked_name(engine.release, "the engine's release")
-    return Engine(
+    return EngineInfo(
         kind=checked_name(engine.kind, "the engine's kind"),
         served_names=tuple(checked_name(name, "a served name") for name in engine.served_names),
         context_tokens=engine.context_tokens,
@@ -158,13 +158,15 @@ def required_name(name: str, field: str) -> str:
     return name
 
 
-def refusal(model: str, error: filters.NoEligibleNodeError | queue.OverloadedError) -> KvatlasError:
-    if isinstance(error, queue.OverloadedError):
+def refusal(
+    model: str, error: filters.NoCandidatesError | queue.QueueRejectedError
+) -> KvatlasError:
+    if isinstance(error, queue.QueueRejectedError):
         return OverloadedError(f"{model!r} is too busy: {error}", error.retry_after_s)
     return NoEligibleNodeError(f"no node of {model!r} may take this request: {error}")
 
 
-def write_placement(out: router_pb2.PlaceResponse, placement: Placement) -> None:
+def write_placement(out: router_pb2.PlaceResponse, placement: PlacementResult) -> None:
     retention = placement.retention
     write_offer(out.target, placement.chosen, retention)
     if placement.decode:
@@ -195,7 +197,9 @@ def write_node(out: router_pb2.Target, node: Node, retention: int | None = None)
 
 
 @lru_cache(maxsize=4_096)
-def _target(node: str, endpoint: str, version: str, dp_rank: int | None, engine: Engine) -> bytes:
+def _target(
+    node: str, endpoint: str, version: str, dp_rank: int | None, engine: EngineInfo
+) -> bytes:
     """Copying a message in takes a fraction of the time of setting each field."""
     return router_pb2.Target(
         node=node,

@@ -10,7 +10,7 @@ from pathlib import Path
 from kvatlas import SetupError, UnavailableError
 from kvatlas.transport.channels import split_address
 from kvatlas_proto.v1.registry_pb2 import View
-from kvatlas_server.api.access import refuse_open_doors
+from kvatlas_server.api.access import refuse_unprotected_ports
 from kvatlas_server.api.listen import Ports
 from kvatlas_server.app import App
 from kvatlas_server.config import Etcd, ServerConfig
@@ -18,7 +18,7 @@ from kvatlas_server.registry.migration import move_to_etcd, refuse_if_moved
 from kvatlas_server.registry.rocksdb import LocalRegistry
 from kvatlas_serving.ports import check_free
 
-Chores = list[asyncio.Task[None]]
+BackgroundTasks = list[asyncio.Task[None]]
 
 _LINGER_S = 0.3  # for clients and servers to hear that this server has left
 
@@ -26,36 +26,38 @@ log = logging.getLogger(__name__)
 
 
 async def serve(config: ServerConfig, stop: asyncio.Event) -> None:
-    refuse_open_doors(config)
+    refuse_unprotected_ports(config)
     check_free("--listen", config.listen)
     app = App(config)
-    ports = Ports(config, app.door, app.services, app.http)
+    ports = Ports(config, app.call_guard, app.services, app.http)
     data_dir, etcd = config.data_dir, config.etcd
     registry = _in_cluster(app, etcd, data_dir, stop) if etcd else _alone(app, data_dir)
     upkeep = (
-        app.keep_up(),
-        app.keep_clocks(),
-        app.homes.keep_watch(),
+        app.run_maintenance(),
+        app.store_retention_clocks(),
+        app.homes.watch(),
         app.node_feed.keep_pushing(),
         ports.follow_certificates(),
     )
-    chores = [asyncio.create_task(chore) for chore in upkeep]
+    background = [asyncio.create_task(job) for job in upkeep]
     stopped = asyncio.create_task(stop.wait())
     try:
         await ports.open_http()
-        async with registry as more_chores:
-            chores += [*more_chores, asyncio.create_task(app.restores.keep_watch())]
+        async with registry as registry_tasks:
+            background += [*registry_tasks, asyncio.create_task(app.restores.watch())]
             if not stop.is_set():
                 await ports.open_grpc()
                 gc.freeze()  # what start-up allocated lives for good; collections need not walk it
                 await ports.set_serving(True)
                 log.info("serving on %s", config.listen)
-            done, _ = await asyncio.wait([stopped, *chores], return_when=asyncio.FIRST_COMPLETED)
+            done, _ = await asyncio.wait(
+                [stopped, *background], return_when=asyncio.FIRST_COMPLETED
+            )
             for task in done:
                 task.result()  # a chore ends only by a bug, and must not end quietly
             await ports.set_serving(False)
     finally:
-        for task in (stopped, *chores):
+        for task in (stopped, *background):
             task.cancel()
         await ports.close()
         await app.servers.close()
@@ -63,7 +65,7 @@ async def serve(config: ServerConfig, stop: asyncio.Event) -> None:
 
 
 @contextlib.asynccontextmanager
-async def _alone(app: App, data_dir: Path) -> AsyncIterator[Chores]:
+async def _alone(app: App, data_dir: Path) -> AsyncIterator[BackgroundTasks]:
     with contextlib.closing(LocalRegistry(data_dir)) as local:
         refuse_if_moved(data_dir)
         app.committer.store = local
@@ -74,7 +76,7 @@ async def _alone(app: App, data_dir: Path) -> AsyncIterator[Chores]:
 @contextlib.asynccontextmanager
 async def _in_cluster(
     app: App, etcd: Etcd, data_dir: Path, stop: asyncio.Event
-) -> AsyncIterator[Chores]:
+) -> AsyncIterator[BackgroundTasks]:
     # Imported here, so that a lone server does not carry an HTTP client.
     from kvatlas_server.cluster.membership import Membership
     from kvatlas_server.registry.etcd import EtcdRegistry
@@ -91,7 +93,7 @@ async def _in_cluster(
             return ""
         return "this server is cut off from etcd and from most servers, so it may be out of date"
 
-    app.door.why_outdated = why_outdated
+    app.call_guard.why_outdated = why_outdated
     complaint = ""
     while not stop.is_set():
         try:
@@ -110,7 +112,7 @@ async def _in_cluster(
     try:
         yield [renewing]
         if app.servers.links and await membership.announce_leaving():
-            await app.homes.hand_over()
+            await app.homes.wait_for_replacements()
     finally:
         renewing.cancel()
         await membership.leave()

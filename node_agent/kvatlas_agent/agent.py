@@ -12,7 +12,7 @@ from kvatlas import KvatlasError, NotFoundError
 from kvatlas.transport.credentials import call_metadata, channel_credentials
 from kvatlas_agent.config import AgentConfig
 from kvatlas_agent.engine.drain import Drains
-from kvatlas_agent.engine.drain_socket import Answer, Order, listening
+from kvatlas_agent.engine.drain_socket import Answer, DrainCommand, listening
 from kvatlas_agent.engine.lifecycle import EngineSupervisor
 from kvatlas_agent.host import Host
 from kvatlas_agent.storage.directory import DataDirectory
@@ -50,7 +50,9 @@ async def _serve(
             EngineSupervisor(config, each, host, context, session, drains)
             for each in config.engines
         ]
-        await stack.enter_async_context(listening(config.data_path, partial(_obey, engines)))
+        await stack.enter_async_context(
+            listening(config.data_path, partial(_handle_command, engines))
+        )
         attached = [engine.attached for engine in engines]
         if config.http:
             from kvatlas_agent.monitoring import agent_app
@@ -71,15 +73,15 @@ async def _serve(
             await host.stop()
 
 
-def _obey(engines: list[EngineSupervisor], order: Order) -> Answer:
-    named = [engine for engine in engines if order.node in (None, engine.node_id)]
+def _handle_command(engines: list[EngineSupervisor], command: DrainCommand) -> Answer:
+    named = [engine for engine in engines if command.node in (None, engine.node_id)]
     if len(named) != 1:
         ids = ", ".join(engine.node_id for engine in engines)
         raise NotFoundError(f"name one of this agent's engines: {ids}")
     (engine,) = named
-    if order.action == "drain":
+    if command.action == "drain":
         engine.drain()
-    elif order.action == "undrain":
+    elif command.action == "undrain":
         engine.undrain()
     return Answer([node.name for node in engine.nodes] or [engine.node_id], engine.waiting_for())
 

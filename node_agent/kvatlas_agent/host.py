@@ -5,15 +5,15 @@ import time
 from collections.abc import Callable, Iterable
 
 from kvatlas_agent.config import AgentConfig
-from kvatlas_agent.node import Node
-from kvatlas_agent.pace import RoundPacer, next_beat
+from kvatlas_agent.node import AgentNode
+from kvatlas_agent.pace import RoundPacer, next_tick
 from kvatlas_agent.storage.directory import DataDirectory
 from kvatlas_agent.uplink.assignment import Assignment
 from kvatlas_agent.uplink.link import ServerLink
 from kvatlas_proto.v1.registry_pb2 import View
 
 _TICK_S = 0.2
-_FAREWELL_S = 0.5
+_LAST_SEND_S = 0.5
 
 
 class Host:
@@ -22,29 +22,29 @@ class Host:
         self.directory = data
         self._tasks = tasks
         self._loop = asyncio.get_running_loop()
-        self.nodes: list[Node] = []  # those that the servers are told of
+        self.nodes: list[AgentNode] = []  # those that the servers are told of
         self._links: dict[str, ServerLink] = {}
         self._link_tasks: set[asyncio.Task[None]] = set()
         self._assignment = Assignment(config.servers)
         self._answering: list[str] = []
-        self._changed: set[Node] = set()
+        self._changed: set[AgentNode] = set()
         self._readers: dict[Callable[[], int], bool] = {}  # and whether each has a backlog
         self._round: asyncio.Handle | None = None
         self._pacer = RoundPacer()
         self._stopping = False
 
-    def serve(self, nodes: Iterable[Node]) -> None:
+    def serve(self, nodes: Iterable[AgentNode]) -> None:
         self.nodes += nodes
         self._follow_view()
 
-    def dismiss(self, nodes: Iterable[Node]) -> None:
+    def dismiss(self, nodes: Iterable[AgentNode]) -> None:
         """Have the servers forget these nodes."""
         self.flush()
         gone = set(nodes)
         self.nodes = [node for node in self.nodes if node not in gone]
         self._plan()
 
-    def save_soon(self, node: Node) -> None:
+    def save_soon(self, node: AgentNode) -> None:
         """Have the next round save and send a node. Each calls this itself when it changes."""
         self._changed.add(node)
         self._schedule_round()
@@ -69,14 +69,14 @@ class Host:
     async def run(self) -> None:
         self._plan()
         while True:
-            await next_beat(_TICK_S)
+            await next_tick(_TICK_S)
             now = time.monotonic()
             recovered = self.directory.recover(now)
             for node in self.nodes:
                 node.tick(now)
                 if recovered:
                     node.save_whole()
-            if self._assignment.is_handing_over or self._answering != self.answering_servers():
+            if self._assignment.is_moving_shards or self._answering != self.answering_servers():
                 self._plan()
             for link in self._links.values():
                 link.wake()
@@ -90,7 +90,7 @@ class Host:
         for link in self._links.values():
             link.end()
         if self.answering_servers():
-            await asyncio.wait(self._link_tasks, timeout=_FAREWELL_S)
+            await asyncio.wait(self._link_tasks, timeout=_LAST_SEND_S)
         for task in self._link_tasks:
             task.cancel()
 
@@ -126,7 +126,7 @@ class Host:
     def answering_servers(self) -> list[str]:
         return [address for address, link in self._links.items() if link.is_answering]
 
-    def bookings(self, node: Node) -> int | None:
+    def bookings(self, node: AgentNode) -> int | None:
         """Of a stopping node. None until each of its servers has drained it."""
         if node.removed:
             return 0

@@ -9,7 +9,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from prometheus_client.registry import Collector
 
 from kvatlas_agent.host import Host
-from kvatlas_agent.node import Node
+from kvatlas_agent.node import AgentNode
 from kvatlas_core.index.planes import Tier
 from kvatlas_serving.monitoring import monitoring_app
 
@@ -22,7 +22,7 @@ _COUNTERS = {
     "restarts": "Restarts of the engine.",
     "withdrawn_blocks": "Claims withdrawn because the engine missed them.",
 }
-_FLAGS: dict[str, tuple[str, Callable[[Node], object]]] = {
+_FLAGS: dict[str, tuple[str, Callable[[AgentNode], object]]] = {
     "engine_up": ("Whether the engine is alive.", lambda n: not n.down_reason),
     "incomplete": ("Whether it may hold more than is claimed.", lambda n: n.incomplete_reason),
     "stale": ("Whether its cache may be of other weights.", lambda n: n.info.stale_reason),

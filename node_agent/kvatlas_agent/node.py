@@ -49,14 +49,14 @@ class NodeSpec:
     tiers: Tiers = field(default_factory=Tiers)
 
 
-class Node:
+class AgentNode:
     """Only its own methods change it, and each tells `on_change` if there may be news to send."""
 
     def __init__(
         self,
         spec: NodeSpec,
         saved: list[bytes] | None = None,
-        on_change: "Callable[[Node], None]" = lambda node: None,
+        on_change: "Callable[[AgentNode], None]" = lambda node: None,
         ask_version: Callable[[], None] = lambda: None,
     ) -> None:
         """`ask_version` has the engine asked for its weight version at once."""

@@ -12,17 +12,17 @@ class RoundPacer:
     """A batch after a quiet spell is handled at once; a steady flow, in rounds."""
 
     def __init__(self) -> None:
-        self._owed_until = 0.0
+        self._paused_until = 0.0
 
     def handled(self, batches: int, now: float) -> None:
         pause = min(batches * _PAUSE_PER_BATCH_S, _LONGEST_PAUSE_S)
-        self._owed_until = max(self._owed_until, now) + pause
+        self._paused_until = max(self._paused_until, now) + pause
 
     def wait(self, now: float) -> float:
-        return max(self._owed_until - now - _BURST_S, 0)
+        return max(self._paused_until - now - _BURST_S, 0)
 
 
-async def next_beat(interval: float) -> None:
+async def next_tick(interval: float) -> None:
     """Sleep until a multiple of `interval`, so that periodic tasks wake together."""
     early = 0.002  # timers are rounded to milliseconds
     await asyncio.sleep(interval + early - (time.monotonic() + early) % interval)

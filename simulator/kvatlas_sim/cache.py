@@ -8,7 +8,7 @@ from kvatlas_sim.eviction import EVICTIONS
 from kvatlas_sim.trace import Segment, Trace
 
 
-class Stored(NamedTuple):
+class CacheUpdate(NamedTuple):
     hit_blocks: int
     stored: bytes  # keys
     removed: bytes
@@ -22,16 +22,16 @@ class BlockCache:
         self.pinned_tokens = 0
         self._block_size = block_size
         self._used_tokens = 0
-        self._held: dict[Segment, int] = {}
+        self._cached: dict[Segment, int] = {}
         self._pins: dict[Segment, int] = {}
         self._order = EVICTIONS[eviction](capacity_tokens // block_size)
 
     def hit_blocks(self, path: Sequence[Segment]) -> int:
         hit = 0
         for segment in path:
-            held = self._held.get(segment, 0)
-            hit += held
-            if held < segment.blocks:
+            cached = self._cached.get(segment, 0)
+            hit += cached
+            if cached < segment.blocks:
                 break
         return hit
 
@@ -42,24 +42,24 @@ class BlockCache:
 
     def acquire(
         self, path: Sequence[Segment], scratch_tokens: int = 0, priority: int = 0
-    ) -> Stored:
+    ) -> CacheUpdate:
         """Pin a prompt that fits, and scratch space that no other request can reuse."""
         hit_blocks = self.hit_blocks(path)
         pins, stored, pinned_blocks = self._pins, b"", 0
         for segment in path:
-            held = self._held.get(segment, 0)
-            self._order.use(segment, held, priority)
+            cached = self._cached.get(segment, 0)
+            self._order.use(segment, cached, priority)
             if segment in pins:
                 pins[segment] += 1
                 continue
             pins[segment] = 1
             pinned_blocks += segment.blocks
-            if held < segment.blocks:
-                self._held[segment] = segment.blocks
-                stored += segment.keys[held * KEY_BYTES :]
+            if cached < segment.blocks:
+                self._cached[segment] = segment.blocks
+                stored += segment.keys[cached * KEY_BYTES :]
         self.pinned_tokens += pinned_blocks * self._block_size + scratch_tokens
         self._used_tokens += len(stored) // KEY_BYTES * self._block_size + scratch_tokens
-        return Stored(hit_blocks, stored, self._evict())
+        return CacheUpdate(hit_blocks, stored, self._evict())
 
     def release(self, path: Sequence[Segment], scratch_tokens: int = 0) -> None:
         pins, freed_blocks = self._pins, 0
@@ -73,10 +73,10 @@ class BlockCache:
         self.pinned_tokens -= freed_blocks * self._block_size + scratch_tokens
         self._used_tokens -= scratch_tokens
 
-    def touch(self, path: Sequence[Segment], priority: int = 0) -> Stored:
+    def touch(self, path: Sequence[Segment], priority: int = 0) -> CacheUpdate:
         """Store a prompt without keeping it pinned. One that cannot fit is not stored."""
         if not self.fits(path, 0):
-            return Stored(self.hit_blocks(path), b"", b"")
+            return CacheUpdate(self.hit_blocks(path), b"", b"")
         stored = self.acquire(path, 0, priority)
         self.release(path)
         return stored
@@ -85,13 +85,13 @@ class BlockCache:
         removed = []
         while (excess := self._used_tokens - self.capacity_tokens) > 0:
             victim = self._order.victim()
-            held = self._held.pop(victim)
-            left = max(0, held + -excess // self._block_size)
+            cached = self._cached.pop(victim)
+            left = max(0, cached + -excess // self._block_size)
             if left:
-                self._held[victim] = left
-            self._order.evicted(victim, held - left, left)
-            self._used_tokens -= (held - left) * self._block_size
-            removed.append(victim.keys[left * KEY_BYTES : held * KEY_BYTES])
+                self._cached[victim] = left
+            self._order.evicted(victim, cached - left, left)
+            self._used_tokens -= (cached - left) * self._block_size
+            removed.append(victim.keys[left * KEY_BYTES : cached * KEY_BYTES])
         return b"".join(removed)
 
 

@@ -10,9 +10,9 @@ from sortedcontainers import SortedDict
 from kvatlas_sim.trace import Segment
 
 
-class Eviction(Protocol):
-    def use(self, segment: Segment, held: int, priority: int) -> None:
-        """A request pins the segment, of which `held` blocks were there before."""
+class EvictionPolicy(Protocol):
+    def use(self, segment: Segment, cached: int, priority: int) -> None:
+        """A request pins the segment, of which `cached` blocks were there before."""
 
     def release(self, segment: Segment) -> None:
         """Its last pin is gone. A prompt is released tail first."""
@@ -29,7 +29,7 @@ class Lru:
     def __len__(self) -> int:
         return len(self._free)
 
-    def use(self, segment: Segment, held: int, priority: int) -> None:
+    def use(self, segment: Segment, cached: int, priority: int) -> None:
         self._free.pop(segment, None)
 
     def release(self, segment: Segment) -> None:
@@ -53,7 +53,7 @@ class Ranked:
         self._free: SortedDict[tuple[int, int], Segment] = SortedDict()
         self._ticks = count()
 
-    def use(self, segment: Segment, held: int, priority: int) -> None:
+    def use(self, segment: Segment, cached: int, priority: int) -> None:
         self._scores[segment] = self._rescore(self._scores.get(segment, 0), priority)
         if rank := self._ranks.pop(segment, None):
             del self._free[rank]
@@ -98,12 +98,12 @@ class AdaptiveReplacement:
         self._recent_blocks = 0
         self._recent_target = 0.0
 
-    def use(self, segment: Segment, held: int, priority: int) -> None:
-        self._list_of(segment).use(segment, held, priority)
+    def use(self, segment: Segment, cached: int, priority: int) -> None:
+        self._list_of(segment).use(segment, cached, priority)
         if segment in self._used_once:
             self._used_once.remove(segment)
-            self._recent_blocks -= held
-        if not self._recall(segment) and not held:
+            self._recent_blocks -= cached
+        if not self._recall(segment) and not cached:
             self._used_once.add(segment)
             self._recent_blocks += segment.blocks
 
@@ -142,7 +142,7 @@ class AdaptiveReplacement:
 
 
 # Each takes the cache's capacity in blocks.
-EVICTIONS: dict[str, Callable[[int], Eviction]] = {
+EVICTIONS: dict[str, Callable[[int], EvictionPolicy]] = {
     "lru": lambda _: Lru(),
     "lfu": lambda _: Ranked(lambda uses, _: uses + 1),
     "arc": AdaptiveReplacement,

@@ -28,13 +28,13 @@ class Wspt(BaselineRouter):
         match = fleet.match(Request(run.job.keys, run.job.tokens))
         cached = max(match.expected(slot) for slot in fleet.by_slot) * fleet.grain
         heappush(self._heap, (run.job.tokens - cached, run.number))
-        self.held[str(run.number)] = run
+        self.queued[str(run.number)] = run
         return self.release(now)
 
     def release(self, now: float) -> Iterator[Decision]:
         nodes = self.pool.fleet.nodes.values()
         while self._heap and any(node.load.queued_tokens <= self._threshold for node in nodes):
-            yield self.place(self.held.pop(str(heappop(self._heap)[1])), now)
+            yield self.place(self.queued.pop(str(heappop(self._heap)[1])), now)
 
 
 @dataclass(slots=True, eq=False)
@@ -64,14 +64,14 @@ class ThunderAgent(BaselineRouter):
     def arrive(self, run: Run, now: float) -> Iterator[Decision]:
         program = self._programs.setdefault(_conversation(run), _Program())
         new, program.tokens, program.idle_since = not program.tokens, run.job.tokens, None
-        if new and not self.held:
+        if new and not self.queued:
             program.node = self._room_for(program, self._use(now))
         if program.node:
             yield self.place(run, now, program.node)
         elif program.waiting:  # in an open loop, a turn need not wait for the one before
             yield self.place(run, now)
         else:
-            program.waiting = self.held[str(run.number)] = run
+            program.waiting = self.queued[str(run.number)] = run
         yield from self.release(now)
 
     def release(self, now: float) -> Iterator[Decision]:
@@ -86,7 +86,7 @@ class ThunderAgent(BaselineRouter):
                 if node:
                     program.node, program.waiting = node, None
                     use[node] += program.tokens / node.load.size_tokens
-                    yield self.place(self.held.pop(str(run.number)), now, node)
+                    yield self.place(self.queued.pop(str(run.number)), now, node)
         crowded = {node for node, share in use.items() if share > self._PAUSE_ABOVE}
         for program in smallest_first:
             node = program.node

@@ -9,12 +9,12 @@ from math import ceil, inf
 from typing import NamedTuple
 
 from kvatlas.policy import DefaultPolicy, load_policy
-from kvatlas_core.fleet.node import Engine, Eviction, Node, NodeInfo
+from kvatlas_core.fleet.node import EngineInfo, Eviction, Node, NodeInfo
 from kvatlas_core.index.planes import Group, Tier
 from kvatlas_sim.baselines import BASELINES, Pins
 from kvatlas_sim.callers import Callers
 from kvatlas_sim.queues import ThunderAgent, Wspt
-from kvatlas_sim.router import BaselineRouter, Decision, Router
+from kvatlas_sim.router import BaselineRouter, Decision, SimulatedRouter
 from kvatlas_sim.scheduler import Run, Scheduler
 from kvatlas_sim.setup import Setup
 from kvatlas_sim.trace import Trace
@@ -55,18 +55,22 @@ def replay(
     )
 
 
-def new_router(policy: str, block_size: int, setup: Setup) -> Router:
+def new_router(policy: str, block_size: int, setup: Setup) -> SimulatedRouter:
     """`policy` is one of POLICIES or QUEUES, or `module:Class`."""
     if policy in QUEUES:
         return QUEUES[policy](block_size, setup.seed)
     if policy in BASELINES:
         pins = Pins()
         return BaselineRouter(block_size, BASELINES[policy](setup.seed, pins), pins)
-    return Router(block_size, setup, DefaultPolicy() if policy == OURS else load_policy(policy)())
+    return SimulatedRouter(
+        block_size, setup, DefaultPolicy() if policy == OURS else load_policy(policy)()
+    )
 
 
 class Simulation:
-    def __init__(self, trace: Trace, setup: Setup, router: Router, speedup: float = 1.0) -> None:
+    def __init__(
+        self, trace: Trace, setup: Setup, router: SimulatedRouter, speedup: float = 1.0
+    ) -> None:
         assert all(map(setup.fits, trace.jobs))
         self.ttfts: list[float] = []
         self.refused_after_s: list[float] = []
@@ -76,7 +80,7 @@ class Simulation:
         self._release_interval_s = setup.release_interval_s
         self._engines: dict[int, Scheduler] = {}
         eviction = Eviction.PRIORITY if setup.hardware.eviction == "priority" else Eviction.LRU
-        info = NodeInfo(groups=(Group(),), engine=Engine(eviction=eviction))
+        info = NodeInfo(groups=(Group(),), engine=EngineInfo(eviction=eviction))
         for number in range(setup.nodes):
             slot = self._pool.fleet.add(f"node-{setup.seed}-{number}", info).slot
             speed = setup.speeds[number % len(setup.speeds)]
@@ -94,7 +98,7 @@ class Simulation:
         callers, router, wakeups, arrivals = self._callers, self._router, self._wakeups, 0
         while True:
             step_at = wakeups[0][0] if wakeups else inf
-            now = min(step_at, callers.next_at, self._next_release if router.held else inf)
+            now = min(step_at, callers.next_at, self._next_release if router.queued else inf)
             if now == inf:
                 progress(arrivals % _PROGRESS_STEP)
                 return self._result()
@@ -102,7 +106,7 @@ class Simulation:
                 self._step(heappop(wakeups)[1], now)
             elif now == callers.next_at:
                 self._inform_pool(now)
-                if not router.held:
+                if not router.queued:
                     self._next_release = now + self._release_interval_s
                 self._submit(router.arrive(callers.take(), now), now)
                 if (arrivals := arrivals + 1) % _PROGRESS_STEP == 0:

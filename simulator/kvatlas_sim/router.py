@@ -7,9 +7,9 @@ from pathlib import Path
 
 from kvatlas import SetupError
 from kvatlas.policy import Node, Policy
-from kvatlas_core.admission.queue import OverloadedError
+from kvatlas_core.admission.queue import QueueRejectedError
 from kvatlas_core.fleet.request import Request
-from kvatlas_core.placement.offers import Placement
+from kvatlas_core.placement.offers import PlacementResult
 from kvatlas_core.pool import Pool
 from kvatlas_sim.baselines import Pins
 from kvatlas_sim.scheduler import Run
@@ -20,14 +20,14 @@ Decision = tuple[Run, Node | None]  # None if it is refused
 _CLOCK_MS = 1e12  # as a server's clock reads, so that no priority is negative
 
 
-class Router:
+class SimulatedRouter:
     """The product's own pool and queue, under any policy."""
 
     def __init__(self, block_size: int, setup: Setup, policy: Policy) -> None:
         self.pool = Pool(block_size, policy)
         self.pool.placer.settings, self.pool.placer.on_fault = setup.settings, _blame_policy
         self.pool.clock.hear(_CLOCK_MS, 0.0)
-        self.held: dict[str, Run] = {}  # by booking id
+        self.queued: dict[str, Run] = {}  # by booking id
         self._wait_s = setup.wait_s
 
     def arrive(self, run: Run, now: float) -> Iterator[Decision]:
@@ -35,25 +35,25 @@ class Router:
         rematch = partial(self.pool.fleet.match, request)
         try:
             outcome = self.pool.admit(request, rematch(), rematch, now)
-        except OverloadedError:
+        except QueueRejectedError:
             yield run, None
             return
-        if isinstance(outcome, Placement):
+        if isinstance(outcome, PlacementResult):
             yield _decision(run, outcome)
         else:
-            self.held[request.booking_id] = run
+            self.queued[request.booking_id] = run
 
     def release(self, now: float) -> Iterator[Decision]:
         """Called while any is held: when load has fallen, and every few hundredths of a second."""
-        for held, result in self.pool.queue.release(now, most=len(self.held)):
-            run = self.held.pop(held.request.booking_id)
-            yield _decision(run, result) if isinstance(result, Placement) else (run, None)
+        for queued, result in self.pool.queue.release(now, most=len(self.queued)):
+            run = self.queued.pop(queued.request.booking_id)
+            yield _decision(run, result) if isinstance(result, PlacementResult) else (run, None)
 
     def finish(self, run: Run, node: Node, now: float) -> None:
         self.pool.finish(str(run.number), now)
 
 
-class BaselineRouter(Router):
+class BaselineRouter(SimulatedRouter):
     """Sends every request on at once, with no retention, and keeps count of pinned blocks."""
 
     def __init__(self, block_size: int, policy: Policy, pins: Pins) -> None:
@@ -81,7 +81,7 @@ def _request(run: Run, wait_s: float = 0.0) -> Request:
     return request
 
 
-def _decision(run: Run, placement: Placement) -> Decision:
+def _decision(run: Run, placement: PlacementResult) -> Decision:
     run.retention = placement.retention or 0
     return run, placement.chosen.node
 

@@ -8,7 +8,7 @@ from benchmarks.harness.feeder import Feeder
 from kvatlas import Client, UnavailableError
 from kvatlas._fallback import place_by_hashing
 from kvatlas_core.fleet.node import Role
-from kvatlas_core.placement.filters import NoEligibleNodeError, eligible_nodes
+from kvatlas_core.placement.filters import NoCandidatesError, eligible_nodes
 from kvatlas_proto.v1.router_pb2 import PlaceRequest
 from kvatlas_server.convert import read_place
 from tests.routing.rig import listing
@@ -85,7 +85,7 @@ def test_the_clients_eligible_nodes_are_the_servers(seed):
             request = read_place(place, b"", "")
             try:
                 nodes = pool.placer.filter(request).nodes
-            except NoEligibleNodeError:
+            except NoCandidatesError:
                 nodes = []
             decoders = set()
             for node in nodes if place.pair else ():

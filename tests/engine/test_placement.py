@@ -11,7 +11,7 @@ import openai
 import pytest
 
 from kvatlas_sim.demo.report import table
-from kvatlas_sim.demo.routers import Outcome
+from kvatlas_sim.demo.routers import CallResult
 from tests.support.processes import wait_until
 
 pytestmark = pytest.mark.engine
@@ -67,7 +67,7 @@ class Chats:
             text, first_token_at, cached = chat(self._fleet.model, placement, messages, self._salt)
         messages.append({"role": "assistant", "content": text})
         waited = first_token_at - started
-        self.outcomes.append(Outcome(placement.endpoint, len(tokens), cached, waited, reply=[]))
+        self.outcomes.append(CallResult(placement.endpoint, len(tokens), cached, waited, reply=[]))
         self.predictions.append(placement.cached_tokens)
 
 

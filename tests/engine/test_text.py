@@ -103,7 +103,7 @@ def gateway(request, fleet):
 
 
 def stream(gateway, route, body):
-    """The prediction in a stream's headers and the engine's count, as (prompt, cached) each."""
+    """A stream's predicted and counted tokens, as (prompt, cached) each, and its node."""
     request = {"model": gateway.model, "stream": True} | body
     if route == CHAT:
         events = gateway.openai.chat.completions.create(
@@ -126,14 +126,15 @@ def stream(gateway, route, body):
         usage = list(events)[-1].response.usage
         counted = usage.input_tokens, usage.input_tokens_details.cached_tokens
     headers = events.response.headers
-    return tuple(int(headers[f"x-kvatlas-{n}-tokens"]) for n in ("prompt", "cached")), counted
+    predicted = tuple(int(headers[f"x-kvatlas-{n}-tokens"]) for n in ("prompt", "cached"))
+    return predicted, counted, headers["x-kvatlas-node"]
 
 
 @pytest.mark.parametrize("case", CASES)
 def test_predictions_equal_the_engines_counts(fleet, gateway, case):
     for _ in ("new", "again"):
         fleet.settle()
-        (prompt, predicted), (ran, cached) = stream(gateway, *CASES[case])
+        (prompt, predicted), (ran, cached), _ = stream(gateway, *CASES[case])
         # SGLang's pages are single tokens, and kvatlas counts in whole grains.
         assert (prompt, predicted) == (ran, cached // GRAIN * GRAIN)
     assert ran - 32 <= cached < ran

@@ -3,7 +3,7 @@
 from collections import defaultdict
 
 from kvatlas_agent.engine.ranks import Ranks
-from kvatlas_agent.node import Node, NodeSpec
+from kvatlas_agent.node import AgentNode, NodeSpec
 from kvatlas_core.index.planes import Tier, plane_digest
 from kvatlas_core.keys import GRAIN, chain_keys, fold, pack_tokens, root_seed
 from kvatlas_proto.v1.uplink_pb2 import SyncRequest
@@ -37,7 +37,7 @@ def frames(sequence, batch):
 
 def new_node(name="n", saved=None, **spec):
     spec = {"model": "m", "agent_id": AGENT_ID, "epoch": 1} | spec
-    return Node(NodeSpec(name=name, **spec), saved)
+    return AgentNode(NodeSpec(name=name, **spec), saved)
 
 
 class Reader:

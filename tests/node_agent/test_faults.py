@@ -7,7 +7,7 @@ from collections import Counter, deque
 import pytest
 
 from kvatlas_agent.engine.ranks import Ranks
-from kvatlas_agent.uplink.sender import Sender
+from kvatlas_agent.uplink.sender import UplinkSender
 from kvatlas_core.index.planes import Tier
 from kvatlas_proto.v1.registry_pb2 import Registry, View
 from kvatlas_proto.v1.uplink_pb2 import SyncResponse
@@ -97,7 +97,7 @@ class World:
         self.buffer = None if self.covered else rng.choice([1, 4, 30])
         self.now, self.epoch, self.disk = 0.0, 0, []
         self.engine = self.new_engine()
-        self.sender = Sender("server")
+        self.sender = UplinkSender("server")
         self.restart_server()
         self.restart_agent()
 
@@ -220,7 +220,7 @@ class World:
         )
         self.node.obey(VIEW.registry)
         self.ranks, self.events, self.replies = Ranks(self.node), deque(), None
-        self.sender = Sender("server")
+        self.sender = UplinkSender("server")
         self.sender.serve({self.node: True})
         self.reopen_uplink()
 

@@ -10,7 +10,7 @@ from kvatlas_sim.cache import pooled_hit_rate
 from kvatlas_sim.callers import enough_for
 from kvatlas_sim.capacity import highest_speedup
 from kvatlas_sim.replay import OURS, POLICIES, Simulation, replay
-from kvatlas_sim.router import Router
+from kvatlas_sim.router import SimulatedRouter
 from kvatlas_sim.scheduler import Hardware
 from kvatlas_sim.setup import Setup
 from kvatlas_sim.trace import Row, build_trace
@@ -107,7 +107,7 @@ def test_the_policy_does_not_learn_an_engines_hit_count_with_the_first_token():
     """Engines report usage only with the end of a reply."""
     found, setup = [], Setup(1, ROUND)
 
-    class Spy(Router):
+    class Spy(SimulatedRouter):
         def finish(self, run, node, now):
             found.append(self.pool.bookings.get(str(run.number)).found_tokens)
             super().finish(run, node, now)

@@ -60,6 +60,7 @@ class SimulatedEngine:
         self.url = f"http://127.0.0.1:{self.settings.port}"
         self.requests = deque(maxlen=1000)  # The last POSTs, as Seen.
         self.failures = {}  # Paths to answer with an error: {"/tokenize": 500}.
+        self.answers = {}  # Paths that an async function of the request answers instead.
         self.before = None  # An async function of (Seen, request), awaited before each POST.
         self.start()
 
@@ -91,6 +92,10 @@ class SimulatedEngine:
 
         self._run(listen())
 
+    def load_adapter(self, name):
+        settings = self._engine.settings
+        object.__setattr__(settings, "adapters", (*settings.adapters, name))
+
     @property
     def completions(self):
         return [seen for seen in list(self.requests) if seen.path.endswith("/completions")]
@@ -104,8 +109,8 @@ class SimulatedEngine:
         return sum(rank.counts.running + rank.counts.waiting for rank in self._engine.ranks)
 
     @property
-    def handovers(self):
-        return self._engine.inference.handovers
+    def kv_transfers(self):
+        return self._engine.inference.kv_transfers
 
     def counts(self, rank=0):
         return self._engine.ranks[rank].counts
@@ -129,6 +134,8 @@ class SimulatedEngine:
 
     @web.middleware
     async def _observe(self, request, handler):
+        if answer := self.answers.get(request.path):
+            return await answer(request)
         if request.method == "POST":
             body = None
             with contextlib.suppress(ValueError):

@@ -37,7 +37,7 @@ class Rig:
         self._views.adopt(View(registry={"id": 1, "revision": 1}))
         pools = Pools()
         self._uplink = Uplink(pools, self._views.current, Limits())
-        self._views.listeners[self._uplink.obey] = None
+        self._views.listeners[self._uplink.apply_view] = None
         self._source = AgentStream("agent", lambda reply: None)
         self._local = LocalQueries(pools, None, self._views, Limits())
         for node in self.caches:
@@ -71,9 +71,9 @@ class Rig:
 
     def decree(self, **rules):
         registry = Registry(id=1, revision=self._views.stamp.revision + 1, pools={MODEL: rules})
-        self.obey(registry)
+        self.apply_view(registry)
 
-    def obey(self, registry):
+    def apply_view(self, registry):
         self._views.adopt_registry(registry)
 
     def place(self, tokens, only=None, booking_id=None, **fields):

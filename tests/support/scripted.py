@@ -37,19 +37,29 @@ class ScriptedEngine:
             "/v1/models": cards(*names, context=context),
             "/kv_event_sources": sources,
         }
+        self.keys = {}  # The API key that each of these paths demands.
+        engine = self
         self.asked = asked = []
+        self.posted = posted = []  # The headers and the body of each POST.
 
         class Handler(BaseHTTPRequestHandler):
             def do_GET(self):
                 answer = routes.get(path := self.path.partition("?")[0], 404)
                 asked.append(path)
+                if (key := engine.keys.get(path)) and self.headers[
+                    "Authorization"
+                ] != f"Bearer {key}":
+                    answer = 401
                 body = (answer if isinstance(answer, str) else json.dumps(answer)).encode()
                 self.send_response(answer if isinstance(answer, int) else 200)
                 self.send_header("Content-Length", str(len(body)))
                 self.end_headers()
                 self.wfile.write(body)
 
-            do_POST = do_GET
+            def do_POST(self):
+                body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
+                posted.append((self.headers, body and json.loads(body)))
+                self.do_GET()
 
             def log_message(self, *_):
                 pass

@@ -11,7 +11,7 @@ class Backlog:
     """A query that the pool holds on purpose is no part of it."""
 
     def __init__(self) -> None:
-        self._owed: dict[int, tuple[float, int, float]] = {}  # when, its position, its deadline
+        self._pending: dict[int, tuple[float, int, float]] = {}  # when, its position, its deadline
         self._per_s = _ASSUMED_PER_S
         self._slow_at = float("-inf")
 
@@ -19,14 +19,14 @@ class Backlog:
         """Whether one more query can expect its answer in good time."""
         if now - self._slow_at > _MEMORY_S:
             self._per_s = max(self._per_s, _ASSUMED_PER_S)
-        return len(self._owed) < max(self._per_s * timeout_s * _SHARE, _LEAST_QUERIES)
+        return len(self._pending) < max(self._per_s * timeout_s * _SHARE, _LEAST_QUERIES)
 
     def add(self, query_id: int, deadline: float, now: float) -> None:
-        self._owed[query_id] = now, len(self._owed) + 1, deadline
+        self._pending[query_id] = now, len(self._pending) + 1, deadline
 
     def latest_start(self, query_id: int) -> float:
         """An answer needs some of the time to get back."""
-        asked_at, _, deadline = self._owed[query_id]
+        asked_at, _, deadline = self._pending[query_id]
         return deadline - _RETURN_SHARE * (deadline - asked_at)
 
     def settle(self, query_id: int, now: float) -> None:
@@ -35,8 +35,8 @@ class Backlog:
         A slow answer can only lower the rate, since queries before it may have been skipped. A
         quick one can only raise it, since the server may have been idle.
         """
-        if owed := self._owed.pop(query_id, None):
-            asked_at, position, deadline = owed
+        if pending := self._pending.pop(query_id, None):
+            asked_at, position, deadline = pending
             per_s = position / max(now - asked_at, 0.001)
             if now - asked_at > _SHARE * (deadline - asked_at):
                 self._per_s, self._slow_at = min(self._per_s, per_s), now
@@ -45,9 +45,9 @@ class Backlog:
 
     def give_up(self, query_id: int, now: float) -> None:
         """A caller that leaves early shows nothing of the server."""
-        if (owed := self._owed.get(query_id)) and now < owed[2]:
-            del self._owed[query_id]
+        if (pending := self._pending.get(query_id)) and now < pending[2]:
+            del self._pending[query_id]
         self.settle(query_id, now)
 
     def clear(self) -> None:
-        self._owed.clear()
+        self._pending.clear()

@@ -63,7 +63,7 @@ class Link:
         self._queries: dict[int, Query] = {}
         self._reports: deque[BookingReport] = deque(maxlen=_KEPT_REPORTS)
         self._waiting: dict[int, Callable[[Outcome], None]] = {}
-        self._on_held: dict[int, Callable[[Link, Held], None]] = {}
+        self._on_queued: dict[int, Callable[[Link, Held], None]] = {}
         self._backlog = Backlog()
         self._channel: grpc.Channel | None = None
         self._has_nodes = False  # the present stream has brought a node list
@@ -97,7 +97,7 @@ class Link:
         query: Query,
         deliver: Callable[[Outcome], None],
         deadline: float,
-        on_held: "Callable[[Link, Held], None] | None" = None,
+        on_queued: "Callable[[Link, Held], None] | None" = None,
     ) -> int:
         """Queue a query. On a broken link this also brings the next attempt to connect forward."""
         with self._changed:
@@ -106,8 +106,8 @@ class Link:
                 self._queries[query_id] = query
                 self._waiting[query_id] = deliver
                 self._backlog.add(query_id, deadline, time.monotonic())
-                if on_held:
-                    self._on_held[query_id] = on_held
+                if on_queued:
+                    self._on_queued[query_id] = on_queued
                 self._changed.notify_all()
                 return query_id
         deliver(UnavailableError(f"the link to {self.address} is closed"))
@@ -117,7 +117,7 @@ class Link:
         with self._changed:
             self._queries.pop(query_id, None)
             self._waiting.pop(query_id, None)
-            self._on_held.pop(query_id, None)
+            self._on_queued.pop(query_id, None)
             self._backlog.give_up(query_id, time.monotonic())
 
     def report(self, report: BookingReport) -> None:
@@ -179,10 +179,10 @@ class Link:
             self._on_nodes(self, response.nodes, not self._has_nodes)
             self._has_nodes = True
         for notice in response.held:
-            if on_held := self._on_held.get(notice.id):
-                on_held(self, notice)
+            if on_queued := self._on_queued.get(notice.id):
+                on_queued(self, notice)
         for answer in response.answers:
-            self._on_held.pop(answer.id, None)
+            self._on_queued.pop(answer.id, None)
             if deliver := self._waiting.pop(answer.id, None):
                 deliver(answer)
 
@@ -203,7 +203,7 @@ class Link:
             self.error, self._channel, self._open_batches = error, None, 0
             waiting, self._waiting = self._waiting, {}
             self._queries.clear()
-            self._on_held.clear()
+            self._on_queued.clear()
             self._backlog.clear()
             self._changed.notify_all()
         for deliver in waiting.values():

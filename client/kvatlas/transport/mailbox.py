@@ -4,8 +4,8 @@ import asyncio
 import contextlib
 from collections import deque
 
-from kvatlas.transport.hold import Hold, more_time
 from kvatlas.transport.link import Link, Outcome
+from kvatlas.transport.queue_wait import QueueWait, more_time
 from kvatlas_proto.v1.router_pb2 import Query
 
 
@@ -18,7 +18,12 @@ class Mailbox:
         self._woken = False
 
     async def ask(
-        self, link: Link, query: Query, wait_s: float, deadline: float, hold: Hold | None = None
+        self,
+        link: Link,
+        query: Query,
+        wait_s: float,
+        deadline: float,
+        queue_wait: QueueWait | None = None,
     ) -> Outcome | None:
         """None if no answer comes in `wait_s`, or by the deadline from a server that is busy."""
         future: asyncio.Future[Outcome | None] = self.loop.create_future()
@@ -26,7 +31,7 @@ class Mailbox:
 
         def time_out() -> None:
             nonlocal timer
-            if more_s := more_time(link, hold, wait_s, deadline):
+            if more_s := more_time(link, queue_wait, wait_s, deadline):
                 timer = self.loop.call_later(more_s, time_out)
             else:
                 _settle(future, None)
@@ -36,7 +41,7 @@ class Mailbox:
             query,
             lambda outcome: self._post(future, outcome),
             deadline,
-            hold.hear if hold else None,
+            queue_wait.hear if queue_wait else None,
         )
         outcome = None
         try:
@@ -45,8 +50,8 @@ class Mailbox:
             timer.cancel()
             if outcome is None:
                 link.abandon(query_id)
-            if hold:
-                hold.leave()
+            if queue_wait:
+                queue_wait.leave()
         return outcome
 
     def _post(self, future: asyncio.Future[Outcome | None], outcome: Outcome) -> None:

@@ -23,8 +23,10 @@ WINDOW_S: Final = 60.0
 _PERIODS: Final = 6  # the window moves on in this many steps
 SAMPLE_S: Final = 2.0
 _SAMPLES: Final = 450
-LULL_REQUESTS: Final = 5  # fewer prove nothing, since a request may be dropped before its prefill
-_CROWD: Final = 4  # bookings on a node, beside the new one
+MISSING_EVENTS_REQUESTS: Final = (
+    5  # fewer prove nothing, since a request may be dropped before its prefill
+)
+_BUSY_BOOKINGS: Final = 4  # bookings on a node, beside the new one
 _SURE_STORE_TOKENS: Final = 128  # to compute so many, and two blocks, is to store something
 
 
@@ -37,7 +39,7 @@ class Sample(NamedTuple):
 
 
 @dataclass(slots=True)
-class Lull:
+class MissingEvents:
     """Requests that should have changed a node's keys, since those last changed."""
 
     sequence: int
@@ -49,7 +51,7 @@ class Lull:
 class Accounts:
     def __init__(self, fleet: Fleet) -> None:
         self.history: deque[Sample] = deque(maxlen=_SAMPLES)
-        self.lulls: dict[Node, Lull] = {}
+        self.missing_events: dict[Node, MissingEvents] = {}
         self.unsettled: dict[str, Split] = {}  # by booking id
         self._fleet = fleet
         self._seen = SeenPrompts()
@@ -92,7 +94,7 @@ class Accounts:
         if not request.tokens and request.session:
             tally.untokenized += 1
         tally.by_node[node.id] += 1
-        if node.load.bookings > _CROWD:
+        if node.load.bookings > _BUSY_BOOKINGS:
             tally.crowded[node.id] += 1
         return sighting
 
@@ -100,7 +102,7 @@ class Accounts:
         self.unsettled.pop(booking_id, None)
         self._tally.refused += 1
 
-    def placed_blind(self, count: int) -> None:
+    def count_degraded(self, count: int) -> None:
         """A router made this many placements by itself."""
         self._tally.degraded += count
 
@@ -109,7 +111,7 @@ class Accounts:
         if (split := self.unsettled.get(booking_id)) and node is not split.node:
             split.put_on(node, (expected_tokens // self._fleet.grain,) * 4, expected_tokens)
 
-    def lapse(self, booking_id: str, failed: bool = False) -> None:
+    def settle_unobserved(self, booking_id: str, failed: bool = False) -> None:
         """Settle a request that nobody saw run. If it failed, its repeats are no sign of loss."""
         if split := self.unsettled.pop(booking_id, None):
             split.seen *= not failed
@@ -123,14 +125,14 @@ class Accounts:
         grains = computed // self._fleet.grain
         stored = computed >= _SURE_STORE_TOKENS and grains >= 2 * node.block_grains
         if stored or (cached_tokens and not node.info.groups):
-            lull = self.lulls.get(node)
-            if lull and lull.sequence == split.sequence:
-                lull.requests += 1
-                lull.last_at = now
-                if lull.requests <= LULL_REQUESTS:
-                    lull.due_at = now
+            missing = self.missing_events.get(node)
+            if missing and missing.sequence == split.sequence:
+                missing.requests += 1
+                missing.last_at = now
+                if missing.requests <= MISSING_EVENTS_REQUESTS:
+                    missing.due_at = now
             else:
-                self.lulls[node] = Lull(split.sequence, now, now)
+                self.missing_events[node] = MissingEvents(split.sequence, now, now)
 
     def invalidate(self, adapter: str = "") -> None:
         """Prompts seen so far, of one adapter or of all, may have been lost to other weights."""
@@ -146,7 +148,9 @@ class Accounts:
         if passed:
             self._period_began += passed * WINDOW_S / _PERIODS
             self._end_periods(passed)
-            self.lulls = {n: s for n, s in self.lulls.items() if now - s.last_at < WINDOW_S}
+            self.missing_events = {
+                n: s for n, s in self.missing_events.items() if now - s.last_at < WINDOW_S
+            }
         if not self.history or now - self.history[-1].at >= SAMPLE_S:
             total = self.total()
             self.history.append(Sample(now, total.prompt_tokens, total.hit_tokens))

@@ -12,7 +12,7 @@ _REFUSING = (State.DOWN, State.STALE, State.DRAINING)
 _LOST = (State.DOWN, State.STALE, State.SILENT, State.EJECTED)
 _MUCH_CAPACITY = 1 / 3
 _ENOUGH_REQUESTS = 5
-_WORTH_TELLING = 0.01  # of the requests
+_WARNING_SHARE = 0.01  # of the requests
 
 
 def outages(fleet: Fleet, recent: Tally) -> list[PoolWarning]:
@@ -56,7 +56,7 @@ def _capacity_lost(states: dict[Node, State]) -> list[PoolWarning]:
 
 def _refused(recent: Tally) -> Iterator[PoolWarning]:
     share = recent.refused / max(recent.refused + recent.placements, 1)
-    if recent.refused >= _ENOUGH_REQUESTS and share >= _WORTH_TELLING:
+    if recent.refused >= _ENOUGH_REQUESTS and share >= _WARNING_SHARE:
         message = (
             f"{recent.refused:,} requests were refused in the last minute, {share:.0%} of all."
         )
@@ -64,7 +64,7 @@ def _refused(recent: Tally) -> Iterator[PoolWarning]:
 
 
 def _degraded(recent: Tally) -> Iterator[PoolWarning]:
-    if recent.degraded >= max(_ENOUGH_REQUESTS, _WORTH_TELLING * recent.placements):
+    if recent.degraded >= max(_ENOUGH_REQUESTS, _WARNING_SHARE * recent.placements):
         message = f"{recent.degraded:,} requests were placed by a guess in the last minute."
         yield PoolWarning(Kind.DEGRADED_REQUESTS, message)
 

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator
 from enum import StrEnum
 from typing import NamedTuple
 
-from kvatlas_core.accounting.accounts import LULL_REQUESTS, Accounts
+from kvatlas_core.accounting.accounts import MISSING_EVENTS_REQUESTS, Accounts
 from kvatlas_core.accounting.totals import Bucket, Tally
 from kvatlas_core.fleet.fleet import Fleet
 from kvatlas_core.fleet.node import UNKNOWN_ENGINE, Node, Role, State
@@ -17,8 +17,8 @@ _ENOUGH_REQUESTS = 20
 _UNTOKENIZED_REQUESTS = 5
 _UNPREDICTED_REQUESTS = 8
 _UNPREDICTED_SHARE = 1 / 3  # of the hits; events that are on their way explain a little
-_WORTH_TELLING = 0.1  # of all prompt tokens
-_LULL_S = 3.0  # a node's agent is heard from every second
+_WARNING_SHARE = 0.1  # of all prompt tokens
+_MISSING_EVENTS_S = 3.0  # a node's agent is heard from every second
 _REGAINED = 0.9  # of the evicted tokens, by a cache of the advised size
 _CAP_SLACK = 0.05
 _CAP_PLACEMENTS = 50
@@ -121,18 +121,22 @@ def diagnose(fleet: Fleet, accounts: Accounts, max_share: float, now: float) -> 
     recent = accounts.recent()
     states = {node: node.health.describe()[0] for node in fleet.nodes.values()}
     capacity = capacity_tokens(fleet)
-    mute = _mute_nodes(accounts, states, now)
+    without_events = _nodes_missing_events(accounts, states, now)
     incomplete = [node for node, state in states.items() if state is State.INCOMPLETE]
     # A node whose cache is not known makes repeated prompts look evicted.
-    blind = [n for n, state in states.items() if state is not State.READY or not n.info.groups]
-    clear_sight = sum(recent.by_node[node.id] for node in blind) * 10 <= recent.placements
+    unknown_caches = [
+        n for n, state in states.items() if state is not State.READY or not n.info.groups
+    ]
+    caches_are_known = (
+        sum(recent.by_node[node.id] for node in unknown_caches) * 10 <= recent.placements
+    )
 
     warnings = list(_unpredicted_hits(recent))
-    if not warnings and clear_sight:
+    if not warnings and caches_are_known:
         warnings += _never_found(recent, capacity) or _cache_too_small(recent, capacity)
     # Under a mismatch, prompts that look new are not, so an engine may rightly tell nothing.
     mismatch = any(warning.kind is Kind.PROMPT_MISMATCH for warning in warnings)
-    warnings += _no_events([node for node in mute if not (mismatch and node.info.groups)])
+    warnings += _no_events([node for node in without_events if not (mismatch and node.info.groups)])
     warnings += _no_tokens(recent)
     warnings += _incomplete(incomplete)
     warnings += _over_cap(recent, max_share, fleet)
@@ -171,7 +175,7 @@ def _unpredicted_hits(recent: Tally) -> Iterator[PoolWarning]:
     if (
         recent.unpredicted >= _UNPREDICTED_REQUESTS
         and share >= _UNPREDICTED_SHARE
-        and tokens >= _WORTH_TELLING * recent.prompt_tokens
+        and tokens >= _WARNING_SHARE * recent.prompt_tokens
     ):
         yield _mismatch(f"The index did not predict {share:.0%} of the hits that engines report")
 
@@ -181,7 +185,7 @@ def _never_found(recent: Tally, capacity: int) -> list[PoolWarning]:
     near = sum(n for distance, n in recent.evicted_by_distance.items() if 2 * distance <= capacity)
     if (
         recent.settled - recent.reported >= _ENOUGH_REQUESTS
-        and near >= 2 * _WORTH_TELLING * recent.prompt_tokens
+        and near >= 2 * _WARNING_SHARE * recent.prompt_tokens
         and recent.claimed_tokens * 50 < near
     ):
         return [_mismatch("Prompts repeat and the caches have room, yet no node holds them")]
@@ -198,7 +202,7 @@ def _no_tokens(recent: Tally) -> Iterator[PoolWarning]:
     if recent.settled >= _ENOUGH_REQUESTS and not recent.prompt_tokens:
         message = "Requests come without their tokens, so they are placed by session and load only."
         yield PoolWarning(Kind.NO_TOKENS, message)
-    elif recent.untokenized >= max(_UNTOKENIZED_REQUESTS, _WORTH_TELLING * recent.placements):
+    elif recent.untokenized >= max(_UNTOKENIZED_REQUESTS, _WARNING_SHARE * recent.placements):
         count = f"{recent.untokenized:,} of {recent.placements:,} requests"
         message = f"{count} came without their tokens, so they were placed by their session only."
         yield PoolWarning(Kind.NO_TOKENS, message)
@@ -207,7 +211,7 @@ def _no_tokens(recent: Tally) -> Iterator[PoolWarning]:
 def _cache_too_small(recent: Tally, capacity: int) -> list[PoolWarning]:
     evicted = recent.buckets[Bucket.EVICTED]
     share = evicted / max(recent.prompt_tokens, 1)
-    if recent.settled < _ENOUGH_REQUESTS or share < _WORTH_TELLING:
+    if recent.settled < _ENOUGH_REQUESTS or share < _WARNING_SHARE:
         return []
     needed = regained = 0
     for distance, tokens in sorted(recent.evicted_by_distance.items()):
@@ -222,14 +226,14 @@ def _cache_too_small(recent: Tally, capacity: int) -> list[PoolWarning]:
     return [PoolWarning(Kind.CACHE_TOO_SMALL, message, needed_tokens=needed)]
 
 
-def _mute_nodes(accounts: Accounts, states: dict[Node, State], now: float) -> list[Node]:
+def _nodes_missing_events(accounts: Accounts, states: dict[Node, State], now: float) -> list[Node]:
     return [
         node
-        for node, lull in accounts.lulls.items()
+        for node, missing in accounts.missing_events.items()
         if states.get(node) in (State.READY, State.INCOMPLETE)
-        and lull.sequence == node.sequence
-        and lull.requests >= LULL_REQUESTS
-        and now - lull.due_at >= _LULL_S
+        and missing.sequence == node.sequence
+        and missing.requests >= MISSING_EVENTS_REQUESTS
+        and now - missing.due_at >= _MISSING_EVENTS_S
     ]
 
 

@@ -2,28 +2,28 @@
 
 from sortedcontainers import SortedList
 
-from kvatlas_core.admission.held import Held
+from kvatlas_core.admission.queued_request import QueuedRequest
 
 
 class ByArrival:
     def __init__(self) -> None:
         self.work = 0.0
-        self._held: SortedList[tuple[float, int, Held]] = SortedList()
+        self._requests: SortedList[tuple[float, int, QueuedRequest]] = SortedList()
 
     def __len__(self) -> int:
-        return len(self._held)
+        return len(self._requests)
 
-    def add(self, held: Held) -> None:
-        self._held.add((held.arrived_at, held.number, held))
-        self.work += held.work
+    def add(self, queued: QueuedRequest) -> None:
+        self._requests.add((queued.arrived_at, queued.number, queued))
+        self.work += queued.work
 
-    def remove(self, held: Held, released: bool) -> None:
-        self._held.remove((held.arrived_at, held.number, held))
-        self.work -= held.work
+    def remove(self, queued: QueuedRequest, released: bool) -> None:
+        self._requests.remove((queued.arrived_at, queued.number, queued))
+        self.work -= queued.work
 
-    def first(self) -> Held:
-        return self._held[0][2]
+    def first(self) -> QueuedRequest:
+        return self._requests[0][2]
 
-    def work_before(self, held: Held) -> float:
-        before = self._held.bisect_left((held.arrived_at, held.number, held))
-        return before and (self.work - held.work) * before / (len(self._held) - 1)
+    def work_before(self, queued: QueuedRequest) -> float:
+        before = self._requests.bisect_left((queued.arrived_at, queued.number, queued))
+        return before and (self.work - queued.work) * before / (len(self._requests) - 1)

@@ -5,7 +5,7 @@ from typing import Final
 
 from sortedcontainers import SortedList
 
-from kvatlas_core.admission.held import Held
+from kvatlas_core.admission.queued_request import QueuedRequest
 
 _AGEING: Final = 0.002  # seconds of prefill that a second of waiting makes up for
 
@@ -17,7 +17,7 @@ class _Group:
     work: float  # of the first to run; nothing once it has, since the rest find the prefix cached
     since: float
     number: int
-    held: dict[Held, None] = field(default_factory=dict)  # a set that keeps its order
+    requests: dict[QueuedRequest, None] = field(default_factory=dict)  # a set that keeps its order
 
 
 class ByPrefix:
@@ -31,43 +31,45 @@ class ByPrefix:
     def __len__(self) -> int:
         return self._count
 
-    def add(self, held: Held) -> None:
-        if group := self._groups.get(_name(held)):
+    def add(self, queued: QueuedRequest) -> None:
+        if group := self._groups.get(_name(queued)):
             self._ranked.remove(self._rank(group))
         else:
-            group = self._groups[_name(held)] = _Group(held.work, held.arrived_at, held.number)
+            group = self._groups[_name(queued)] = _Group(
+                queued.work, queued.arrived_at, queued.number
+            )
             self.work += group.work
-        group.held[held] = None
+        group.requests[queued] = None
         self._count += 1
         self._ranked.add(self._rank(group))
 
-    def remove(self, held: Held, released: bool) -> None:
-        group = self._groups[_name(held)]
+    def remove(self, queued: QueuedRequest, released: bool) -> None:
+        group = self._groups[_name(queued)]
         self._ranked.remove(self._rank(group))
-        del group.held[held]
+        del group.requests[queued]
         self._count -= 1
-        if released or not group.held:
+        if released or not group.requests:
             self.work, group.work = self.work - group.work, 0.0
-        if group.held:
+        if group.requests:
             # It ages with its oldest, or one that is fed for ever would stay in front.
-            group.since = next(iter(group.held)).arrived_at
+            group.since = next(iter(group.requests)).arrived_at
             self._ranked.add(self._rank(group))
         else:
-            del self._groups[_name(held)]
+            del self._groups[_name(queued)]
 
-    def first(self) -> Held:
-        return next(iter(self._ranked[0][2].held))
+    def first(self) -> QueuedRequest:
+        return next(iter(self._ranked[0][2].requests))
 
-    def work_before(self, held: Held) -> float:
-        group = self._groups[_name(held)]
+    def work_before(self, queued: QueuedRequest) -> float:
+        group = self._groups[_name(queued)]
         groups_before = self._ranked.bisect_left(self._rank(group))
         return self.work * groups_before / len(self._ranked) + (self._ranked[0][2] is not group)
 
     def _rank(self, group: _Group) -> tuple[float, int, _Group]:
         """All age alike, so a time of arrival stands for the wait, and ranks need no upkeep."""
-        each_s = group.work / self._tokens_per_s / len(group.held)
+        each_s = group.work / self._tokens_per_s / len(group.requests)
         return each_s + _AGEING * group.since, group.number, group
 
 
-def _name(held: Held) -> int:
-    return -held.number if held.family is None else held.family
+def _name(queued: QueuedRequest) -> int:
+    return -queued.number if queued.family is None else queued.family

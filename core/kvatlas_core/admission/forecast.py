@@ -39,9 +39,9 @@ class Forecast:
         speed = (self._released + prior_s * full_speed) / (self._node_s + prior_s)
         return work / nodes / max(speed, _SLOWEST * full_speed)
 
-    def needed_nodes(self, held_work: float, now: float) -> float:
+    def needed_nodes(self, queued_work: float, now: float) -> float:
         """Enough for the prefill that arrives and the KV in use, with room to spare."""
-        work_per_s = self._offered.per_s(now) / _TARGET_USE + held_work / _CLEAR_WITHIN_S
+        work_per_s = self._offered.per_s(now) / _TARGET_USE + queued_work / _CLEAR_WITHIN_S
         engines = (node.load.engine for node in self._fleet.nodes.values())
         by_kv = sum(engine.kv_usage for engine in engines if engine) / _TARGET_USE
         return max(work_per_s / (self._averages.tokens_per_ms * 1000), by_kv)

@@ -11,9 +11,9 @@ from typing import Final
 from kvatlas_core.fleet.backoff import Backoff
 from kvatlas_core.fleet.bookings import Booking
 from kvatlas_core.fleet.fleet import Fleet
-from kvatlas_core.fleet.hangs import LEAST_SILENCE_S, Hangs
+from kvatlas_core.fleet.hangs import LEAST_SILENCE_S, HangDetector
 from kvatlas_core.fleet.node import Node
-from kvatlas_core.fleet.outcomes import Ending, Outcome, Outcomes, prompt_id
+from kvatlas_core.fleet.outcomes import Ending, Outcomes, RequestOutcome, prompt_id
 from kvatlas_core.fleet.request import Request
 
 _FIRST_PAUSE_S: Final = 1.0  # before a probe; it doubles with each that fails
@@ -22,31 +22,31 @@ _LONGEST_PAUSE_S: Final = 120.0
 _SHORTENED_PAUSE_S: Final = 30.0
 _PLACEMENTS_PER_PROBE: Final = 300
 _GOOD_PROBES: Final = 2
-_GOOD_ON_NOTICE: Final = 12
-_OFFER_S: Final = 10.0
+_GOOD_ON_PROBATION: Final = 12
+_PROBE_WAIT_S: Final = 10.0
 _SLOW: Final = 3  # times the wait that 95% of the pool's requests stay within
 _RETRY_S: Final = 10.0
 _KEPT_RETRIES: Final = 1024
 
 
-class Standing(Enum):
-    IN = auto()  # -> OUT when its requests go much worse than the pool's
-    OUT = auto()  # -> OFFERED after a pause
-    OFFERED = auto()  # eligible for one request; -> PROBED with it, or ON_NOTICE if none comes
-    PROBED = auto()  # -> OUT if that one fails; else OFFERED, or ON_NOTICE after enough good
-    ON_NOTICE = auto()  # back, but unproven; -> OUT with one failure, or IN after some more good
+class EjectionState(Enum):
+    HEALTHY = auto()  # -> OUT when its requests go much worse than the pool's
+    EJECTED = auto()  # -> OFFERED after a pause
+    PROBE_READY = auto()  # eligible for one request; -> PROBED with it, or ON_NOTICE if none comes
+    PROBING = auto()  # -> OUT if that one fails; else OFFERED, or ON_NOTICE after enough good
+    PROBATION = auto()  # back, but unproven; -> OUT with one failure, or IN after some more good
 
 
 @dataclass(slots=True)
-class _Record:
-    standing: Standing = Standing.IN
+class _NodeRecord:
+    state: EjectionState = EjectionState.HEALTHY
     since: float = 0.0
     placements_before: int = 0  # the pool's count when it entered that standing
     reason: str = ""
     pause_s: float = 0.0
     good: int = 0  # requests since its last ejection
     probe: Booking | None = None
-    hangs: Hangs = field(default_factory=Hangs)
+    hangs: HangDetector = field(default_factory=HangDetector)
     was_loaded: bool = False  # its engine, since it entered that standing
 
     def pause_longer(self) -> None:
@@ -61,7 +61,7 @@ class Ejection:
         self._fleet = fleet
         self._outcomes = Outcomes()
         self._backoff = Backoff(fleet)
-        self._records: dict[Node, _Record] = {}
+        self._records: dict[Node, _NodeRecord] = {}
         self._placements = 0
         self._waits_s: deque[float] = deque(maxlen=256)  # until a first token, or else the end
         self._slow_s = float("inf")
@@ -80,13 +80,13 @@ class Ejection:
         self._record(booking.node).hangs.opened(booking)
         for node in (booking.node, booking.decode_node):
             if node and node.health.on_trial:
-                self._enter(node, Standing.PROBED, booking.placed_at)
+                self._enter(node, EjectionState.PROBING, booking.placed_at)
                 self._record(node).probe = booking
 
     def answered(self, booking: Booking, now: float) -> None:
         self._record(booking.node).hangs.answered(booking, now)
         self._backoff.answered(booking.node)
-        self._outcomes.add(Outcome(Ending.SERVED, booking.node, booking, now))
+        self._outcomes.add(RequestOutcome(Ending.SERVED, booking.node, booking, now))
         if booking.timed:
             self._waits_s.append(now - booking.placed_at)
 
@@ -96,7 +96,7 @@ class Ejection:
         self._pass_trial(booking.node, booking, now)
         if node := booking.decode_node:
             self._backoff.answered(node)
-            self._outcomes.add(Outcome(Ending.SERVED, node, booking, now))
+            self._outcomes.add(RequestOutcome(Ending.SERVED, node, booking, now))
             self._pass_trial(node, booking, now)
 
     def failed(self, booking: Booking, failed_node: str, busy: bool, now: float) -> None:
@@ -105,7 +105,7 @@ class Ejection:
         node = next((node for node in nodes if node and node.id == failed_node), booking.node)
         if failed_node and node.id != failed_node:
             return  # our answer came too late, and the router chose a node by itself
-        if busy and failed_node and self._excuse(node, booking, now):
+        if busy and failed_node and self._accept_as_busy(node, booking, now):
             return
         if booking in self._record(node).hangs.waiting:
             # After a long wait it may be a timeout, which in a busy pool is no node's fault.
@@ -115,20 +115,20 @@ class Ejection:
         elif failed_node and (booking.first_token_at is not None or node is not booking.node):
             self._outcomes.take_back(node, booking.placed_at)
             self._note(Ending.BLAMED, node, booking, now)
-        self._judge(node, now)
+        self._eject_if_outlier(node, now)
 
     def closed(self, booking: Booking, now: float) -> None:
         """Follows `served` or `failed`. Alone, it says nothing of the node, unless that hangs."""
         waiting = self._record(booking.node).hangs.waiting
         if booking in waiting and self._hung(booking, now):
             self._note(Ending.HUNG, booking.node, booking, now)
-            self._judge(booking.node, now)
+            self._eject_if_outlier(booking.node, now)
         waiting.pop(booking, None)
         for node in (booking.node, booking.decode_node):
             if node and node.health.ejected and self._record(node).probe is booking:
                 if node not in self._fleet.busy:  # Its caller left, perhaps because it hung.
                     self._record(node).pause_longer()
-                self._enter(node, Standing.OUT, now)
+                self._enter(node, EjectionState.EJECTED, now)
 
     def scraped(self, node: Node, now: float) -> None:
         record, engine = self._record(node), node.load.engine
@@ -150,29 +150,29 @@ class Ejection:
                     self._note(Ending.HUNG, node, booking, now)
                 hanging.append(node)
         for node in hanging:  # only now, so that a pause of the whole pool singles out none
-            self._judge(node, now)
+            self._eject_if_outlier(node, now)
         for node, record in self._records.items():
             if node.health.ejected:
                 self._review(node, record, now)
 
-    def _review(self, node: Node, record: _Record, now: float) -> None:
+    def _review(self, node: Node, record: _NodeRecord, now: float) -> None:
         waited_s, placements = now - record.since, self._placements - record.placements_before
-        was_offered = record.standing is Standing.OFFERED
-        if record.standing is Standing.OUT:
+        was_offered = record.state is EjectionState.PROBE_READY
+        if record.state is EjectionState.EJECTED:
             affordable = waited_s >= _SHORTENED_PAUSE_S and placements >= _PLACEMENTS_PER_PROBE
             # Its failures may have come from a full queue, which its routers did not say.
             engine = record.hangs.engine(now)
             emptied = record.was_loaded and engine and not (engine.running or engine.waiting)
             if waited_s >= record.pause_s or affordable or emptied:
-                self._enter(node, Standing.OFFERED, now)
+                self._enter(node, EjectionState.PROBE_READY, now)
         # With bookings, it is being passed over for the requests that still hang.
-        untaken = waited_s >= _OFFER_S and placements and not node.load.bookings
+        untaken = waited_s >= _PROBE_WAIT_S and placements and not node.load.bookings
         if was_offered and untaken:
-            self._enter(node, Standing.ON_NOTICE, now)
-        if self._room(node) < 0:
-            self._enter(node, Standing.IN, now)
+            self._enter(node, EjectionState.PROBATION, now)
+        if self._ejections_left(node) < 0:
+            self._enter(node, EjectionState.HEALTHY, now)
 
-    def _excuse(self, node: Node, booking: Booking, now: float) -> bool:
+    def _accept_as_busy(self, node: Node, booking: Booking, now: float) -> bool:
         """A full queue is no fault, unless the node keeps pleading it while it does no work."""
         hangs = self._record(node).hangs
         idle = not hangs.is_working(now) if hangs.engine(now) else node.load.bookings <= 1
@@ -184,12 +184,12 @@ class Ejection:
         return self._record(booking.node).hangs.ended_hung(booking, self._slow_s, now)
 
     def _note(self, ending: Ending, node: Node, booking: Booking, now: float) -> None:
-        record, outcome = self._record(node), Outcome(ending, node, booking, now)
+        record, outcome = self._record(node), RequestOutcome(ending, node, booking, now)
         record.hangs.waiting.pop(booking, None)
         self._outcomes.add(outcome)
         self._remember_failure(outcome.prompt, node, ending, now)
         excused = ending is Ending.UNCLEAR and record.good >= _GOOD_PROBES
-        if record.probe is booking or (record.standing is Standing.ON_NOTICE and not excused):
+        if record.probe is booking or (record.state is EjectionState.PROBATION and not excused):
             self._eject(node, record.reason, now)
 
     def _pass_trial(self, node: Node, booking: Booking, now: float) -> None:
@@ -197,11 +197,11 @@ class Ejection:
         if record.probe is booking:
             record.good += 1
             passed = record.good >= _GOOD_PROBES
-            self._enter(node, Standing.ON_NOTICE if passed else Standing.OFFERED, now)
-        elif record.standing is Standing.ON_NOTICE:
+            self._enter(node, EjectionState.PROBATION if passed else EjectionState.PROBE_READY, now)
+        elif record.state is EjectionState.PROBATION:
             record.good += 1
-            if record.good >= _GOOD_ON_NOTICE:
-                self._enter(node, Standing.IN, now)
+            if record.good >= _GOOD_ON_PROBATION:
+                self._enter(node, EjectionState.HEALTHY, now)
 
     def _remember_failure(self, prompt: int, node: Node, ending: Ending, now: float) -> None:
         """What may have been the caller's doing costs a prompt its cache only the second time."""
@@ -210,7 +210,7 @@ class Ejection:
         if len(self._retries) > _KEPT_RETRIES:
             del self._retries[next(iter(self._retries))]
 
-    def _judge(self, node: Node, now: float) -> None:
+    def _eject_if_outlier(self, node: Node, now: float) -> None:
         record = self._record(node)
         open_since = (booking.placed_at for booking in reversed(record.hangs.waiting))
         if not node.health.ejected and (reason := self._outcomes.verdict(node, open_since)):
@@ -219,16 +219,16 @@ class Ejection:
     def _eject(self, node: Node, reason: str, now: float) -> None:
         record = self._record(node)
         if not node.health.ejected:
-            if self._room(node) < 1:
+            if self._ejections_left(node) < 1:
                 return
             self.count += 1
-        if record.standing is Standing.IN and now - record.since > _LONGEST_PAUSE_S:
+        if record.state is EjectionState.HEALTHY and now - record.since > _LONGEST_PAUSE_S:
             record.pause_s = 0.0
         record.pause_longer()
         record.reason, record.good = reason, 0
-        self._enter(node, Standing.OUT, now)
+        self._enter(node, EjectionState.EJECTED, now)
 
-    def _room(self, node: Node) -> int:
+    def _ejections_left(self, node: Node) -> int:
         """How many more may go: never over half of the working nodes of a role."""
         role = node.info.role
 
@@ -239,16 +239,16 @@ class Ejection:
 
         return self._fleet.derived(("room to eject", role), count)
 
-    def _enter(self, node: Node, standing: Standing, now: float) -> None:
+    def _enter(self, node: Node, state: EjectionState, now: float) -> None:
         record = self._record(node)
-        record.standing, record.since, record.probe = standing, now, None
+        record.state, record.since, record.probe = state, now, None
         record.placements_before, record.was_loaded = self._placements, False
-        out = standing not in (Standing.IN, Standing.ON_NOTICE)
+        out = state not in (EjectionState.HEALTHY, EjectionState.PROBATION)
         if node.health.ejected and not out:
             self._outcomes.of_node.pop(node, None)
-        elif standing is Standing.OFFERED:
+        elif state is EjectionState.PROBE_READY:
             record.hangs.start_over()  # what it owes came before it may have recovered
-        self._mark(node, record.reason if out else "", on_trial=standing is Standing.OFFERED)
+        self._mark(node, record.reason if out else "", on_trial=state is EjectionState.PROBE_READY)
 
     def _mark(self, node: Node, reason: str, on_trial: bool) -> None:
         if self._fleet.nodes.get(node.id) is node:
@@ -261,5 +261,5 @@ class Ejection:
         self._outcomes.of_node.pop(node, None)
         self._mark(node, "", on_trial=False)
 
-    def _record(self, node: Node) -> _Record:
-        return self._records.get(node) or self._records.setdefault(node, _Record())
+    def _record(self, node: Node) -> _NodeRecord:
+        return self._records.get(node) or self._records.setdefault(node, _NodeRecord())

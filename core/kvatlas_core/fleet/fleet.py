@@ -15,7 +15,7 @@ T = TypeVar("T")
 
 _HEALTHY: Final = Health()
 _MAX_DERIVED: Final = 256
-_WARY_S: Final = 10.0
+_STORES_UNSAFE_S: Final = 10.0
 
 
 class Fleet:
@@ -34,7 +34,9 @@ class Fleet:
         self._unlisted_at = self._newest_ban = 0
         self._ticked_at: float | None = None
         self._age_s = 0.0
-        self._wary_until_s = -1.0  # an owner of a store may still claim an invalidated adapter
+        self._stores_unsafe_until_s = (
+            -1.0
+        )  # an owner of a store may still claim an invalidated adapter
         self._derived: dict[Hashable, object] = {}
 
     def add(self, node_id: str, info: NodeInfo, health: Health = _HEALTHY) -> Node:
@@ -79,7 +81,7 @@ class Fleet:
         if not self.stores:
             return
         if any(node.info.applied_revision < self._newest_ban for node in self.stores.by_owner):
-            self._wary_until_s = self._age_s + _WARY_S
+            self._stores_unsafe_until_s = self._age_s + _STORES_UNSAFE_S
         self.stores.close_unread(self.nodes.values())
         for store in self.stores:
             store.expire(self._age_s)
@@ -91,7 +93,7 @@ class Fleet:
         if adapter_revisions != self._adapter_revisions:
             self.index.void()  # promises do not show their adapter, and nor do a store's keys
             self._newest_ban = max([unlisted_at, *adapter_revisions.values()])
-            self._wary_until_s = self._age_s + _WARY_S
+            self._stores_unsafe_until_s = self._age_s + _STORES_UNSAFE_S
             for store in self.stores:
                 store.drop_all_unowned()
         self.serving = serving
@@ -173,7 +175,7 @@ class Fleet:
 
     def _unsafe_store_of(self, node: Node) -> Store | None:
         """The node's store, if the keys that it is about to leave there must not stay."""
-        unsafe = self.sharded or self._age_s <= self._wary_until_s
+        unsafe = self.sharded or self._age_s <= self._stores_unsafe_until_s
         planes = self.index.planes(node.slot) if unsafe else ()
         has_keys = any(tier == Tier.EXTERNAL for tier, *_ in planes)
         return self.stores.by_owner.get(node) if has_keys else None

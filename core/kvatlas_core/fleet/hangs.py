@@ -19,13 +19,13 @@ _STALL_S: Final = 60.0  # with large blocks or rounded metrics, decoding shows t
 _NEVER: Final = float("-inf")
 
 
-class Hangs:
+class HangDetector:
     """Of one node. `slow_s` is a wait that is far longer than usual in its pool."""
 
     def __init__(self) -> None:
         # Its bookings without an answer, oldest first, but for those already counted as hung.
         self.waiting: dict[Booking, None] = {}
-        self._owes_since: float | None = None  # its first placement after its last answer
+        self._unanswered_since: float | None = None  # its first placement after its last answer
         self._engine: EngineLoad | None = None
         self._sequence = 0
         self._scraped_at = _NEVER
@@ -34,16 +34,16 @@ class Hangs:
 
     def opened(self, booking: Booking) -> None:
         self.waiting[booking] = None
-        if self._owes_since is None:
-            self._owes_since = booking.placed_at
+        if self._unanswered_since is None:
+            self._unanswered_since = booking.placed_at
 
     def answered(self, booking: Booking, now: float) -> None:
         self.waiting.pop(booking, None)
-        self._owes_since = now if self.waiting else None
+        self._unanswered_since = now if self.waiting else None
 
     def start_over(self) -> None:
         self.waiting.clear()
-        self._owes_since = None
+        self._unanswered_since = None
 
     def scraped(self, engine: EngineLoad | None, sequence: int, now: float) -> None:
         """`sequence` numbers the changes of the node's keys."""
@@ -68,39 +68,39 @@ class Hangs:
         """The open bookings that hang."""
         if not self.waiting:
             return []
-        patience_s = self._patience_s(slow_s)
-        if self._silent_s(now) < patience_s:
+        timeout_s = self._timeout_s(slow_s)
+        if self._silent_s(now) < timeout_s:
             return []
         engine = self.engine(now)
         lag_s = _lag_s(engine)
         late = [b for b in self.waiting if now - b.placed_at > slow_s + lag_s]
         lost: list[Booking] = []
         if engine:  # It owes more answers than it has requests.
-            due = [b for b in late if now - b.placed_at >= patience_s + lag_s and _is_here(b)]
+            due = [b for b in late if now - b.placed_at >= timeout_s + lag_s and _is_here(b)]
             lost = due[: max(len(due) - engine.running - engine.waiting, 0)]
-        rest = (b for b in late if self._hangs(b, b.request.stream, patience_s, now))
+        rest = (b for b in late if self._hangs(b, b.request.stream, timeout_s, now))
         return list(dict.fromkeys([*lost, *rest]))
 
     def ended_hung(self, booking: Booking, slow_s: float, now: float) -> bool:
         """Whether a waiting booking hung, now that its caller or its lease has given up on it."""
         if now - booking.placed_at <= slow_s:
             return False
-        return self._hangs(booking, True, self._patience_s(slow_s), now)
+        return self._hangs(booking, True, self._timeout_s(slow_s), now)
 
-    def _hangs(self, booking: Booking, answer_due: bool, patience_s: float, now: float) -> bool:
+    def _hangs(self, booking: Booking, answer_due: bool, timeout_s: float, now: float) -> bool:
         still_s = min(self._silent_s(now), now - self._changed_at)
         engine = self.engine(now)
         if not (engine and _is_here(booking)):
-            return answer_due and still_s >= patience_s
+            return answer_due and still_s >= timeout_s
         if self._changed_at <= booking.placed_at:  # The engine never took it up.
-            return still_s >= patience_s + _lag_s(engine)
+            return still_s >= timeout_s + _lag_s(engine)
         stalled_s = min(self._silent_s(now), now - max(self._progressed_at, booking.placed_at))
-        return stalled_s >= patience_s + _STALL_S
+        return stalled_s >= timeout_s + _STALL_S
 
     def _silent_s(self, now: float) -> float:
-        return 0.0 if self._owes_since is None else now - self._owes_since
+        return 0.0 if self._unanswered_since is None else now - self._unanswered_since
 
-    def _patience_s(self, slow_s: float) -> float:
+    def _timeout_s(self, slow_s: float) -> float:
         first = next(iter(self.waiting))  # whose long prefill may rightly hold up the rest
         prefill_s = first.prefill_tokens / first.node.load.prefill_tokens_per_ms / 1000
         return max(slow_s, LEAST_SILENCE_S) + 2 * prefill_s

@@ -33,7 +33,7 @@ class Eviction(IntEnum):
     PRIORITY_SCHEDULED = 2  # the same, but priority also orders the engine's requests
 
 
-class Engine(NamedTuple):
+class EngineInfo(NamedTuple):
     kind: str = ""
     served_names: tuple[str, ...] = ()
     context_tokens: int = 0  # 0 if unknown
@@ -53,7 +53,7 @@ class NodeInfo(NamedTuple):
     groups: tuple[Group, ...] = ()
     slack_tokens: int = 0  # at the end of a match, which the engine may not reuse
     applied_revision: int = 0  # of the registry, by the node's agent
-    engine: Engine = Engine()
+    engine: EngineInfo = EngineInfo()
     chunk_grains: tuple[int, ...] = ()  # by tier, what it loads only whole
     shared_store: str = ""  # the name of its external tier, if other nodes can load from it
     shared_store_ttl_s: float = 0.0

@@ -16,8 +16,8 @@ _KEPT_OF_POOL: Final = 256
 _KEPT_OF_NODE: Final = 32
 _SURE_PROMPTS: Final = 5  # different ones must have failed, where the node is known to be the cause
 _UNCLEAR_PROMPTS: Final = 10
-_WITNESSES: Final = 3  # requests that other nodes served meanwhile
-_CHANCE: Final = 1e-7  # that so many failures would fall on one node by luck
+_MIN_SERVED_ELSEWHERE: Final = 3  # requests that other nodes served meanwhile
+_MAX_P_VALUE: Final = 1e-7  # that so many failures would fall on one node by luck
 
 
 class Ending(Enum):
@@ -27,7 +27,7 @@ class Ending(Enum):
     UNCLEAR = auto()  # it failed, perhaps by its caller's mistake
 
 
-class Outcome:
+class RequestOutcome:
     def __init__(self, ending: Ending, node: Node, booking: Booking, at: float) -> None:
         self.ending, self.node, self.at = ending, node, at
         self.router, self.placed_at = booking.request.router, booking.placed_at
@@ -41,10 +41,10 @@ def prompt_id(request: Request) -> int:
 
 class Outcomes:
     def __init__(self) -> None:
-        self.of_node: dict[Node, deque[Outcome]] = {}
-        self._of_pool: deque[Outcome] = deque(maxlen=_KEPT_OF_POOL)
+        self.of_node: dict[Node, deque[RequestOutcome]] = {}
+        self._of_pool: deque[RequestOutcome] = deque(maxlen=_KEPT_OF_POOL)
 
-    def add(self, outcome: Outcome) -> None:
+    def add(self, outcome: RequestOutcome) -> None:
         own = self.of_node.get(outcome.node)
         if own is None:
             own = self.of_node[outcome.node] = deque(maxlen=_KEPT_OF_NODE)
@@ -71,7 +71,7 @@ class Outcomes:
         if not enough and _prompts(streak) >= _UNCLEAR_PROMPTS:
             undecided = list(takewhile(lambda at: at >= streak[-1].placed_at, open_since))
             enough = 4 * len(undecided) <= len(streak)
-        if enough and self._stands_out(node, streak, streak, ignored=()):
+        if enough and self._is_outlier(node, streak, streak, ignored=()):
             hung = sum(outcome.ending is Ending.HUNG for outcome in streak)
             return (
                 f"its last {len(streak)} requests {'hung' if 2 * hung > len(streak) else 'failed'}"
@@ -81,16 +81,20 @@ class Outcomes:
         blamed = [outcome for outcome in clear if outcome.ending is Ending.BLAMED]
         if _prompts(blamed) >= _SURE_PROMPTS:
             since = clear[clear.index(blamed[0]) :]
-            if self._stands_out(node, blamed, since, ignored=unsure):
+            if self._is_outlier(node, blamed, since, ignored=unsure):
                 return f"it failed {len(blamed)} of its last {len(since)} requests"
         return ""
 
-    def _streak(self, node: Node) -> list[Outcome]:
+    def _streak(self, node: Node) -> list[RequestOutcome]:
         newest_first = reversed(self.of_node.get(node, ()))
         return list(takewhile(lambda outcome: outcome.ending is not Ending.SERVED, newest_first))
 
-    def _stands_out(
-        self, node: Node, failed: list[Outcome], among: list[Outcome], ignored: Collection[Ending]
+    def _is_outlier(
+        self,
+        node: Node,
+        failed: list[RequestOutcome],
+        among: list[RequestOutcome],
+        ignored: Collection[Ending],
     ) -> bool:
         began = min(outcome.placed_at for outcome in failed)
         # If one router fails where others are served, the fault is on that router's way there.
@@ -102,12 +106,12 @@ class Outcomes:
         others = [outcome for outcome in self._of_peers(node) if outcome.ending not in ignored]
         meanwhile = [outcome for outcome in others if outcome.at >= began]
         return (
-            len(meanwhile) - _failures(meanwhile) >= _WITNESSES
+            len(meanwhile) - _failures(meanwhile) >= _MIN_SERVED_ELSEWHERE
             and len(failed) / len(among) >= 2 * _failures(meanwhile) / len(meanwhile) + 0.2
-            and _luck(len(failed), len(among), _failures(others), len(others)) < _CHANCE
+            and _p_value(len(failed), len(among), _failures(others), len(others)) < _MAX_P_VALUE
         )
 
-    def _of_peers(self, node: Node) -> list[Outcome]:
+    def _of_peers(self, node: Node) -> list[RequestOutcome]:
         """Nodes that fail together must not excuse one another, unless they are most nodes."""
         seen = {outcome.node for outcome in self._of_pool} | {node}
         suspects = {other for other in seen if len(self._streak(other)) >= _SURE_PROMPTS} | {node}
@@ -115,15 +119,15 @@ class Outcomes:
         return [outcome for outcome in self._of_pool if outcome.node not in left_out]
 
 
-def _prompts(outcomes: Sequence[Outcome]) -> int:
+def _prompts(outcomes: Sequence[RequestOutcome]) -> int:
     return len({outcome.prompt for outcome in outcomes})
 
 
-def _failures(outcomes: Sequence[Outcome]) -> int:
+def _failures(outcomes: Sequence[RequestOutcome]) -> int:
     return sum(outcome.ending is not Ending.SERVED for outcome in outcomes)
 
 
-def _luck(failed: int, of: int, others_failed: int, others: int) -> float:
+def _p_value(failed: int, of: int, others_failed: int, others: int) -> float:
     """Fisher's exact test: the chance of at least this many failures, if all nodes were alike."""
     bad, total = failed + others_failed, of + others
     ways = sum(comb(bad, k) * comb(total - bad, of - k) for k in range(failed, of + 1))

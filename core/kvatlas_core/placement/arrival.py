@@ -10,7 +10,7 @@ from kvatlas_core.placement.cost import Costs
 from kvatlas_core.placement.demand import Demand
 from kvatlas_core.placement.estimates import Estimates
 from kvatlas_core.placement.filters import Eligible
-from kvatlas_core.placement.offers import Cost, Offer
+from kvatlas_core.placement.offers import CostTerms, Offer
 from kvatlas_core.placement.settings import Settings
 
 
@@ -48,7 +48,7 @@ class Arrival:
         """Counting what earlier bookings on the node are about to store, and any guess."""
         return self.match.expected(node.slot) * self.fleet.grain
 
-    def cost(self, node: Node) -> Cost:
+    def cost(self, node: Node) -> CostTerms:
         return self.costs.terms(node.slot)
 
     def cheapest(self, count: int) -> list[Node]:

@@ -1,7 +1,7 @@
 from kvatlas_core.index import Match
 from kvatlas_core.placement.demand import Demand
 from kvatlas_core.placement.estimates import Averages
-from kvatlas_core.placement.offers import Cost
+from kvatlas_core.placement.offers import CostTerms
 from kvatlas_core.placement.quotes import Quotes
 from kvatlas_core.placement.settings import Settings
 
@@ -20,7 +20,7 @@ class Costs:
         now: float,
         decode_only: bool,
     ) -> None: ...
-    def terms(self, slot: int) -> Cost: ...
+    def terms(self, slot: int) -> CostTerms: ...
     def total_ms(self, slot: int) -> float: ...
     def cheapest(self, count: int) -> list[int]:
         """Cheapest first; on a tie, the one that stored less."""

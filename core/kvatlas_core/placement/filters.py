@@ -16,7 +16,7 @@ from kvatlas_core.placement.eligibility import (
 )
 
 
-class NoEligibleNodeError(Exception):
+class NoCandidatesError(Exception):
     """The message counts the nodes by why they were excluded."""
 
 
@@ -90,7 +90,7 @@ def _allowed(fleet: Fleet, needs: Needs) -> list[Node]:
     nodes = [fleet.nodes[candidate.id] for candidate in eligible(candidates, needs)]
     if not nodes:
         counts = Counter(exclusions(candidates, needs)).most_common(5)
-        raise NoEligibleNodeError(", ".join(f"{n} {reason}" for reason, n in counts) or "no nodes")
+        raise NoCandidatesError(", ".join(f"{n} {reason}" for reason, n in counts) or "no nodes")
     return nodes
 
 

@@ -25,19 +25,19 @@ class Guesses:
         self._keys: dict[tuple[Node, int, str], OrderedDict[int, None]] = {}
 
     def record(self, request: Request, node: Node) -> None:
-        if not node.info.engine.no_events or (held := self._caches().get(node)) is None:
+        if not node.info.engine.no_events or (cached := self._caches().get(node)) is None:
             return
         # From the end, so that a key never outlives those before it.
         for key in _kept(request)[::-1]:
-            held[key] = None
-            held.move_to_end(key)
+            cached[key] = None
+            cached.move_to_end(key)
         room = min(node.load.size_tokens // (self._fleet.grain * _STRIDE), _MAX_KEYS)
-        while len(held) > room:
-            held.popitem(last=False)
+        while len(cached) > room:
+            cached.popitem(last=False)
 
     def extend(self, match: Match, request: Request) -> None:
-        for node, held in self._caches().items():
-            if known := _known(_kept(request), held):
+        for node, cached in self._caches().items():
+            if known := _known(_kept(request), cached):
                 match.guess(node.slot, known * _STRIDE)
 
     def _caches(self) -> dict[Node, OrderedDict[int, None]]:
@@ -52,12 +52,12 @@ class Guesses:
             if node.info.engine.no_events and node.health.trusted
         ]
         self._keys = {name: self._keys.get(name, OrderedDict()) for name in names}
-        return {node: held for (node, _, _), held in self._keys.items()}
+        return {node: cached for (node, _, _), cached in self._keys.items()}
 
 
 def _kept(request: Request) -> Sequence[int]:
     return memoryview(request.keys).cast("Q")[_STRIDE - 1 :: _STRIDE]
 
 
-def _known(keys: Sequence[int], held: OrderedDict[int, None]) -> int:
-    return bisect_left(keys, True, key=lambda key: key not in held)
+def _known(keys: Sequence[int], cached: OrderedDict[int, None]) -> int:
+    return bisect_left(keys, True, key=lambda key: key not in cached)

@@ -5,7 +5,7 @@ from typing import NamedTuple
 from kvatlas_core.fleet.node import Node
 
 
-class Cost(NamedTuple):
+class CostTerms(NamedTuple):
     queue_ms: float
     prefill_ms: float
     reload_ms: float
@@ -18,8 +18,11 @@ class Cost(NamedTuple):
     balance_ms: float
 
 
+Cost = CostTerms  # the name under which cost.pyx imports it
+
+
 class Offer:
-    def __init__(self, node: Node, cached_tokens: int, cost: Cost | None) -> None:
+    def __init__(self, node: Node, cached_tokens: int, cost: CostTerms | None) -> None:
         self.node, self.cached_tokens = node, cached_tokens
         self.cost = cost  # if the request asks for costs
 
@@ -29,14 +32,14 @@ class Choice(NamedTuple):
     reason: str = "the policy chose it"  # for `kvatlas explain`
 
 
-class Prestage(NamedTuple):
+class PrestageHint(NamedTuple):
     node: Node
     tokens: int
 
 
-class Placement:
+class PlacementResult:
     decode: Offer | None = None
-    prestage: Prestage | None = None
+    prestage: PrestageHint | None = None
     waited_s: float = 0.0
     retention: int | None = None  # if any node of the pool evicts by priority
 

@@ -16,7 +16,7 @@ from kvatlas_core.placement.estimates import Estimates
 from kvatlas_core.placement.filters import Eligible, eligible_nodes, last_resorts
 from kvatlas_core.placement.guesses import Guesses
 from kvatlas_core.placement.history import History
-from kvatlas_core.placement.offers import Choice, Offer, Placement
+from kvatlas_core.placement.offers import Choice, Offer, PlacementResult
 from kvatlas_core.placement.overrides import OVERRIDES, within_share
 from kvatlas_core.placement.prestage import prestage
 from kvatlas_core.placement.settings import Settings
@@ -64,10 +64,10 @@ class Placer:
         demand = Demand(request, fleet.grain, grains, nodes, self.history, busy, weights)
         return Arrival(request, match, eligible, demand, fleet, estimates, settings, now, decode)
 
-    def choose(self, arrival: Arrival) -> Placement:
+    def choose(self, arrival: Arrival) -> PlacementResult:
         request, choice = arrival.request, self._ask_policy(arrival)
         node = choice.node
-        placement = Placement(arrival.offer(node), choice.reason, arrival.eligible.degraded)
+        placement = PlacementResult(arrival.offer(node), choice.reason, arrival.eligible.degraded)
         if request.fallbacks:
             placement.fallbacks = self._fallbacks(arrival, node)
         if request.pair:

@@ -4,7 +4,7 @@ from typing import Final
 
 from kvatlas_core.fleet.node import Node
 from kvatlas_core.placement.arrival import Arrival
-from kvatlas_core.placement.offers import Prestage
+from kvatlas_core.placement.offers import PrestageHint
 from kvatlas_core.placement.prefixes import Prefix
 
 _HOT_SHARE: Final = 0.02  # of the pool's arrivals
@@ -12,7 +12,7 @@ _NEW_S: Final = 120.0
 _REPEAT_S: Final = 10.0
 
 
-def prestage(arrival: Arrival, chosen: Node) -> Prestage | None:
+def prestage(arrival: Arrival, chosen: Node) -> PrestageHint | None:
     prefix = arrival.demand.prefix
     if (
         prefix
@@ -21,7 +21,7 @@ def prestage(arrival: Arrival, chosen: Node) -> Prestage | None:
     ):
         node = _for_newcomer(arrival, prefix) or _for_drain(arrival, prefix)
         if node and node is not chosen:
-            return Prestage(node, prefix.tokens)
+            return PrestageHint(node, prefix.tokens)
     return None
 
 

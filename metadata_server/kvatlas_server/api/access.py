@@ -13,7 +13,7 @@ from kvatlas_serving.key_files import KeyFile
 from kvatlas_serving.tls import TlsFiles
 
 
-class Caller(StrEnum):
+class AccessRole(StrEnum):
     AGENT = "agent"
     ROUTER = "router"
     VIEWER = "viewer"
@@ -38,7 +38,7 @@ class Access:
                 tokens = parse_bearer_tokens(source, f"the {role} token")
                 self._fingerprints[role] = set(map(_fingerprint, tokens))
 
-    def check(self, authorization: str, *roles: Caller) -> None:
+    def check(self, authorization: str, *roles: AccessRole) -> None:
         """Raises unless the value of an `authorization` header has one of these roles."""
         if not self._fingerprints:
             return
@@ -47,11 +47,11 @@ class Access:
         if scheme.lower() != "bearer":
             raise UnauthenticatedError(f"this call needs a bearer token of the {wanted} role")
         fingerprint = _fingerprint(token.strip())
-        held = {role for role, known in self._fingerprints.items() if fingerprint in known}
-        if not held:
+        granted = {role for role, known in self._fingerprints.items() if fingerprint in known}
+        if not granted:
             raise UnauthenticatedError("the server does not know this token")
-        if held.isdisjoint(roles):
-            raise PermissionDeniedError(f"this call needs the {wanted} role, not {min(held)}")
+        if granted.isdisjoint(roles):
+            raise PermissionDeniedError(f"this call needs the {wanted} role, not {min(granted)}")
 
     def reload(self) -> bool:
         """Read the files again. True if a token was withdrawn."""
@@ -80,7 +80,7 @@ def _fingerprint(token: str) -> bytes:
     return hashlib.sha256(token.encode(errors="replace")).digest()
 
 
-def refuse_open_doors(config: ServerConfig) -> None:
+def refuse_unprotected_ports(config: ServerConfig) -> None:
     mutual_tls = bool(config.tls and config.tls.client_ca)
     ports = [
         ("--listen", config.listen, config.tls, mutual_tls, "--tls-cert and --tls-key"),
@@ -100,7 +100,7 @@ def refuse_open_doors(config: ServerConfig) -> None:
                 f"{flag} {address} is not a loopback address, and tokens would reach it "
                 f"unencrypted: set {tls_flags}, or pass --insecure"
             )
-    if config.etcd and config.tokens and Caller.ADMIN not in config.tokens:
+    if config.etcd and config.tokens and AccessRole.ADMIN not in config.tokens:
         raise SetupError("servers call one another with the admin token: set --admin-token-file")
 
 
@@ -120,7 +120,7 @@ def _beyond_loopback(address: str | None) -> bool:
 
 def cluster_credentials(config: ServerConfig) -> Credentials:
     """What a server presents to the others: the admin token and its own certificate."""
-    token, tls = config.tokens.get(Caller.ADMIN), config.tls
+    token, tls = config.tokens.get(AccessRole.ADMIN), config.tls
     return Credentials(
         token=token if isinstance(token, str) else None,
         token_file=token if isinstance(token, Path) else None,

@@ -9,7 +9,7 @@ from kvatlas_proto.v1.peer_pb2 import Holding
 from kvatlas_proto.v1.registry_pb2 import PoolSettings
 from kvatlas_proto.v1.router_pb2 import PlaceRequest
 from kvatlas_proto.v1.types_pb2 import NODE_STATE_STALE
-from kvatlas_server.api.access import Caller
+from kvatlas_server.api.access import AccessRole
 from kvatlas_server.api.streams import Context, Service, open_to
 from kvatlas_server.cluster.commit import Edit
 from kvatlas_server.cluster.holdings import Holdings
@@ -17,24 +17,24 @@ from kvatlas_server.cluster.homes import Homes
 from kvatlas_server.convert import required_name
 from kvatlas_server.pools.directory import unknown_model
 from kvatlas_server.pools.rules import invalidated_at, rules_of, settings_in_force, versions_of
-from kvatlas_server.queries.dispatch import Dispatch
+from kvatlas_server.queries.dispatcher import QueryDispatcher
 from kvatlas_server.registry import edits
 
 
 @dataclass
 class AdminService(Service):
     commit: Callable[[str, Iterable[str], Edit], Awaitable[pb.ChangeResponse]]
-    dispatch: Dispatch
+    dispatcher: QueryDispatcher
     holdings: Holdings
     homes: Homes
 
-    @open_to(Caller.VIEWER, Caller.ADMIN)
+    @open_to(AccessRole.VIEWER, AccessRole.ADMIN)
     async def ListVersions(
         self, request: pb.ListVersionsRequest, _: Context
     ) -> pb.ListVersionsResponse:
         model = request.model
         nodes = await (self._pool(model) if model else self.holdings.nodes(""))
-        registry = self.door.views.current.registry
+        registry = self.call_guard.views.current.registry
         ruled = (
             (pool, name)
             for pool, rules in registry.pools.items()
@@ -44,7 +44,7 @@ class AdminService(Service):
         versions = versions_of(registry, (holding.status for holding in nodes), ruled)
         return pb.ListVersionsResponse(versions=versions)
 
-    @open_to(Caller.ADMIN)
+    @open_to(AccessRole.ADMIN)
     async def MoveVersion(self, request: pb.MoveVersionRequest, _: Context) -> pb.ChangeResponse:
         required_name(request.version, "the version")
         nodes = {holding.status.node: holding for holding in await self._pool(request.model)}
@@ -61,13 +61,13 @@ class AdminService(Service):
             ),
         )
 
-    @open_to(Caller.ADMIN)
+    @open_to(AccessRole.ADMIN)
     async def ServeVersions(
         self, request: pb.ServeVersionsRequest, _: Context
     ) -> pb.ChangeResponse:
         versions = sorted({required_name(name, "a version") for name in request.versions})
         statuses = [holding.status for holding in await self._pool(request.model)]
-        registry, in_use = self.door.views.current.registry, {s.version for s in statuses}
+        registry, in_use = self.call_guard.views.current.registry, {s.version for s in statuses}
         barred = {name for name in in_use if invalidated_at(registry, request.model, name)}
         running = [status for status in statuses if status.version in versions or not versions]
         serving = [
@@ -81,7 +81,7 @@ class AdminService(Service):
             request.model, serving, lambda rules, _: edits.serve(rules, versions)
         )
 
-    @open_to(Caller.ADMIN)
+    @open_to(AccessRole.ADMIN)
     async def Invalidate(self, request: pb.InvalidateRequest, _: Context) -> pb.ChangeResponse:
         statuses = [holding.status for holding in await self._pool(request.model)]
         hit = [s.node for s in statuses if request.adapter or s.version == request.version]
@@ -89,7 +89,7 @@ class AdminService(Service):
             request.model, hit, lambda rules, revision: edits.invalidate(rules, revision, request)
         )
 
-    @open_to(Caller.ADMIN)
+    @open_to(AccessRole.ADMIN)
     async def DrainNode(self, request: pb.NodeRequest, _: Context) -> pb.ChangeResponse:
         model = (await self._node(request)).status.model
         present = {holding.status.node for holding in await self._pool(model)}
@@ -97,10 +97,10 @@ class AdminService(Service):
             model, [request.node], lambda rules, _: edits.drain(rules, request.node, present)
         )
 
-    @open_to(Caller.ADMIN)
+    @open_to(AccessRole.ADMIN)
     async def UndrainNode(self, request: pb.NodeRequest, _: Context) -> pb.ChangeResponse:
         # A drain outlives its node, so that it holds across restarts. It can be lifted meanwhile.
-        pools = self.door.views.current.registry.pools
+        pools = self.call_guard.views.current.registry.pools
         drained = [model for model, rules in pools.items() if request.node in rules.drained_nodes]
         drained = [model for model in drained if request.model in ("", model)]
         model = drained[0] if len(drained) == 1 else (await self._node(request)).status.model
@@ -108,7 +108,7 @@ class AdminService(Service):
             model, [request.node], lambda rules, _: edits.undrain(rules, request.node)
         )
 
-    @open_to(Caller.ADMIN)
+    @open_to(AccessRole.ADMIN)
     async def RemoveNode(self, request: pb.NodeRequest, _: Context) -> pb.ChangeResponse:
         holding = await self._node(request)
         model = holding.status.model
@@ -116,13 +116,13 @@ class AdminService(Service):
             model, [request.node], lambda rules, _: edits.remove(rules, holding)
         )
 
-    @open_to(Caller.VIEWER, Caller.ADMIN)
+    @open_to(AccessRole.VIEWER, AccessRole.ADMIN)
     async def GetPoolSettings(self, request: pb.GetPoolSettingsRequest, _: Context) -> PoolSettings:
         model = await self._pool_name(request.model)
         await self._pool(model)
-        return settings_in_force(rules_of(self.door.views.current.registry, model).settings)
+        return settings_in_force(rules_of(self.call_guard.views.current.registry, model).settings)
 
-    @open_to(Caller.ADMIN)
+    @open_to(AccessRole.ADMIN)
     async def ConfigurePool(
         self, request: pb.ConfigurePoolRequest, _: Context
     ) -> pb.ChangeResponse:
@@ -130,27 +130,27 @@ class AdminService(Service):
         nodes = [holding.status.node for holding in await self.holdings.nodes(model)]
         return await self.commit(model, nodes, lambda rules, _: edits.configure(rules, request))
 
-    @open_to(Caller.ADMIN)
+    @open_to(AccessRole.ADMIN)
     async def Explain(self, request: PlaceRequest, _: Context) -> pb.ExplainResponse:
-        request.model = await self.dispatch.names.find(request.model)
+        request.model = await self.dispatcher.names.find(request.model)
         ask = self.homes.ask(request.model, lambda stub, **o: stub.Explain(request, **o))
-        return await ask or await self.dispatch.explain(request)
+        return await ask or await self.dispatcher.explain(request)
 
-    @open_to(Caller.VIEWER, Caller.ADMIN)
+    @open_to(AccessRole.VIEWER, AccessRole.ADMIN)
     async def Rank(self, request: pb.RankRequest, _: Context) -> pb.RankResponse:
-        request.model = await self.dispatch.names.find(request.model)
+        request.model = await self.dispatcher.names.find(request.model)
         ask = self.homes.ask(request.model, lambda stub, **o: stub.Rank(request, **o))
-        return await ask or await self.dispatch.rank(request)
+        return await ask or await self.dispatcher.rank(request)
 
     async def _pool_name(self, model: str) -> str:
         """A name that a pool's engines serve stands for it, unless it has settings of its own."""
-        if required_name(model, "the model") in self.door.views.current.registry.pools:
+        if required_name(model, "the model") in self.call_guard.views.current.registry.pools:
             return model
-        return await self.dispatch.names.find(model)
+        return await self.dispatcher.names.find(model)
 
     async def _pool(self, model: str) -> list[Holding]:
         """Refuses a model that nobody has heard of, or a typing error would change nothing."""
-        holdings, registry = self.holdings, self.door.views.current.registry
+        holdings, registry = self.holdings, self.call_guard.views.current.registry
         nodes = await holdings.nodes(required_name(model, "the model"))
         if not nodes and model not in registry.pools:
             raise unknown_model(model, {h.status.model for h in await holdings.nodes("")})

@@ -10,8 +10,8 @@ from aiohttp import web
 from aiohttp.typedefs import Handler
 
 from kvatlas import KvatlasError
-from kvatlas_server.api.access import Caller
-from kvatlas_server.api.streams import Door
+from kvatlas_server.api.access import AccessRole
+from kvatlas_server.api.streams import CallGuard
 from kvatlas_server.status.cluster_status import ClusterStatus
 from kvatlas_server.status.sliced_json import to_json
 from kvatlas_serving.monitoring import monitoring_app
@@ -40,9 +40,9 @@ _HEADERS = {
 Metrics = Callable[[], Awaitable[bytes]]
 
 
-class _Routes:
-    def __init__(self, door: Door, status: ClusterStatus) -> None:
-        self._door, self._cluster = door, status
+class _StatusPage:
+    def __init__(self, call_guard: CallGuard, status: ClusterStatus) -> None:
+        self._call_guard, self._cluster = call_guard, status
         self._building = asyncio.Lock()
         self._status, self._built_at = b"", float("-inf")
 
@@ -67,7 +67,7 @@ class _Routes:
         """Any refusal is a 401, since only that makes a browser ask for the password again."""
         try:
             authorization = _as_bearer(request.headers.get("Authorization", ""))
-            self._door.access.check(authorization, Caller.VIEWER, Caller.ADMIN)
+            self._call_guard.access.check(authorization, AccessRole.VIEWER, AccessRole.ADMIN)
         except KvatlasError as error:
             raise web.HTTPUnauthorized(
                 text=f"{error}; in a browser, give a viewer token as the password\n",
@@ -75,11 +75,11 @@ class _Routes:
             ) from None
 
 
-def http_app(door: Door, status: ClusterStatus, metrics: Metrics) -> web.Application:
-    routes, app = _Routes(door, status), monitoring_app(door.why_not_ready, metrics)
-    app.router.add_get("/status.json", routes.status)
+def http_app(call_guard: CallGuard, status: ClusterStatus, metrics: Metrics) -> web.Application:
+    page, app = _StatusPage(call_guard, status), monitoring_app(call_guard.why_not_ready, metrics)
+    app.router.add_get("/status.json", page.status)
     for path, (name, content_type) in _FILES.items():
-        app.router.add_get(path, routes.file(name, content_type))
+        app.router.add_get(path, page.file(name, content_type))
     return app
 
 

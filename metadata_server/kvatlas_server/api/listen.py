@@ -17,7 +17,7 @@ from grpc_reflection.v1alpha import reflection
 from kvatlas import SetupError
 from kvatlas.transport.channels import MAX_MESSAGE_BYTES
 from kvatlas_server.api.access import http_tls
-from kvatlas_server.api.streams import Context, Door, Service, Unparsed
+from kvatlas_server.api.streams import CallGuard, Context, Service, Unparsed
 from kvatlas_server.config import ServerConfig
 from kvatlas_serving.ports import bind, check_free, serve_http
 from kvatlas_serving.tls import Certificates, read_certificates
@@ -44,10 +44,14 @@ log = logging.getLogger(__name__)
 
 class Ports:
     def __init__(
-        self, config: ServerConfig, door: Door, services: list[Service], http: web.Application
+        self,
+        config: ServerConfig,
+        call_guard: CallGuard,
+        services: list[Service],
+        http: web.Application,
     ) -> None:
         """`services` are in the order of SERVICES."""
-        self._config, self._door = config, door
+        self._config, self._call_guard = config, call_guard
         self._health = health.aio.HealthServicer()
         self._http = http
         self._http_port = contextlib.AsyncExitStack()
@@ -88,13 +92,13 @@ class Ports:
                 complaint = str(error)
 
     async def set_serving(self, serving: bool) -> None:
-        self._door.serving = serving
+        self._call_guard.serving = serving
         states = health_pb2.HealthCheckResponse
         for name in ("", *SERVICES):
             await self._health.set(name, states.SERVING if serving else states.NOT_SERVING)
 
     async def close(self) -> None:
-        self._door.close()
+        self._call_guard.close()
         servers = [*self._retiring.values(), self._grpc]
         await asyncio.gather(*(server.stop(grace=1.0) for server in servers if server))
         await self._http_port.aclose()

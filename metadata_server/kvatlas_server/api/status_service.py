@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from kvatlas_proto.v1.status_pb2 import StatusRequest, StatusResponse
-from kvatlas_server.api.access import Caller
+from kvatlas_server.api.access import AccessRole
 from kvatlas_server.api.streams import Context, Service, open_to
 from kvatlas_server.status.cluster_status import ClusterStatus
 
@@ -12,6 +12,6 @@ from kvatlas_server.status.cluster_status import ClusterStatus
 class StatusService(Service):
     status: ClusterStatus
 
-    @open_to(Caller.VIEWER, Caller.ADMIN)
+    @open_to(AccessRole.VIEWER, AccessRole.ADMIN)
     async def GetStatus(self, request: StatusRequest, _: Context) -> StatusResponse:
         return await (self.status.part if request.local else self.status.whole)(request.model)

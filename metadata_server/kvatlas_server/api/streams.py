@@ -15,7 +15,7 @@ from kvatlas.transport.protocol import PROTOCOL, PROTOCOL_HEADER, protocol_of
 from kvatlas_proto.v1.registry_pb2 import View
 from kvatlas_proto.v1.router_pb2 import RouteResponse
 from kvatlas_proto.v1.uplink_pb2 import SyncResponse
-from kvatlas_server.api.access import Access, Caller
+from kvatlas_server.api.access import Access, AccessRole
 from kvatlas_server.pools.expected_agents import ExpectedAgents
 from kvatlas_server.registry.views import Views
 
@@ -25,11 +25,11 @@ Response = TypeVar("Response", RouteResponse, SyncResponse)
 
 _STEP_S = 0.002  # of work for one stream before the others get a turn
 _BULK_STEP_S = 0.000_5  # a query takes several passes of the loop, and may wait this long in each
-_MOST_OWED = 4096  # replies to a caller who is not reading them
+_MAX_UNSENT = 4096  # replies to a caller who is not reading them
 
 
 @dataclass
-class Door:
+class CallGuard:
     """What every call passes on its way in."""
 
     access: Access
@@ -40,7 +40,7 @@ class Door:
     why_outdated: Callable[[], str] = lambda: ""
     serving: bool = False
     stopping: bool = False
-    streams: "set[Duplex[Any]]" = field(default_factory=set)
+    streams: "set[BidiStream[Any]]" = field(default_factory=set)
 
     def why_not_ready(self) -> str:
         return self.why_outdated() if self.serving else "starting or stopping"
@@ -70,7 +70,7 @@ class Door:
 
 @dataclass
 class Service:
-    door: Door
+    call_guard: CallGuard
     internal: ClassVar[bool] = False  # only for programs of this server's own protocol version
 
 
@@ -87,17 +87,17 @@ class Unparsed(NamedTuple):
             raise InvalidRequestError(f"not a valid {self.kind.__name__}") from None
 
 
-def open_to(*roles: Caller) -> Callable[[Handler], Handler]:
+def open_to(*roles: AccessRole) -> Callable[[Handler], Handler]:
     """Admit only these roles to a method of a Service, and turn its errors into statuses."""
 
     def guard(handler: Handler) -> Handler:
         @functools.wraps(handler)
         async def guarded(service: Service, request: Any, context: Context) -> Any:
             try:
-                service.door.access.check(authorization(context), *roles)
+                service.call_guard.access.check(authorization(context), *roles)
                 if service.internal:
-                    service.door.require_own_protocol(context)
-                service.door.notice_stall()
+                    service.call_guard.require_own_protocol(context)
+                service.call_guard.notice_stall()
                 if isinstance(request, Unparsed):
                     request = request.parse()
                 return await handler(service, request, context)
@@ -122,7 +122,7 @@ def header(context: Context, name: str) -> str:
     return next((str(value) for key, value in headers if key == name), "")
 
 
-class Turns:
+class TimeSlicer:
     """Has many streams share one step's worth of each pass of the loop, so that queries get by.
 
     Work under `async with` must not wait for anything.
@@ -146,17 +146,21 @@ class Turns:
             self._queue.release()
 
 
-class Duplex(Generic[Response]):
+class BidiStream(Generic[Response]):
     """Reads requests and writes responses. Whatever is added during a write shares the next."""
 
-    def __init__(self, door: Door, context: Context, kind: type[Response], role: Caller) -> None:
-        self._door = door
+    def __init__(
+        self, call_guard: CallGuard, context: Context, kind: type[Response], role: AccessRole
+    ) -> None:
+        self._call_guard = call_guard
         self._context = context
         self._kind: type[Response] = kind
         self._role = role
         self._next: Response | None = None
-        self._owed = 0
-        self.held: set[int] = set()  # queries whose tasks wait in a queue, which has its own bound
+        self._unsent = 0
+        self.queued_ids: set[int] = (
+            set()
+        )  # queries whose tasks wait in a queue, which has its own bound
         self.wake = asyncio.Event()
         self._written = asyncio.Event()
         self.turn_ends_at = 0.0
@@ -169,7 +173,7 @@ class Duplex(Generic[Response]):
         if self._next is None:
             self._next = self._kind()
             self.wake.set()
-        self._owed += replies
+        self._unsent += replies
         return self._next
 
     @property
@@ -178,7 +182,7 @@ class Duplex(Generic[Response]):
 
     @property
     def congested(self) -> bool:
-        return self._owed + len(self._tasks) - len(self.held) >= _MOST_OWED
+        return self._unsent + len(self._tasks) - len(self.queued_ids) >= _MAX_UNSENT
 
     def spawn(self, work: Awaitable[None]) -> None:
         task = asyncio.ensure_future(work)
@@ -188,7 +192,7 @@ class Duplex(Generic[Response]):
     def check_token(self) -> None:
         """End the stream if its token no longer counts, even if its caller is sending nothing."""
         try:
-            self._door.access.check(authorization(self._context), self._role)
+            self._call_guard.access.check(authorization(self._context), self._role)
         except KvatlasError:
             self._token_withdrawn = True
             if self._reader:
@@ -204,19 +208,19 @@ class Duplex(Generic[Response]):
         return now
 
     async def run(self, handle: Callable[[Any], Awaitable[None]]) -> None:
-        door, views = self._door, self._door.views
+        call_guard, views = self._call_guard, self._call_guard.views
         reader = self._reader = asyncio.create_task(self._read(handle))
         reader.add_done_callback(lambda _: self.wake.set())
         views.listeners[self._show] = None
-        door.streams.add(self)
+        call_guard.streams.add(self)
         self._show(views.current)
         try:
             await self._context.send_initial_metadata((PROTOCOL_HEADER,))
-            while self._next is not None or not (reader.done() or door.stopping):
+            while self._next is not None or not (reader.done() or call_guard.stopping):
                 await self.wake.wait()
                 self.wake.clear()
                 if self._next is not None:
-                    response, self._next, self._owed = self._next, None, 0
+                    response, self._next, self._unsent = self._next, None, 0
                     await self._context.write(response)
                     self._written.set()
             if self._token_withdrawn:
@@ -229,13 +233,13 @@ class Duplex(Generic[Response]):
             return  # the caller has gone
         finally:
             del views.listeners[self._show]
-            door.streams.remove(self)
+            call_guard.streams.remove(self)
             for task in (reader, *self._tasks):
                 task.cancel()
 
     async def _read(self, handle: Callable[[Any], Awaitable[None]]) -> None:
         while (request := await self._next_request()) is not grpc.aio.EOF:
-            self._door.notice_stall()
+            self._call_guard.notice_stall()
             self.turn_ends_at = time.monotonic() + _STEP_S
             if self.congested:
                 await self.next_turn()

@@ -5,8 +5,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from kvatlas_proto.v1.uplink_pb2 import NodeReply, SyncRequest, SyncResponse
-from kvatlas_server.api.access import Caller
-from kvatlas_server.api.streams import Context, Duplex, Service, Turns, open_to
+from kvatlas_server.api.access import AccessRole
+from kvatlas_server.api.streams import BidiStream, Context, Service, TimeSlicer, open_to
 from kvatlas_server.cluster.restores import Restores
 from kvatlas_server.pools.uplink import AgentStream, Uplink
 
@@ -17,11 +17,11 @@ class UplinkService(Service):
 
     uplink: Uplink
     restores: Restores
-    _turns: Turns = field(default_factory=Turns)
+    _slicer: TimeSlicer = field(default_factory=TimeSlicer)
 
-    @open_to(Caller.AGENT)
+    @open_to(AccessRole.AGENT)
     async def Sync(self, _: Any, context: Context) -> None:
-        stream = Duplex(self.door, context, SyncResponse, Caller.AGENT)
+        stream = BidiStream(self.call_guard, context, SyncResponse, AccessRole.AGENT)
 
         def send(reply: NodeReply) -> None:
             # Routers cause these, so they would pile up for an agent that is not reading.
@@ -38,7 +38,7 @@ class UplinkService(Service):
                 if not (heartbeat and self.uplink.skip_repeat(agent, update, time.monotonic())):
                     if update.HasField("hello"):
                         self.restores.hear(update.hello.info.applied)
-                    async with self._turns:
+                    async with self._slicer:
                         self.uplink.receive(agent, update, time.monotonic())
                 if heartbeat:
                     stream.respond()

@@ -27,7 +27,7 @@ _CHECK_S = 0.05
 _LONGEST_WAIT_S = 5.0  # for agents that reach other servers and not this one
 _OVERLAP_S = 6.0  # a former owner stays ready for this long; agents serve it for longer still
 _IDLE_S = 1.0
-_HAND_OVER_S = 8.0
+_REPLACEMENT_WAIT_S = 8.0
 
 log = logging.getLogger(__name__)
 
@@ -69,12 +69,12 @@ class Homes:
                 return await self._servers.call(address, call, _CALL_S)
         return None
 
-    def doubt(self) -> None:
+    def reset_readiness(self) -> None:
         """This server was away, so it must become ready again."""
         self._ready.clear()
         self._waiting.clear()
 
-    async def keep_watch(self) -> None:
+    async def watch(self) -> None:
         while True:
             await asyncio.sleep(_CHECK_S)
             pools = set(self._pools.values())
@@ -82,9 +82,9 @@ class Homes:
             self._waiting = {pool: at for pool, at in self._waiting.items() if pool in pools}
             await asyncio.gather(*map(self._review, pools))
 
-    async def hand_over(self) -> None:
+    async def wait_for_replacements(self) -> None:
         """Wait until the servers that stay hold all that this one does, in every copy."""
-        deadline = time.monotonic() + _HAND_OVER_S
+        deadline = time.monotonic() + _REPLACEMENT_WAIT_S
         while time.monotonic() < deadline:
             others = await self._holdings.elsewhere("")
             if _covered(await self._holdings.here("", self.ready_models), list(others.values())):

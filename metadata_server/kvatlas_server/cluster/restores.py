@@ -36,7 +36,7 @@ class Restores:
         ):
             self._ahead.CopyFrom(applied)
 
-    async def keep_watch(self) -> None:
+    async def watch(self) -> None:
         """Start it once the registry is open."""
         opened_at = self._views.stamp.revision
         while True:

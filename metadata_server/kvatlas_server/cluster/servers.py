@@ -12,11 +12,11 @@ import grpc
 from kvatlas import Credentials, KvatlasError
 from kvatlas.transport.channels import call_error, open_aio_channel
 from kvatlas.transport.credentials import call_metadata
-from kvatlas.transport.hold import Hold
 from kvatlas.transport.link import Link
 from kvatlas.transport.mailbox import Mailbox
 from kvatlas.transport.protocol import PROTOCOL_HEADER
 from kvatlas.transport.pushed_nodes import Listing, updated
+from kvatlas.transport.queue_wait import QueueWait
 from kvatlas.transport.views import servers_of
 from kvatlas_core.shards import preference
 from kvatlas_proto.v1.peer_pb2_grpc import PeerStub
@@ -33,7 +33,7 @@ _BUSY_S = 0.75  # the longest wait for one that goes on answering other queries
 _PING_S = 0.1
 _HEARD_S = 2.0  # well within a lease
 _MAX_ORDERS = 4096
-_COMPLAIN_AFTER_S = 10.0  # by then a server that has died has lost its lease
+_WARN_AFTER_S = 10.0  # by then a server that has died has lost its lease
 
 log = logging.getLogger(__name__)
 
@@ -47,7 +47,7 @@ class Servers:
         self._mailbox = Mailbox()
         self.order = lru_cache(_MAX_ORDERS)(self._order)
         self._listings: dict[str, Listing[NodeStatus]] = {}  # by address, as each has pushed it
-        self._complain_at: dict[str, float] = {}
+        self._warn_at: dict[str, float] = {}
         views.listeners[self._follow] = None
 
     def _order(self, model: str, shard: int) -> list[str]:
@@ -75,22 +75,24 @@ class Servers:
         silent = (link for address, link in self.links.items() if not self.responsive(address))
         return [str(link.error or f"{link.address} does not answer") for link in silent]
 
-    def complain(self, now: float) -> None:
+    def warn_unreachable(self, now: float) -> None:
         """Warn, once for each outage, of a server that keeps its lease and cannot be reached."""
         errors = {address: link.error for address, link in self.links.items() if link.error}
-        self._complain_at = {a: self._complain_at.get(a, now + _COMPLAIN_AFTER_S) for a in errors}
+        self._warn_at = {a: self._warn_at.get(a, now + _WARN_AFTER_S) for a in errors}
         for address, error in errors.items():
-            if now >= self._complain_at[address]:
-                self._complain_at[address] = float("inf")
+            if now >= self._warn_at[address]:
+                self._warn_at[address] = float("inf")
                 hint = "check its --advertise, and that servers share admin tokens and authorities"
                 log.warning("cannot reach member %s; %s: %s", address, hint, error)
 
     async def ask(
-        self, address: str, query: Query, wait_s: float, hold: Hold | None = None
+        self, address: str, query: Query, wait_s: float, queue_wait: QueueWait | None = None
     ) -> Answer | None:
         """None if the server is silent for `wait_s`, or far too busy."""
         link, deadline = self.links.get(address), time.monotonic() + _BUSY_S
-        outcome = await self._mailbox.ask(link, query, wait_s, deadline, hold) if link else None
+        outcome = (
+            await self._mailbox.ask(link, query, wait_s, deadline, queue_wait) if link else None
+        )
         return outcome if isinstance(outcome, Answer) else None
 
     async def call(

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable
 
 from kvatlas import NotFoundError
 from kvatlas.policy import DefaultPolicy, Policy
-from kvatlas_core.admission.queue import MAX_HELD
+from kvatlas_core.admission.queue import MAX_QUEUED
 from kvatlas_proto.v1.registry_pb2 import View
 from kvatlas_server.convert import MAX_NAME
 from kvatlas_server.pools.pool import ServedPool
@@ -12,15 +12,15 @@ from kvatlas_server.pools.pool import ServedPool
 
 class Pools(dict[str, ServedPool]):
     def __init__(
-        self, policy: Callable[[], Policy] = DefaultPolicy, max_held: int = MAX_HELD
+        self, policy: Callable[[], Policy] = DefaultPolicy, max_queued: int = MAX_QUEUED
     ) -> None:
         super().__init__()
-        self._new_policy, self._max_held = policy, max_held
+        self._new_policy, self._max_queued = policy, max_queued
 
     def open(self, model: str, view: View) -> ServedPool:
         if model not in self:
             self[model] = ServedPool(model, view, self._new_policy())
-            self[model].queue.max_held = self._max_held
+            self[model].queue.max_queued = self._max_queued
         return self[model]
 
     def require(self, model: str) -> ServedPool:

@@ -45,14 +45,14 @@ class ServedPool(Pool):
         self.term = 0
         self.placed_at = float("-inf")
         self.start_term()
-        self.obey(view)
+        self.apply_view(view)
 
     def start_term(self) -> None:
         """Routers see the new term in their next answer, and book their open requests again."""
         self.drop_bookings()
         self.term = secrets.randbits(64) or 1
 
-    def obey(self, view: View) -> None:
+    def apply_view(self, view: View) -> None:
         before, self.rules = self.rules, rules_of(view.registry, self.model)
         self._note_invalidations(before)
         if self.rules.invalidated_at == before.invalidated_at:

@@ -68,11 +68,11 @@ class Uplink:
         for replica in list(stream.replicas.values()):
             self._detach(replica)
 
-    def obey(self, view: View) -> None:
+    def apply_view(self, view: View) -> None:
         changed = view.registry != self._view.registry
         self._view = view
         for pool in list(self._pools.values()) if changed else ():
-            pool.obey(view)
+            pool.apply_view(view)
             for replica in list(pool.replicas.values()):
                 if is_removed(pool.rules, replica.node.id, replica.epoch):
                     self._expel(replica, StatusCode.FAILED_PRECONDITION, _removed(replica.node.id))

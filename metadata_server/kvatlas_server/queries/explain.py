@@ -4,7 +4,7 @@ import time
 
 from kvatlas_core.fleet.node import Node, Role
 from kvatlas_core.fleet.request import Request
-from kvatlas_core.placement.filters import NoEligibleNodeError, exclusion_reasons
+from kvatlas_core.placement.filters import NoCandidatesError, exclusion_reasons
 from kvatlas_proto.v1.admin_pb2 import ExplainResponse
 from kvatlas_server.cluster.remote_match import match_everywhere
 from kvatlas_server.cluster.servers import Servers
@@ -21,7 +21,7 @@ async def explain(pool: ServedPool, request: Request, servers: Servers) -> Expla
         arrival = pool.placer.cost(request, match, pool.placer.filter(request), time.monotonic())
         placement, eligible = pool.placer.choose(arrival), arrival.cheapest(len(arrival.nodes))
         response.winner, response.reason = placement.chosen.node.id, placement.reason
-    except NoEligibleNodeError as error:
+    except NoCandidatesError as error:
         response.reason = f"no node may take it: {error}"
     for node in eligible:
         candidate = response.candidates.add()

@@ -12,14 +12,14 @@ from kvatlas_core.fleet.bookings import Booking
 from kvatlas_core.fleet.request import MAX_PROMPT_TOKENS, Request
 from kvatlas_core.index import Match
 from kvatlas_core.placement import filters
-from kvatlas_core.placement.offers import Placement
+from kvatlas_core.placement.offers import PlacementResult
 from kvatlas_proto.v1 import router_pb2 as pb
 from kvatlas_server.cluster.remote_match import Rematch
 from kvatlas_server.config import Limits
 from kvatlas_server.convert import MAX_NAME, read_lease, refusal, write_overlap, write_placement
 from kvatlas_server.pools.directory import Pools
 from kvatlas_server.pools.pool import ServedPool
-from kvatlas_server.queries.waiting import Waiting
+from kvatlas_server.queries.waiting import QueueWaiters
 from kvatlas_server.registry.views import Views
 
 
@@ -29,7 +29,7 @@ class Pending(NamedTuple):
 
 
 class LocalQueries:
-    def __init__(self, pools: Pools, waiting: Waiting, views: Views, limits: Limits) -> None:
+    def __init__(self, pools: Pools, waiting: QueueWaiters, views: Views, limits: Limits) -> None:
         self._pools, self._waiting = pools, waiting
         self._views, self._limits = views, limits
 
@@ -46,7 +46,7 @@ class LocalQueries:
         if limit := self._past_limit(pool, request.router):
             pool.accounts.refuse(request.booking_id)
             raise limit
-        if pool.queue.held:
+        if pool.queue.waiting:
             self._waiting.withdraw(pool, request.booking_id)
         pool.placed_at = now
         try:
@@ -54,9 +54,9 @@ class LocalQueries:
                 outcome = pool.admit(request, match, Rematch(pool, request, rows), now)
             else:
                 outcome = pool.place(request, match, now)
-        except (filters.NoEligibleNodeError, queue.OverloadedError) as error:
+        except (filters.NoCandidatesError, queue.QueueRejectedError) as error:
             raise refusal(pool.model, error) from None
-        if isinstance(outcome, Placement):
+        if isinstance(outcome, PlacementResult):
             self._write(out, pool, request, outcome)
             return None
         notice = pb.Held(expected_ms=min(int(outcome.expected_s * 1000), 2**31), term=pool.term)
@@ -85,7 +85,7 @@ class LocalQueries:
 
     def report(self, pool: ServedPool, report: pb.BookingReport, router: str, now: float) -> None:
         kind, booking_id = report.WhichOneof("event"), report.booking_id
-        if pool.queue.held:
+        if pool.queue.waiting:
             self._waiting.load_fell(pool)
             self._waiting.withdraw(pool, booking_id)
         if kind == "first_token":
@@ -107,10 +107,10 @@ class LocalQueries:
         elif kind == "rebook":
             self._rebook(pool, booking_id, report.rebook, router, now)
         elif kind == "degraded":
-            pool.accounts.placed_blind(report.degraded)
+            pool.accounts.count_degraded(report.degraded)
 
     def _write(
-        self, out: pb.PlaceResponse, pool: ServedPool, request: Request, placement: Placement
+        self, out: pb.PlaceResponse, pool: ServedPool, request: Request, placement: PlacementResult
     ) -> None:
         write_placement(out, placement)
         out.booking_id, out.term = request.booking_id, pool.term
@@ -119,7 +119,11 @@ class LocalQueries:
             out.retention_clock = pool.clock.read(pool.placed_at)
 
     async def _write_later(
-        self, out: pb.PlaceResponse, pool: ServedPool, request: Request, released: Future[Placement]
+        self,
+        out: pb.PlaceResponse,
+        pool: ServedPool,
+        request: Request,
+        released: Future[PlacementResult],
     ) -> None:
         try:
             placement = await released

@@ -17,7 +17,7 @@ class Durations:
         self.sum_s += seconds
 
 
-class Meter:
+class QueryMeter:
     def __init__(self) -> None:
         self.durations = {kind: Durations() for kind in ("place", "overlap", "match")}
         self.failures: Counter[int] = Counter()  # by gRPC status code

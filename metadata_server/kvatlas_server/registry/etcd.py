@@ -13,8 +13,8 @@ from collections.abc import Callable
 from kvatlas import KvatlasError, UnavailableError
 from kvatlas_proto.v1.registry_pb2 import Member, Registry, View
 from kvatlas_server.config import Etcd
-from kvatlas_server.registry.etcd_client import EtcdClient, Stored
-from kvatlas_server.registry.etcd_history import HISTORY, History
+from kvatlas_server.registry.etcd_client import EtcdClient, EtcdEntry
+from kvatlas_server.registry.etcd_history import HISTORY, EtcdHistory
 from kvatlas_server.registry.format import changed, decode, encode, new_registry
 from kvatlas_server.registry.views import Change, Views
 
@@ -35,7 +35,7 @@ class EtcdRegistry:
         self._views = views
         self._loop = asyncio.get_running_loop()
         self._etcd = EtcdClient(config)
-        self._history = History()
+        self._history = EtcdHistory()
         self._writing = asyncio.Lock()
         self._closed = threading.Event()
         self._failed_at = float("-inf")
@@ -84,14 +84,14 @@ class EtcdRegistry:
         raise UnavailableError("other servers keep changing the registry")
 
     def _swap(
-        self, etcd: EtcdClient, registry: Registry, revision: int, entries: dict[str, Stored]
+        self, etcd: EtcdClient, registry: Registry, revision: int, entries: dict[str, EtcdEntry]
     ) -> bool:
         """False if the registry has changed since `entries` were read, at `revision`."""
         value, before = encode(registry), entries.get(_REGISTRY)
         history = self._history.make_room(etcd, entries.get(HISTORY), revision, len(value))
         return etcd.swap(_REGISTRY, value, before.modified if before else 0, {HISTORY: history})
 
-    def _read(self, etcd: EtcdClient) -> tuple[View, dict[str, Stored]]:
+    def _read(self, etcd: EtcdClient) -> tuple[View, dict[str, EtcdEntry]]:
         """The view in etcd, and the keys that it was made from."""
         while True:
             known = self._views.current
@@ -150,11 +150,11 @@ def _went_back(known: View, registry: Registry, revision: int) -> bool:
     return registry.id == known.registry.id and revision < known.members_revision
 
 
-def _registry(entries: dict[str, Stored]) -> Registry | None:
+def _registry(entries: dict[str, EtcdEntry]) -> Registry | None:
     return decode(entries[_REGISTRY].value, "etcd") if _REGISTRY in entries else None
 
 
-def _members(entries: dict[str, Stored]) -> list[Member]:
+def _members(entries: dict[str, EtcdEntry]) -> list[Member]:
     return [
         Member(address=key.removeprefix(MEMBERS), leaving=entry.value == LEAVING)
         for key, entry in entries.items()

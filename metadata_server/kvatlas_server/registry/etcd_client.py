@@ -21,7 +21,7 @@ _DEFAULT_QUOTA_BYTES = 2 << 30
 _QUOTA_METRIC = re.compile(r"^etcd_server_quota_backend_bytes (\d[\d.]*(?:e\+\d+)?)$", re.M)
 
 
-class Stored(NamedTuple):
+class EtcdEntry(NamedTuple):
     value: bytes
     modified: int  # the revision of its last change
 
@@ -37,13 +37,13 @@ class EtcdClient:
         self._prefix = config.prefix.rstrip("/") + "/"
         self._endpoints = [_connect(url, config) for url in config.urls]
 
-    def read_all(self) -> tuple[int, dict[str, Stored]]:
+    def read_all(self) -> tuple[int, dict[str, EtcdEntry]]:
         """Every key at one revision, which is no older than any write that has returned."""
         reply = self._post("kv/range", self._whole_range())
         entries = {
             base64.b64decode(pair["key"])
             .decode(errors="replace")
-            .removeprefix(self._prefix): Stored(
+            .removeprefix(self._prefix): EtcdEntry(
                 base64.b64decode(pair.get("value", "")), int(pair["mod_revision"])
             )
             for pair in reply.get("kvs", ())

@@ -9,7 +9,7 @@ import logging
 import struct
 
 from kvatlas import UnavailableError
-from kvatlas_server.registry.etcd_client import EtcdClient, Stored
+from kvatlas_server.registry.etcd_client import EtcdClient, EtcdEntry
 
 HISTORY = "history"
 
@@ -24,11 +24,13 @@ _OVERHEAD_BYTES = 1024  # of one write: keys, the record above, and half-empty p
 log = logging.getLogger(__name__)
 
 
-class History:
+class EtcdHistory:
     def __init__(self) -> None:
         self._quota_bytes = 0
 
-    def make_room(self, etcd: EtcdClient, record: Stored | None, revision: int, size: int) -> bytes:
+    def make_room(
+        self, etcd: EtcdClient, record: EtcdEntry | None, revision: int, size: int
+    ) -> bytes:
         """Compact if it is due. Returns the record to store with a registry of `size` bytes."""
         self._quota_bytes = self._quota_bytes or etcd.quota_bytes()
         began, written = revision, 0

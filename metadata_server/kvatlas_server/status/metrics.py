@@ -28,7 +28,7 @@ from kvatlas_server.cluster.homes import Homes
 from kvatlas_server.config import Limits
 from kvatlas_server.pools.directory import Pools
 from kvatlas_server.pools.pool import ServedPool
-from kvatlas_server.queries.meter import BOUNDS_S, Meter
+from kvatlas_server.queries.meter import BOUNDS_S, QueryMeter
 from kvatlas_server.registry.views import Views
 from kvatlas_server.status.pool_status import queue_status
 
@@ -80,7 +80,7 @@ async def exposition(
     pools: Pools,
     homes: Homes,
     views: Views,
-    meter: Meter,
+    meter: QueryMeter,
     limits: Limits,
     bad_token_lines: Callable[[], dict[str, int]],
 ) -> bytes:
@@ -99,7 +99,7 @@ async def exposition(
     return await asyncio.to_thread(generate_latest, scrape)
 
 
-def _server(scrape: _Scrape, pools: Pools, view: View, meter: Meter, limits: Limits) -> None:
+def _server(scrape: _Scrape, pools: Pools, view: View, meter: QueryMeter, limits: Limits) -> None:
     scrape.gauge("members", "Live servers that this one knows of.", len(view.members) or 1)
     scrape.gauge("registry_revision", "The revision obeyed here.", view.registry.revision)
     scrape.gauge("index_bytes", "Memory of the index.", pools.index_bytes)

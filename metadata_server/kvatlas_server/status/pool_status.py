@@ -39,8 +39,8 @@ def queue_status(pool: ServedPool, now: float) -> pb.QueueStatus:
     queue = pool.queue
     return pb.QueueStatus(
         admission=pool.placer.settings.admission,
-        held=len(queue.held),
-        longest_wait_s=now - min((held.arrived_at for held in queue.held.values()), default=now),
+        held=len(queue.waiting),
+        longest_wait_s=now - min((each.arrived_at for each in queue.waiting.values()), default=now),
         recent_wait_s=queue.tally.recent_wait_s(now),
         refused=queue.tally.refusals,
         needed_nodes=queue.forecast.needed_nodes(queue.work, now),

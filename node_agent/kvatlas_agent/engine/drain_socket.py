@@ -24,7 +24,7 @@ _TIMEOUT_S = 10.0
 _log = logging.getLogger(__name__)
 
 
-class Order(Struct):
+class DrainCommand(Struct):
     action: Literal["drain", "undrain", "look"]
     node: str | None = None  # of the engine's first rank; None if the agent has only one engine
 
@@ -36,14 +36,16 @@ class Answer(Struct):
 
 
 @contextlib.asynccontextmanager
-async def listening(data_dir: Path, obey: Callable[[Order], Answer]) -> AsyncIterator[None]:
+async def listening(
+    data_dir: Path, handle: Callable[[DrainCommand], Answer]
+) -> AsyncIterator[None]:
     """The caller holds the directory's lock, so a socket that is there already is a dead one."""
 
     async def serve(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         with contextlib.closing(writer), contextlib.suppress(OSError):
             try:
                 line = await asyncio.wait_for(reader.readline(), _TIMEOUT_S)
-                answer = obey(msgspec.json.decode(line, type=Order))
+                answer = handle(msgspec.json.decode(line, type=DrainCommand))
             except (ValueError, msgspec.DecodeError, KvatlasError) as error:
                 answer = Answer(error=str(error))
             writer.write(msgspec.json.encode(answer) + b"\n")
@@ -62,13 +64,13 @@ async def listening(data_dir: Path, obey: Callable[[Order], Answer]) -> AsyncIte
         yield
 
 
-def ask(data_dir: Path, order: Order) -> Answer:
+def ask(data_dir: Path, command: DrainCommand) -> Answer:
     """Raises UnavailableError while the agent is away."""
     try:
         with socket.socket(socket.AF_UNIX) as connection, _address(data_dir) as address:
             connection.settimeout(_TIMEOUT_S)
             connection.connect(str(address))
-            connection.sendall(msgspec.json.encode(order) + b"\n")
+            connection.sendall(msgspec.json.encode(command) + b"\n")
             with connection.makefile("rb") as reply:
                 answer = msgspec.json.decode(reply.readline(), type=Answer)
     except PermissionError:

@@ -17,8 +17,8 @@ from kvatlas_agent.engine.poller import Poller
 from kvatlas_agent.engine.ranks import Ranks
 from kvatlas_agent.engine.subscriber import REPLAY_TIMEOUT_S, Context, Subscriber, nodes_of
 from kvatlas_agent.host import Host
-from kvatlas_agent.node import Node, NodeSpec
-from kvatlas_agent.pace import next_beat
+from kvatlas_agent.node import AgentNode, NodeSpec
+from kvatlas_agent.pace import next_tick
 from kvatlas_engines.discovery import EngineError, EngineRefusalError, EngineSlowError
 from kvatlas_proto.v1.types_pb2 import ROLE_BOTH, ROLE_DECODE, ROLE_PREFILL
 
@@ -61,7 +61,7 @@ class EngineSupervisor:
         self.attached = asyncio.Event()
 
     @property
-    def nodes(self) -> list[Node]:
+    def nodes(self) -> list[AgentNode]:
         return nodes_of(self._subscribers) if self._serving else []
 
     def drain(self) -> None:
@@ -136,7 +136,7 @@ class EngineSupervisor:
         tasks = [group.create_task(subscriber.run()) for subscriber in self._subscribers]
         if self._http:
             self._poller = poller = Poller(self._http, self._subscribers)
-            await poller.look()
+            await poller.poll_once()
             tasks.append(group.create_task(poller.run(flush=self._config.flush_on_change)))
         # A saved mirror is announced once proven, so that the servers see no empty spell.
         with contextlib.suppress(TimeoutError):
@@ -178,7 +178,7 @@ class EngineSupervisor:
         silence_s = _LONG_PING_TIMEOUT_S if self._http else _PING_TIMEOUT_S
         return Subscriber(self._context, source, ranks, self._host, silence_s)
 
-    def _open(self, layout: Layout, source: Source, rank: int | None) -> Node:
+    def _open(self, layout: Layout, source: Source, rank: int | None) -> AgentNode:
         """`rank` is None for the engine's first node, which has the plain id."""
         config, directory = self._config, self._host.directory
         spec = NodeSpec(
@@ -198,7 +198,7 @@ class EngineSupervisor:
             tiers=layout.tiers,
         )
         saved = directory.take(spec.name)
-        node = Node(
+        node = AgentNode(
             spec, None if layout.no_events else saved, self._host.save_soon, self._ask_version
         )
         node.list_models((), self._adapters, {})
@@ -221,7 +221,7 @@ class EngineSupervisor:
         seen_breaks = 0
         try:
             while True:
-                await next_beat(_TICK_S)
+                await next_tick(_TICK_S)
                 now = time.monotonic()
                 if self._poller and now - ticked_at > 1:
                     self._poller.excuse_silence()

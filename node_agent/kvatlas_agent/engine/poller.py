@@ -9,7 +9,7 @@ from kvatlas import SetupError
 from kvatlas_agent.engine.http import EngineHttp
 from kvatlas_agent.engine.scrape import read_metrics
 from kvatlas_agent.engine.subscriber import Subscriber, nodes_of
-from kvatlas_agent.pace import next_beat
+from kvatlas_agent.pace import next_tick
 from kvatlas_engines.discovery import EngineError, EngineRefusalError, EngineSlowError
 
 _INTERVAL_S = 1.0
@@ -58,7 +58,7 @@ class Poller:
 
         async def every(interval: float, ask: Callable[[], Awaitable[None]]) -> None:
             while True:
-                await next_beat(interval)
+                await next_tick(interval)
                 await self._try(ask)
 
         async with asyncio.TaskGroup() as group:
@@ -73,7 +73,7 @@ class Poller:
                 self._version_due.clear()
                 await self._try(self._read_live_settings)
 
-    async def look(self) -> None:
+    async def poll_once(self) -> None:
         """Ask once for what must be known before the servers hear of the engine."""
         for ask in self._scrape, self._read_halt, self._read_models:
             await self._try(ask)

@@ -4,7 +4,7 @@ import logging
 from collections.abc import Callable, Sequence
 
 from kvatlas_agent.events.sequencer import Message, read_message
-from kvatlas_agent.node import Node
+from kvatlas_agent.node import AgentNode
 
 _MAX_WARNINGS = 16
 
@@ -17,7 +17,9 @@ class Ranks:
     Without `open_rank`, the socket has only one node.
     """
 
-    def __init__(self, node: Node, open_rank: Callable[[int], Node] | None = None) -> None:
+    def __init__(
+        self, node: AgentNode, open_rank: Callable[[int], AgentNode] | None = None
+    ) -> None:
         self.first = node
         self.nodes = {node.dp_rank or 0: node}
         self._open_rank = open_rank
@@ -46,7 +48,7 @@ class Ranks:
             message.since = self._run_start
         node.receive(message)
 
-    def replayed(self, node: Node, frames: Sequence[bytes]) -> bool:
+    def replayed(self, node: AgentNode, frames: Sequence[bytes]) -> bool:
         """Take one reply to `node`'s request. False if the rest is of no use."""
         message = self._read(frames)
         if message is None:
@@ -54,7 +56,7 @@ class Ranks:
         owner = self.first if message.batch.torn else self.node_of(message.batch.rank)
         return owner is not node or node.replayed(message)
 
-    def replay_ended(self, node: Node) -> None:
+    def replay_ended(self, node: AgentNode) -> None:
         # The socket may be another rank's, so having nothing for this one proves no restart.
         node.replay_ended(whole=len(self.nodes) == 1 or node.sequencer.is_answered)
 
@@ -68,7 +70,7 @@ class Ranks:
         self._unheard = False
         self.node_of(rank)
 
-    def node_of(self, rank: int) -> Node:
+    def node_of(self, rank: int) -> AgentNode:
         first = self.first
         if self._open_rank is None:
             return first

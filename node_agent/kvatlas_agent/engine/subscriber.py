@@ -14,7 +14,7 @@ from kvatlas import SetupError
 from kvatlas_agent.engine.discovery import Side, Source
 from kvatlas_agent.engine.ranks import Ranks
 from kvatlas_agent.host import Host
-from kvatlas_agent.node import Node
+from kvatlas_agent.node import AgentNode
 
 REPLAY_TIMEOUT_S = 1.5  # between two replies; an idle engine looks for requests every 0.1 s
 _POLL_S = 1.0  # how often an idle engine is asked whether we lost its last batch
@@ -185,7 +185,7 @@ class Subscriber:
                 async with asyncio.timeout(_POLL_S):
                     await self._replay_due.wait()
 
-    async def _replay(self, endpoint: str, node: Node) -> None:
+    async def _replay(self, endpoint: str, node: AgentNode) -> None:
         if self._dealer is None:
             self._dealer = self._context.socket(zmq.DEALER)
             self._dealer.linger, self._dealer.ipv6 = 0, "[" in endpoint
@@ -215,7 +215,7 @@ class Subscriber:
             self._dealer = None
 
 
-def nodes_of(subscribers: list[Subscriber]) -> list[Node]:
+def nodes_of(subscribers: list[Subscriber]) -> list[AgentNode]:
     return [node for each in subscribers for node in each.ranks.nodes.values()]
 
 

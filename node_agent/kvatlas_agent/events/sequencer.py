@@ -14,7 +14,7 @@ from msgspec import Struct
 from kvatlas_agent.events.decode import Batch, decode
 
 _RECENT_BATCHES = 4096
-_MAX_HELD = 20_000
+_MAX_BUFFERED = 20_000
 
 
 class Message(Struct, gc=False):
@@ -82,7 +82,7 @@ class Sequencer:
         self.position = position
         self._trust = Trust.UNHEARD if position.sequence is None else Trust.BROKEN
         self.repairing = has_replay  # live batches are held until a replay has been tried
-        self._held: deque[tuple[Message, _Round | None]] = deque()
+        self._buffered: deque[tuple[Message, _Round | None]] = deque()
         self._round: _Round | None = None
         last = position.sequence
         self._recent = {} if last is None else {last: position.fingerprint}
@@ -108,8 +108,8 @@ class Sequencer:
         if not self.repairing:
             self._take_live(message, may_repair=self._has_replay)
             return
-        self._held.append((message, self._round))
-        if len(self._held) > _MAX_HELD:
+        self._buffered.append((message, self._round))
+        if len(self._buffered) > _MAX_BUFFERED:
             self._round = None
             self._release(None, "the replay is too slow")
 
@@ -119,7 +119,7 @@ class Sequencer:
             self.position.process = None
         self.repairing = self._has_replay
         self._round = None
-        self._held.clear()
+        self._buffered.clear()
 
     def identify(self, process: str | None) -> bool:
         """Take the engine's identity as just scraped, if it shows one. True if that was news."""
@@ -129,7 +129,7 @@ class Sequencer:
         if process is not None and process != known:
             if known is not None:
                 self._restart()
-                self._held.clear()
+                self._buffered.clear()
                 self.repairing = self._has_replay
             if not self.unproven:
                 self.position.process = process
@@ -153,8 +153,8 @@ class Sequencer:
             elif message.sequence == self.position.sequence:
                 self._trust = Trust.PROVEN
             return self._round is not None
-        while self._held and self._expected <= self._held[0][0].sequence < message.sequence:
-            self._take_live(self._held.popleft()[0], may_repair=False)
+        while self._buffered and self._expected <= self._buffered[0][0].sequence < message.sequence:
+            self._take_live(self._buffered.popleft()[0], may_repair=False)
         if message.sequence > self._expected and current.progressed:
             # A long replay can overflow the engine's socket. The next one may have the rest.
             self._round, self.repairing = None, True
@@ -173,14 +173,14 @@ class Sequencer:
                 self._round = current
                 self._restart_and_ask_again()
                 return
-            if self._trust is Trust.UNHEARD and not self._held:
+            if self._trust is Trust.UNHEARD and not self._buffered:
                 self._trust = Trust.EMPTY
                 self._sink.restart()
         if whole:
             self._release(current, "the engine's replay does not have them")
         elif current.progressed:
             self.repairing = True
-        elif self._held or not self.unproven:
+        elif self._buffered or not self.unproven:
             self._release(None, "the engine's replay socket does not answer")
 
     @property
@@ -189,10 +189,10 @@ class Sequencer:
 
     def _release(self, ended: _Round | None, cause: str) -> None:
         """Apply the held batches. Those that came during `ended` may get a replay of their own."""
-        held, self._held, self.repairing = self._held, deque(), False
-        for message, during in held:
+        buffered, self._buffered, self.repairing = self._buffered, deque(), False
+        for message, during in buffered:
             if self.repairing:
-                self._held.append((message, None))
+                self._buffered.append((message, None))
             else:
                 may_repair = ended is not None and during is ended
                 self._take_live(message, may_repair=may_repair, cause=cause)
@@ -208,7 +208,7 @@ class Sequencer:
             if self._before_gap is None or sequence <= self._before_gap:
                 self._restart()
         if may_repair and (message.batch.torn or self.unproven or message.since > self._expected):
-            self._held.append((message, self._round))
+            self._buffered.append((message, self._round))
             self.repairing = True
             return
         if not cause:
@@ -251,7 +251,7 @@ class Sequencer:
 
     def _restart_and_ask_again(self) -> None:
         # What was held before we asked is of the old process, or else is in the new one's replay.
-        self._held = deque((m, None) for m, during in self._held if during is self._round)
+        self._buffered = deque((m, None) for m, during in self._buffered if during is self._round)
         self._restart()
         self.repairing = True
 

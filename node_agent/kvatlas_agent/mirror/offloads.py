@@ -28,6 +28,7 @@ _RECENT_STORES = 256
 _PROOF_BYTES, _FEW_BYTES = 1 << 20, 128 << 10
 _MAX_ROOTS = 256
 _MAX_ALIASES = 16
+_OWN_MEDIA = ("CPU", "STORAGE")  # as an engine's own offloading names its tiers
 _UNSEEN = "the agent never saw them on the GPU"
 
 
@@ -69,10 +70,7 @@ class Offloads:
         larger = pieces * blocks.size > group.block_size
         if event.tokens and (larger or not group.from_gpu):
             state.lasting_tiers.add(tier)  # not the engine's own offloading
-        # A store that only reports what it holds may say so more than once.
-        once = tier in state.lasting_tiers or (
-            not event.parent and (not event.tokens or blocks.holds(tier, hashes))
-        )
+        once = self._may_repeat(event, hashes, blocks, larger)
         ending = ending_of(event.parent, blocks, self._tables) if event.parent else None
         if event.is_dense and (ending or not event.parent) and self._tells_all(event):
             return blocks.store(
@@ -129,6 +127,22 @@ class Offloads:
             blocks.drop(event.tier, scans.on_tier(blocks, event.tier))
         group.pieces[event.tier] = pieces
         return pieces
+
+    def _may_repeat(self, event: Stored, hashes: bytes, blocks: Blocks, larger: bool) -> bool:
+        """Whether blocks that the tier already has are only announced again, and not copied.
+
+        A store that reports what it holds may say so more than once, and removes a block once.
+        The engine's own offloading lists the blocks of one chunk. Two prompts that part inside a
+        chunk give two chunks with hashes in common, and each chunk's removal lists them again.
+        """
+        lasting = event.tier in self._state.lasting_tiers
+        if not event.tokens:
+            return lasting or not event.parent
+        if lasting:
+            lists_one_chunk = event.medium in _OWN_MEDIA and not larger
+            return not lists_one_chunk or blocks.holds(event.tier, hashes)
+        # A model with several groups also offloads a prompt's tail, which a chunk may contain.
+        return not event.parent and len(self._tables) == 1 and blocks.holds(event.tier, hashes)
 
     def _tells_all(self, event: Stored) -> bool:
         """Whether nothing that the event may leave out has mattered so far."""

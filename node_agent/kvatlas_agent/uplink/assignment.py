@@ -3,13 +3,13 @@
 from collections.abc import Collection, Iterable
 
 from kvatlas.transport.views import newest_view, servers_of, shard_count
-from kvatlas_agent.node import Node
+from kvatlas_agent.node import AgentNode
 from kvatlas_core.shards import HOME_SHARD, owners, shard_of
 from kvatlas_proto.v1.registry_pb2 import View
 
-HANDOVER_S = 10.0  # a former owner is served so long, while the new one fills and routers move
+SHARD_MOVE_S = 10.0  # a former owner is served so long, while the new one fills and routers move
 
-Plan = dict[str, dict[Node, bool]]  # by address, its nodes and whether with their keys
+Plan = dict[str, dict[AgentNode, bool]]  # by address, its nodes and whether with their keys
 
 
 class Assignment:
@@ -17,11 +17,11 @@ class Assignment:
         self._seeds = seeds
         self.view = View()
         self._lone: str | None = None
-        self._wanted: set[tuple[str, Node, bool]] = set()
-        self._former: dict[tuple[str, Node, bool], float] = {}  # and until when
+        self._wanted: set[tuple[str, AgentNode, bool]] = set()
+        self._former: dict[tuple[str, AgentNode, bool], float] = {}  # and until when
 
     @property
-    def is_handing_over(self) -> bool:
+    def is_moving_shards(self) -> bool:
         return bool(self._former)
 
     def heard(self, address: str, view: View, answering: Collection[str]) -> None:
@@ -30,9 +30,9 @@ class Assignment:
         self.view = newest_view(self.view, view)
         self._lone = None if self.view.members else address
 
-    def plan(self, nodes: Collection[Node], answering: Collection[str], now: float) -> Plan:
+    def plan(self, nodes: Collection[AgentNode], answering: Collection[str], now: float) -> Plan:
         wanted = {(address, node, keys) for node in nodes for address, keys in self._of(node)}
-        self._former |= dict.fromkeys(self._wanted - wanted, now + HANDOVER_S)
+        self._former |= dict.fromkeys(self._wanted - wanted, now + SHARD_MOVE_S)
         self._former = {
             target: until
             for target, until in self._former.items()
@@ -49,7 +49,7 @@ class Assignment:
                 plan.setdefault(address, {})
         return plan
 
-    def _of(self, node: Node) -> Iterable[tuple[str, bool]]:
+    def _of(self, node: AgentNode) -> Iterable[tuple[str, bool]]:
         if not self.view.members:
             return [(self._lone, True)] if self._lone else []
         servers, model = servers_of(self.view), node.spec.model

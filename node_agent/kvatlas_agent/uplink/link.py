@@ -12,7 +12,7 @@ from kvatlas.transport.channels import open_aio_channel, retry_delay
 from kvatlas.transport.credentials import call_metadata
 from kvatlas.transport.errors import error_for
 from kvatlas.transport.protocol import PROTOCOL_HEADER, refuse_older_server
-from kvatlas_agent.uplink.sender import Sender
+from kvatlas_agent.uplink.sender import UplinkSender
 from kvatlas_proto.v1.registry_pb2 import View
 from kvatlas_proto.v1.uplink_pb2 import SyncRequest, SyncResponse
 from kvatlas_proto.v1.uplink_pb2_grpc import UplinkStub
@@ -32,7 +32,7 @@ class ServerLink:
         self._address = address
         self._credentials = credentials
         self._on_view = on_view
-        self.sender = Sender(address)
+        self.sender = UplinkSender(address)
         self.is_answering = False
         self._due = asyncio.Event()
         self._ending = False

@@ -9,7 +9,7 @@ from enum import Enum, auto
 from grpc import StatusCode
 
 from kvatlas import SetupError
-from kvatlas_agent.node import Node
+from kvatlas_agent.node import AgentNode
 from kvatlas_proto.v1.types_pb2 import Error
 from kvatlas_proto.v1.uplink_pb2 import (
     Goodbye,
@@ -40,7 +40,7 @@ class _Phase(Enum):
 class _Feed:
     """One node on one stream."""
 
-    node: Node
+    node: AgentNode
     with_keys: bool
     phase: _Phase = _Phase.OFF
     hello_at: float = 0.0
@@ -51,16 +51,16 @@ class _Feed:
     bookings: int | None = None  # of a stopping node, once the server has drained it
 
 
-class Sender:
+class UplinkSender:
     def __init__(self, address: str) -> None:
         self._address = address
         self._feeds: dict[str, _Feed] = {}
-        self._leaving: list[Node] = []
+        self._leaving: list[AgentNode] = []
         self._heartbeat_at = 0.0
         self.has_backlog = False  # the last request had no room for all that was due
         self._refusals: dict[str, tuple[int, float]] = {}  # each node's code, and since when
 
-    def serve(self, nodes: Mapping[Node, bool]) -> None:
+    def serve(self, nodes: Mapping[AgentNode, bool]) -> None:
         """Set the nodes that this server gets, and whether with their keys."""
         for name, feed in list(self._feeds.items()):
             if feed.node not in nodes:
@@ -72,10 +72,10 @@ class Sender:
             if known is None or known.with_keys != with_keys:
                 self._feeds[node.name] = _Feed(node, with_keys)
 
-    def serves(self, node: Node) -> bool:
+    def serves(self, node: AgentNode) -> bool:
         return node.name in self._feeds
 
-    def bookings(self, node: Node) -> int | None:
+    def bookings(self, node: AgentNode) -> int | None:
         """What the server still holds on a stopping node. None until it has drained the node."""
         return self._feeds[node.name].bookings
 

@@ -20,7 +20,7 @@ class Call(NamedTuple):
     started: float  # Before the router has chosen, so that choosing counts as waiting.
 
 
-class Outcome(NamedTuple):
+class CallResult(NamedTuple):
     endpoint: str
     prompt_tokens: int
     cached_tokens: int  # The engine's own count.
@@ -28,17 +28,17 @@ class Outcome(NamedTuple):
     reply: list[int]
 
 
-class Router(Protocol):
-    async def send(self, call: Call) -> Outcome: ...
+class DemoRouter(Protocol):
+    async def send(self, call: Call) -> CallResult: ...
 
 
-class KvatlasRouter:
+class CacheAwareRouter:
     def __init__(self, http: aiohttp.ClientSession, atlas: AsyncClient, model: str) -> None:
         self._http = http
         self._atlas = atlas
         self._model = model
 
-    async def send(self, call: Call) -> Outcome:
+    async def send(self, call: Call) -> CallResult:
         async with self._atlas.place(self._model, call.prompt, session=call.session) as placement:
             outcome = await _complete(self._http, placement.endpoint, call, placement.first_token)
             placement.finish(cached_tokens=outcome.cached_tokens)
@@ -50,14 +50,14 @@ class RoundRobinRouter:
         self._http = http
         self._endpoints = itertools.cycle(endpoints)
 
-    async def send(self, call: Call) -> Outcome:
+    async def send(self, call: Call) -> CallResult:
         return await _complete(self._http, next(self._endpoints), call, lambda: None)
 
 
 async def play(
     conversations: Iterable[Conversation],
-    router: Router,
-    record: Callable[[Outcome], None],
+    router: DemoRouter,
+    record: Callable[[CallResult], None],
     *,
     tolerant: bool = False,
 ) -> None:
@@ -86,7 +86,7 @@ async def play(
 
 async def _complete(
     http: aiohttp.ClientSession, endpoint: str, call: Call, on_first_token: Callable[[], object]
-) -> Outcome:
+) -> CallResult:
     body = {
         "prompt": call.prompt,
         "max_tokens": call.reply_tokens,
@@ -108,4 +108,4 @@ async def _complete(
             for choice in chunk["choices"]:
                 reply += choice["token_ids"]
     cached_tokens = chunk["usage"]["prompt_tokens_details"]["cached_tokens"]
-    return Outcome(endpoint, len(call.prompt), cached_tokens, first_token_s, reply)
+    return CallResult(endpoint, len(call.prompt), cached_tokens, first_token_s, reply)

@@ -12,7 +12,7 @@ import aiohttp
 from kvatlas import AsyncClient, KvatlasError, SetupError
 from kvatlas_sim.demo.children import Children
 from kvatlas_sim.demo.report import table
-from kvatlas_sim.demo.routers import KvatlasRouter, Outcome, RoundRobinRouter, play
+from kvatlas_sim.demo.routers import CacheAwareRouter, CallResult, RoundRobinRouter, play
 from kvatlas_sim.demo.traffic import conversations
 from kvatlas_sim.engine import Engine, EngineSettings
 
@@ -82,9 +82,9 @@ async def _show(say: Callable[[str], None], children: Children, keep_serving: bo
         )
         traffic = conversations(SEED)
         sample = list(itertools.islice(traffic, CONVERSATIONS))
-        router = KvatlasRouter(http, atlas, MODEL)
-        placed: list[Outcome] = []
-        dealt: list[Outcome] = []
+        router = CacheAwareRouter(http, atlas, MODEL)
+        placed: list[CallResult] = []
+        dealt: list[CallResult] = []
         async with asyncio.TaskGroup() as both:
             both.create_task(play(sample, router, placed.append, tolerant=keep_serving))
             both.create_task(play(sample, RoundRobinRouter(http, theirs), dealt.append))

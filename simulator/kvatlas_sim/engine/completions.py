@@ -8,7 +8,7 @@ from typing import Annotated, Any
 import msgspec
 
 from kvatlas_sim.engine import language
-from kvatlas_sim.engine.language import Function, Message, Tool
+from kvatlas_sim.engine.language import ChatMessage, Function, Tool
 
 Json = dict[str, Any]
 Token = Annotated[int, msgspec.Meta(ge=0, lt=2**32)]
@@ -28,12 +28,12 @@ class StreamOptions(msgspec.Struct):
     include_usage: bool | None = False
 
 
-class Request(msgspec.Struct):
+class CompletionRequest(msgspec.Struct):
     """The body of /tokenize or of either completion route. Other fields are ignored."""
 
     model: str | None = None
     prompt: str | list[Token] | None = None
-    messages: list[Message] | None = None
+    messages: list[ChatMessage] | None = None
     tools: list[Tool] | None = None
     tool_choice: str | Tool | None = None
     add_generation_prompt: bool = True
@@ -81,7 +81,12 @@ class Completion:
     """An answer, made up at once and handed out whole or token by token."""
 
     def __init__(
-        self, request: Request, prompt: list[int], chat: bool, usual_length: int, longest: int
+        self,
+        request: CompletionRequest,
+        prompt: list[int],
+        chat: bool,
+        usual_length: int,
+        longest: int,
     ) -> None:
         self.request = request
         self._chat = chat

@@ -2,7 +2,7 @@
 
 import msgspec
 
-from kvatlas_sim.engine.completions import Json, RefusedError, Request
+from kvatlas_sim.engine.completions import CompletionRequest, Json, RefusedError
 from kvatlas_sim.engine.language import Tool
 from kvatlas_sim.engine.settings import EngineSettings
 
@@ -11,19 +11,19 @@ class Vllm:
     def __init__(self, settings: EngineSettings) -> None:
         self._settings = settings
 
-    def adapter_of(self, request: Request) -> str | None:
+    def adapter_of(self, request: CompletionRequest) -> str | None:
         if request.model in self._settings.adapters:
             return request.model
         if request.model not in self._settings.served_names:
             raise RefusedError(f"The model `{request.model}` does not exist.", 404, "model")
         return None
 
-    def settle(self, request: Request, *, tokenizing: bool) -> None:
+    def settle(self, request: CompletionRequest, *, tokenizing: bool) -> None:
         """Leave in a request what its template gets. /tokenize knows only the newer field."""
         for message in request.messages or () if not tokenizing else ():
             message.reasoning = message.reasoning or message.reasoning_content
 
-    def rank_of(self, request: Request, header: str | None) -> str | int | None:
+    def rank_of(self, request: CompletionRequest, header: str | None) -> str | int | None:
         return header
 
 
@@ -31,14 +31,14 @@ class Sglang:
     def __init__(self, settings: EngineSettings) -> None:
         self._settings = settings
 
-    def adapter_of(self, request: Request) -> str | None:
+    def adapter_of(self, request: CompletionRequest) -> str | None:
         """Any name without a colon means the base model, even an adapter's."""
         adapter = (request.model or "").partition(":")[2] or request.lora_path
         if adapter and adapter not in self._settings.adapters:
             raise RefusedError(f"Got LoRA adapter that has never been loaded: {adapter}")
         return adapter
 
-    def settle(self, request: Request, *, tokenizing: bool) -> None:
+    def settle(self, request: CompletionRequest, *, tokenizing: bool) -> None:
         if tokenizing and request.stream:
             raise RefusedError("Tokenizing does not support streaming requests.", 501)
         for message in request.messages or ():
@@ -49,7 +49,7 @@ class Sglang:
             name = choice.function.name
             request.tools = [tool for tool in request.tools or () if tool.function.name == name]
 
-    def rank_of(self, request: Request, header: str | None) -> str | int | None:
+    def rank_of(self, request: CompletionRequest, header: str | None) -> str | int | None:
         return request.routed_dp_rank if header is None else header
 
     def server_info(self) -> Json:

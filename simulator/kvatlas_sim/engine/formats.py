@@ -10,7 +10,7 @@ _TEXT_BLOCK = {"type": "text", "text": ""}
 _OUTPUT_TEXT: Json = {"type": "output_text", "text": "", "annotations": []}
 
 
-class Format(Protocol):
+class ApiFormat(Protocol):
     chat: bool
 
     def read(self, body: Json) -> Json:

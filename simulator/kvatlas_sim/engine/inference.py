@@ -10,11 +10,11 @@ from aiohttp import web
 
 from kvatlas import InvalidRequestError
 from kvatlas.text import Tokenizer
-from kvatlas_sim.engine import formats, handovers, language
+from kvatlas_sim.engine import formats, kv_transfers, language
 from kvatlas_sim.engine.blocks import Adapter, Sequence
-from kvatlas_sim.engine.completions import Completion, Json, RefusedError, Request
+from kvatlas_sim.engine.completions import Completion, CompletionRequest, Json, RefusedError
 from kvatlas_sim.engine.dialects import Sglang, Vllm
-from kvatlas_sim.engine.formats import Format
+from kvatlas_sim.engine.formats import ApiFormat
 from kvatlas_sim.engine.rank import Rank
 from kvatlas_sim.engine.settings import EngineSettings
 
@@ -33,10 +33,10 @@ class Inference:
             Tokenizer(settings.tokenizer, memory_mib=0) if settings.tokenizer else None
         )
         self._responses = formats.Responses()
-        self.handovers = handovers.Handovers(settings)
+        self.kv_transfers = kv_transfers.KvTransfers(settings)
 
     def routes(self) -> Iterator[web.RouteDef]:
-        served: dict[str, Format] = {
+        served: dict[str, ApiFormat] = {
             _CHAT: formats.Completions(chat=True),
             _TEXT: formats.Completions(chat=False),
             "/v1/messages": formats.Messages(),
@@ -54,7 +54,7 @@ class Inference:
         yield web.post("/v1/embeddings", self._embed)
         yield web.post("/v1/rerank", self._rerank)
         yield web.post("/v1/score", self._score)
-        yield web.post(handovers.ROUTE, self.handovers.serve)
+        yield web.post(kv_transfers.ROUTE, self.kv_transfers.serve)
 
     async def _tokenize(self, http: web.Request) -> web.Response:
         body = await _json(http)
@@ -66,7 +66,7 @@ class Inference:
         reply = {"count": len(tokens), "max_model_len": longest, "tokens": tokens}
         return _reply(reply | {"token_strs": None})
 
-    async def _render(self, style: Format, http: web.Request) -> web.Response:
+    async def _render(self, style: ApiFormat, http: web.Request) -> web.Response:
         request, tokens = self._read(style, await _json(http))
         rendered = {"request_id": "render", "token_ids": tokens, "model": request.model}
         return _reply(rendered if style.chat else [rendered])
@@ -92,7 +92,7 @@ class Inference:
         scores, usage = _scores(await _json(http), "text_1", "text_2")
         return _reply({"data": [{"index": n, "score": s} for n, s in enumerate(scores)]} | usage)
 
-    async def _complete(self, style: Format, http: web.Request) -> web.StreamResponse:
+    async def _complete(self, style: ApiFormat, http: web.Request) -> web.StreamResponse:
         settings = self._settings
         request, tokens = self._read(style, await _json(http))
         if request.stream_options and not request.stream:
@@ -107,17 +107,17 @@ class Inference:
         number = self._choose_rank(self._dialect.rank_of(request, header))
         adapter = self._adapters.get(self._dialect.adapter_of(request) or "")
         sequence = Sequence(list(tokens), request.cache_salt, adapter)
-        handed = await self.handovers.before_prefill(completion, number)
-        generating = self._ranks[number].generate(sequence, completion.reply, handed)
+        transferred = await self.kv_transfers.before_prefill(completion, number)
+        generating = self._ranks[number].generate(sequence, completion.reply, transferred)
         async with contextlib.aclosing(generating):
             if request.stream:
                 return await self._stream(http, style, completion, generating)
             cached_tokens = [cached async for cached in generating]
         whole = style.whole(completion, cached_tokens[0])
-        return _reply(whole | self.handovers.after_prefill(completion))
+        return _reply(whole | self.kv_transfers.after_prefill(completion))
 
     async def _stream(
-        self, http: web.Request, style: Format, completion: Completion, due: AsyncGenerator[int]
+        self, http: web.Request, style: ApiFormat, completion: Completion, due: AsyncGenerator[int]
     ) -> web.StreamResponse:
         response = web.StreamResponse(headers={"Content-Type": "text/event-stream; charset=utf-8"})
         with contextlib.suppress(ConnectionError), contextlib.ExitStack() as prefilling:
@@ -140,13 +140,13 @@ class Inference:
                 await response.write(b": keep-alive\n\n")
 
     def _read(
-        self, style: Format, body: Json, tokenizing: bool = False
-    ) -> tuple[Request, list[int]]:
+        self, style: ApiFormat, body: Json, tokenizing: bool = False
+    ) -> tuple[CompletionRequest, list[int]]:
         try:
             body = style.read(body)
         except (AttributeError, KeyError, TypeError) as error:
             raise RefusedError(f"A field is missing or of the wrong type: {error}") from None
-        request = msgspec.convert(body, Request)
+        request = msgspec.convert(body, CompletionRequest)
         request.model = request.model or self._settings.model
         self._dialect.adapter_of(request)
         self._dialect.settle(request, tokenizing=tokenizing)

@@ -31,7 +31,7 @@ class Tool(msgspec.Struct):
     function: Function
 
 
-class Message(msgspec.Struct):
+class ChatMessage(msgspec.Struct):
     role: str
     content: str | list[dict[str, Any]] | None = None
     tool_calls: list[Tool] | None = None
@@ -59,9 +59,9 @@ def tokenize(text: str) -> list[int]:
 
 
 def apply_template(
-    messages: list[Message], tools: list[Tool] | None, add_generation_prompt: bool
+    messages: list[ChatMessage], tools: list[Tool] | None, add_generation_prompt: bool
 ) -> list[int]:
-    offer = [Message("tools", msgspec.json.encode(tools).decode())] if tools else []
+    offer = [ChatMessage("tools", msgspec.json.encode(tools).decode())] if tools else []
     tokens = []
     for message in offer + messages:
         tokens += [TURN_START, *tokenize(message.role), *tokenize(message.text), TURN_END]

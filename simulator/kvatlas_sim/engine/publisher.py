@@ -17,7 +17,7 @@ HIGH_WATER_MARK = 100_000
 END_OF_REPLAY = b"\xff" * 8
 
 
-class Publisher:
+class EventPublisher:
     def __init__(self, settings: EngineSettings, rank: int) -> None:
         self._settings = settings
         self._rank = rank

@@ -5,7 +5,7 @@ from collections.abc import AsyncGenerator
 from dataclasses import dataclass
 
 from kvatlas_sim.engine.blocks import BlockPool, Sequence
-from kvatlas_sim.engine.publisher import Publisher
+from kvatlas_sim.engine.publisher import EventPublisher
 from kvatlas_sim.engine.settings import EngineSettings
 
 
@@ -23,21 +23,21 @@ class Rank:
     def __init__(self, settings: EngineSettings, number: int) -> None:
         self._settings = settings
         self.pool = BlockPool(settings.blocks, settings.block_size)
-        self.publisher = Publisher(settings, number)
+        self.publisher = EventPublisher(settings, number)
         self.counts = Counts()
         self._prefilling = asyncio.Lock()
         self._released = asyncio.Event()
 
     async def generate(
-        self, sequence: Sequence, reply: list[int], handed: bool = False
+        self, sequence: Sequence, reply: list[int], transferred: bool = False
     ) -> AsyncGenerator[int]:
         """Yield the prompt's cached tokens each time that a token of `reply` is due.
 
-        A prompt that another engine `handed` over takes no time, and counts as cached.
+        A prompt that another engine `transferred` over takes no time, and counts as cached.
         """
         generated = 0
         try:
-            cached = await self._prefill(sequence, len(reply), handed)
+            cached = await self._prefill(sequence, len(reply), transferred)
             loop = asyncio.get_running_loop()
             started = loop.time()
             for token in reply:
@@ -59,7 +59,7 @@ class Rank:
                 self._released.set()
                 self._publish()
 
-    async def _prefill(self, sequence: Sequence, output_tokens: int, handed: bool) -> int:
+    async def _prefill(self, sequence: Sequence, output_tokens: int, transferred: bool) -> int:
         self.counts.waiting += 1
         cached = None
         try:
@@ -67,7 +67,7 @@ class Rank:
                 while (cached := self.pool.admit(sequence, output_tokens)) is None:
                     self._released.clear()
                     await self._released.wait()
-                cached = len(sequence.tokens) if handed else cached
+                cached = len(sequence.tokens) if transferred else cached
                 self.counts.waiting -= 1
                 self.counts.running += 1
                 self.counts.prompt_tokens += len(sequence.tokens)

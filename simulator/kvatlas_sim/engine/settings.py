@@ -21,7 +21,7 @@ class EngineSettings:
     # What it tells of its own release. Empty is the dialect's usual one, and None tells nothing.
     release: str | None = ""
     role: str = "both"  # Or "prefill" or "decode".
-    handover_s: float = 30.0  # How long one of those waits for the other.
+    kv_transfer_timeout_s: float = 30.0  # How long one of those waits for the other.
     render_routes: bool = False
     tokenizer: str | None = None  # A real one's folder or hub id, in place of the toy.
     keep_alive_s: float = 0.0  # How often a stream gets a comment during its prefill.

@@ -17,7 +17,7 @@ from kvatlas_sim.tuning.parts import Parts
 _MOST_WORKERS = 8
 
 
-class Run(NamedTuple):
+class TuningRun(NamedTuple):
     settings: Settings
     held_out: bool = False
     repeat: int = 0  # each breaks ties in another way
@@ -32,7 +32,7 @@ class Bench:
             self.workers, context, _start_worker, (parts, setup, speedup)
         )
 
-    def results(self, runs: Iterable[Run]) -> list[Result]:
+    def results(self, runs: Iterable[TuningRun]) -> list[Result]:
         return list(self._pool.map(_replay, runs))
 
     def __enter__(self) -> Self:
@@ -58,7 +58,7 @@ def _end_with_parent() -> None:
         os._exit(1)
 
 
-def _replay(run: Run) -> Result:
+def _replay(run: TuningRun) -> Result:
     parts, setup, speedup = _given
     setup = replace(setup, settings=run.settings, seed=setup.seed + run.repeat)
     return replay(parts.held_out if run.held_out else parts.search, setup, OURS, speedup)

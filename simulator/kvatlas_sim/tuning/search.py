@@ -18,7 +18,7 @@ from kvatlas_core.placement.weights import Weights
 from kvatlas_sim.replay import OURS, Result, replay
 from kvatlas_sim.setup import Setup
 from kvatlas_sim.trace import Trace
-from kvatlas_sim.tuning.bench import Bench, Run
+from kvatlas_sim.tuning.bench import Bench, TuningRun
 from kvatlas_sim.tuning.parts import by_conversation, by_time, pace_of
 
 Progress = Callable[[str, float], None]  # the stage, and the share of the work that is done
@@ -36,7 +36,7 @@ _SLOWER_P99 = 1.25
 
 
 @dataclass(frozen=True)
-class Budget:
+class TuningBudget:
     trials: int = 48
     seconds: float = 180  # in all, though the modes are always tried and judged
     requests: int = 4000  # in each part
@@ -60,7 +60,9 @@ def load_optimiser() -> ModuleType:
     return optuna
 
 
-def tune(trace: Trace, setup: Setup, speedup: float, budget: Budget, progress: Progress) -> Verdict:
+def tune(
+    trace: Trace, setup: Setup, speedup: float, budget: TuningBudget, progress: Progress
+) -> Verdict:
     deadline = time.monotonic() + budget.seconds
     progress("Trying admission modes", 0)
     if not setup.clients and (clients := _waiting_clients(trace, setup, speedup, budget)):
@@ -77,7 +79,7 @@ def tune(trace: Trace, setup: Setup, speedup: float, budget: Budget, progress: P
         unsuited = Admission.BATCH if pace_of(trace) else None
         modes = [Settings(admission=mode) for mode in Admission if mode is not unsuited]
         began = time.monotonic()
-        costs = [_cost(result, closed) for result in bench.results(map(Run, modes))]
+        costs = [_cost(result, closed) for result in bench.results(map(TuningRun, modes))]
         deadline -= (time.monotonic() - began) / len(modes) * _CANDIDATES * _REPEATS  # to judge
         mode, cost = next(
             each
@@ -92,7 +94,9 @@ def tune(trace: Trace, setup: Setup, speedup: float, budget: Budget, progress: P
         for settings in mode, replace(mode, weights=weights):
             if settings not in candidates:
                 candidates.append(settings)
-        results = bench.results(Run(each, True, n) for each in candidates for n in range(_REPEATS))
+        results = bench.results(
+            TuningRun(each, True, n) for each in candidates for n in range(_REPEATS)
+        )
     repeats = [results[at : at + _REPEATS] for at in range(0, len(results), _REPEATS)]
     best = 0
     for number in range(1, len(candidates)):
@@ -114,7 +118,7 @@ def is_clearly_better(ours: list[Result], theirs: list[Result], closed_loop: boo
     )
 
 
-def _waiting_clients(trace: Trace, setup: Setup, speedup: float, budget: Budget) -> int:
+def _waiting_clients(trace: Trace, setup: Setup, speedup: float, budget: TuningBudget) -> int:
     """0 if the trace's own times can stand. In a busy fleet, turns would outrun their replies."""
     if not (pace := pace_of(trace)):
         return 0
@@ -157,7 +161,7 @@ def _search(
         done = max(tried / most_trials, (now - began) / (deadline - began))
         progress("Searching for weights", 0.1 + 0.8 * done)
         trials = [study.ask(space) for _ in range(min(bench.workers, most_trials - tried))]
-        runs = [Run(replace(start, weights=_rounded(trial.params))) for trial in trials]
+        runs = [TuningRun(replace(start, weights=_rounded(trial.params))) for trial in trials]
         for trial, result in zip(trials, bench.results(runs), strict=True):
             study.tell(trial, log(_cost(result, bool(setup.clients))))
         tried += len(trials)

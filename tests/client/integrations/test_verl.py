@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from kvatlas import SetupError
+from kvatlas import Client, SetupError
 from kvatlas.integrations.verl import KvatlasRouter
 from tests.client.integrations.rig import PATH, python_of
 from tests.gateway.rig import bookings
@@ -43,6 +43,38 @@ async def test_rollouts_follow_the_cache_and_go_on_without_a_server(processes):
         router.remove_servers([first])
         with pytest.raises(RuntimeError, match="No available servers"):
             await router.acquire_server("t", tokens)
+
+
+async def test_engines_that_do_not_tell_their_event_sockets_are_still_routed_by_prefix(
+    processes, capfd
+):
+    """As the vLLM 0.24 that verl pins."""
+    server = processes.server()
+    with SimulatedEngine() as first, SimulatedEngine() as second:
+        for engine in (first, second):
+            engine.failures["/kv_event_sources"] = 404
+        router = KvatlasRouter({id_of(e): e for e in (first, second)}, {"server": server.address})
+        try:
+            # Before any agent reports, a rollout stays put and a new one takes the idlest server.
+            early = [(await router.acquire_server(name))[0] for name in ("a", "a", "b")]
+            assert early[0] == early[1] != early[2]
+            for server_id, name in zip(early, "aab", strict=True):
+                router.release_server(server_id, name)
+            client = processes.closing(Client(server.address))
+            wait_until(lambda: [node.state for node in client.nodes()] == ["incomplete"] * 2, 60)
+            await router._node_list.wait_for(lambda: all(map(router._node_list.at, early)), 30)
+            for group in range(6):
+                tokens, chosen = range(1000 * group, 1000 * group + 900), set()
+                for sample in range(2):
+                    server_id, _ = await router.acquire_server(f"{group}-{sample}", tokens)
+                    router.release_server(server_id, f"{group}-{sample}")
+                    chosen.add(server_id)
+                assert len(chosen) == 1
+        finally:
+            for agent in router._agents.values():
+                agent.kill()
+                agent.wait()
+    assert "does not say where it publishes KV events" in capfd.readouterr().err
 
 
 def test_a_misspelt_setting_is_refused():

@@ -3,7 +3,7 @@
 import pytest
 
 from kvatlas_core.fleet.node import Role
-from kvatlas_core.placement.filters import NoEligibleNodeError
+from kvatlas_core.placement.filters import NoCandidatesError
 from tests.core.rig import Rig
 
 
@@ -17,7 +17,7 @@ def test_a_stale_pool_cannot_serve_and_counts_its_refusals_until_it_is_well():
     for name in rig.nodes:
         rig.set_health(name, stale="its version is invalidated", incomplete="it lost events")
     for _ in range(7):
-        with pytest.raises(NoEligibleNodeError):
+        with pytest.raises(NoCandidatesError):
             rig.place(rig.text(64))
     first, second = warnings(rig).values()
     assert (first.message, first.outage) == ("The pool cannot serve: 3 stale.", True)
@@ -56,5 +56,5 @@ def test_guesses_of_the_server_and_of_routers_are_counted_together():
     rig = Rig(nodes=1)
     rig.set_health("n0", silent=True)
     rig.serve(rig.text(64))
-    rig.pool.accounts.placed_blind(9)
+    rig.pool.accounts.count_degraded(9)
     assert warnings(rig)["degraded_requests"].message.startswith("10 requests")

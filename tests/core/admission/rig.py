@@ -1,6 +1,6 @@
 """A pool whose nodes are all busy, so that requests queue."""
 
-from kvatlas_core.placement.offers import Placement
+from kvatlas_core.placement.offers import PlacementResult
 from kvatlas_core.placement.settings import Admission, Settings
 from tests.core.rig import Rig, only
 
@@ -30,9 +30,9 @@ class Queued(Rig):
 
     def release(self):
         placed = {}
-        for held, result in self.queue.release(self.now):
-            found = placed if isinstance(result, Placement) else self.refused
-            found[held.request.booking_id] = result
+        for queued, result in self.queue.release(self.now):
+            found = placed if isinstance(result, PlacementResult) else self.refused
+            found[queued.request.booking_id] = result
         self.running += placed
         return placed
 
@@ -47,7 +47,7 @@ class Queued(Rig):
 
     def drain(self):
         order = []
-        while self.queue.held:
+        while self.queue.waiting:
             order += self.step()
         return order
 
@@ -60,5 +60,5 @@ def backlog_that_the_gate_now_stops(count):
     rig.book(rig.text(30_000))
     for booking_id in (rig.running[0], rig.booking_id):
         rig.pool.first_token(booking_id, rig.now)
-    rig.queue.gate.observe(300_000, 300_000, 100_000)
+    rig.queue.thrash_control.observe(300_000, 300_000, 100_000)
     return rig

@@ -3,11 +3,11 @@ from collections import Counter
 
 import pytest
 
-from kvatlas_core.admission.held import Held
-from kvatlas_core.admission.queue import OverloadedError
+from kvatlas_core.admission.queue import QueueRejectedError
+from kvatlas_core.admission.queued_request import QueuedRequest
 from kvatlas_core.fleet.node import Role
-from kvatlas_core.placement.filters import NoEligibleNodeError
-from kvatlas_core.placement.offers import Placement
+from kvatlas_core.placement.filters import NoCandidatesError
+from kvatlas_core.placement.offers import PlacementResult
 from kvatlas_core.placement.settings import Admission, Settings
 from tests.core.admission.rig import Queued, backlog_that_the_gate_now_stops
 from tests.core.rig import only
@@ -16,8 +16,8 @@ MODES = [Admission.FAIR, Admission.AGENTS, Admission.BATCH]
 
 
 def test_nothing_is_held_without_a_wait_or_with_admission_off_or_while_a_node_is_free():
-    assert isinstance(Queued().ask("a", wait_s=0), Placement)
-    assert isinstance(Queued(Admission.OFF).ask("a"), Placement)
+    assert isinstance(Queued().ask("a", wait_s=0), PlacementResult)
+    assert isinstance(Queued(Admission.OFF).ask("a"), PlacementResult)
     rig = Queued(taught=True)
     rig.step()
     assert rig.ask("long", rig.text(100_000), wait_s=0.1).waited_s == 0
@@ -27,7 +27,7 @@ def test_nothing_is_held_without_a_wait_or_with_admission_off_or_while_a_node_is
 def test_requests_go_by_priority_and_then_by_arrival_and_book_nothing_meanwhile(mode):
     rig = Queued(mode)
     for name, priority in [("a", 0), ("late", 5), ("b", 0), ("urgent", -1)]:
-        assert isinstance(rig.ask(name, priority=priority), Held)
+        assert isinstance(rig.ask(name, priority=priority), QueuedRequest)
     assert (len(rig.pool.bookings), rig.release()) == (1, {})
     assert rig.drain() == ["urgent", "a", "b", "late"]
 
@@ -47,8 +47,8 @@ def test_a_tenant_that_sends_one_large_prompt_at_a_time_pays_for_it():
     rig, large = Queued(), 0
     for number in range(100):
         rig.ask(str(number), rig.text(4_000), tenant="many")
-    while "99" in rig.queue.held:
-        if f"large {large}" not in rig.queue.held:
+    while "99" in rig.queue.waiting:
+        if f"large {large}" not in rig.queue.waiting:
             large += 1
             rig.ask(f"large {large}", rig.text(40_000), tenant="one")
         rig.step()
@@ -84,11 +84,11 @@ def test_what_cannot_be_served_in_time_is_refused_at_once_with_an_honest_retry()
     rig = Queued(taught=True)
     for number in range(10):
         rig.ask(str(number))
-    with pytest.raises(OverloadedError, match="may wait 5 s") as refusal:
+    with pytest.raises(QueueRejectedError, match="may wait 5 s") as refusal:
         rig.ask("late", wait_s=5)
     assert refusal.value.retry_after_s == pytest.approx(7, abs=0.3)
-    assert isinstance(rig.ask("urgent", wait_s=5, priority=-1), Held)
-    assert isinstance(rig.ask("light", wait_s=5, tenant="light"), Held)
+    assert isinstance(rig.ask("urgent", wait_s=5, priority=-1), QueuedRequest)
+    assert isinstance(rig.ask("light", wait_s=5, tenant="light"), QueuedRequest)
     rig.queue.cancel("urgent", rig.now), rig.queue.cancel("light", rig.now)
     retry_at = rig.now + refusal.value.retry_after_s
     while rig.now < retry_at + 0.2:
@@ -118,14 +118,14 @@ def test_a_pool_of_unknown_speed_refuses_only_at_the_deadline():
 
 def test_the_queue_is_bounded_in_count_and_bytes_for_the_pool_and_for_a_tenant():
     rig = Queued()
-    rig.queue.max_held = 8
-    with pytest.raises(OverloadedError, match="this tenant's part"):
+    rig.queue.max_queued = 8
+    with pytest.raises(QueueRejectedError, match="this tenant's part"):
         rig.ask("large", rig.text(33_000), tenant="a")
     for tenant in "abcd":
         rig.ask(f"{tenant}1", tenant=tenant), rig.ask(f"{tenant}2", tenant=tenant)
-        with pytest.raises(OverloadedError, match="is full"):
+        with pytest.raises(QueueRejectedError, match="is full"):
             rig.ask("more", tenant=tenant)
-    with pytest.raises(OverloadedError, match="the pool's queue is full"):
+    with pytest.raises(QueueRejectedError, match="the pool's queue is full"):
         rig.ask("more", tenant="e")
     assert len(rig.drain()) == 8
 
@@ -136,7 +136,7 @@ def test_held_requests_are_refused_when_their_nodes_go_and_let_go_when_admission
     rig.set_health("n0", drained=True)
     rig.pool.placer.settings = Settings()
     assert list(rig.release()) == ["a", "b"]
-    assert isinstance(rig.refused["pinned"], NoEligibleNodeError)
+    assert isinstance(rig.refused["pinned"], NoCandidatesError)
 
 
 def test_requests_from_another_server_keep_their_order_however_they_arrive():
@@ -161,7 +161,7 @@ def test_a_burst_without_first_tokens_grows_an_engines_load_a_scrape_at_a_time()
     rig = without_first_tokens()
     rig.scrape("n0")
     asked = [rig.ask(str(number), rig.text(4_000)) for number in range(20)]
-    assert [isinstance(each, Placement) for each in asked] == [True] + [False] * 19
+    assert [isinstance(each, PlacementResult) for each in asked] == [True] + [False] * 19
     rig.ask("urgent", rig.text(4_000), priority=-1)
     rig.scrape("n0", running=2)
     assert list(rig.release()) == ["urgent", "1", "2", "3"]
@@ -173,9 +173,9 @@ def test_a_burst_without_first_tokens_grows_an_engines_load_a_scrape_at_a_time()
 
 def test_routers_that_report_no_first_tokens_are_held_by_the_engines_own_queue():
     rig = without_first_tokens()
-    assert isinstance(rig.ask("a"), Placement)
+    assert isinstance(rig.ask("a"), PlacementResult)
     rig.scrape("n0", running=1, waiting=1)
-    assert isinstance(rig.ask("b"), Held)
+    assert isinstance(rig.ask("b"), QueuedRequest)
 
 
 def test_a_batch_runs_the_questions_on_one_document_together_and_the_most_asked_first():
@@ -205,18 +205,18 @@ def thrashing():
         rig.serve(prompt, ms=2_000)
     rig.book(rig.text(16) * 1_875)
     rig.pool.first_token(rig.booking_id, rig.now)
-    rig.pool.queue.gate.observe(30_000, 30_000, 100_000)
+    rig.pool.queue.thrash_control.observe(30_000, 30_000, 100_000)
     rig.running.append(rig.booking_id)
-    assert rig.queue.gate.thrashing
+    assert rig.queue.thrash_control.thrashing
     return rig, prompts
 
 
 def test_in_a_thrashing_pool_warm_and_cheap_turns_go_and_cold_ones_wait_for_room():
     rig, prompts = thrashing()
     rig.store("n0", prompts[0])
-    assert isinstance(rig.ask("cold", prompts[1]), Held)
+    assert isinstance(rig.ask("cold", prompts[1]), QueuedRequest)
     for name, keys in [("warm", prompts[0] + rig.text(160)), ("cheap", rig.text(160))]:
-        assert isinstance(rig.ask(name, keys), Placement)
+        assert isinstance(rig.ask(name, keys), PlacementResult)
         rig.pool.first_token(name, rig.now)
         rig.pool.finish(name, rig.now)
     assert rig.release() == {}
@@ -236,7 +236,7 @@ def test_warm_turns_make_room_at_last_for_a_cold_prompt_that_needs_a_whole_node(
     rig, _ = thrashing()
     rig.ask("large", rig.text(90_000))
     rig.now += 80
-    assert isinstance(rig.ask("cheap", rig.text(160)), Held)
+    assert isinstance(rig.ask("cheap", rig.text(160)), QueuedRequest)
     assert rig.release() == {}
     assert rig.drain() == ["large", "cheap"]
 
@@ -251,10 +251,12 @@ def test_every_request_ends_once_and_leaves_nothing_behind(mode, seed):
         fields |= only(*rng.sample(list(rig.nodes), rng.randint(0, 2)))
         try:
             keys = rng.choice(documents) + rig.text(rng.randint(0, 3_000))
-            if isinstance(rig.ask(number, keys, rng.choice([2, 20, 900]), **fields), Placement):
+            if isinstance(
+                rig.ask(number, keys, rng.choice([2, 20, 900]), **fields), PlacementResult
+            ):
                 ended[number] += 1
                 rig.running.append(number)
-        except OverloadedError:
+        except QueueRejectedError:
             ended[number] += 1
         if rng.random() < 0.1 and rig.queue.cancel(victim := str(rng.randint(0, 299)), rig.now):
             ended[victim] += 1
@@ -308,12 +310,12 @@ def test_bookings_that_never_report_do_not_keep_requests_from_an_idle_engine(wai
 def test_a_long_backlog_that_the_gate_now_stops_moves_behind_it_a_part_at_a_time():
     rig = backlog_that_the_gate_now_stops(1_200)
     assert rig.release() == {}
-    assert 0 < sum(held.gated for held in rig.queue.held.values()) < 1_200
-    assert rig.queue.cut_short
+    assert 0 < sum(queued.throttled for queued in rig.queue.waiting.values()) < 1_200
+    assert rig.queue.has_more
     for _ in range(20):
         assert rig.release() == {}
-    assert not rig.queue.cut_short
-    assert sum(held.gated for held in rig.queue.held.values()) == 1_200
+    assert not rig.queue.has_more
+    assert sum(queued.throttled for queued in rig.queue.waiting.values()) == 1_200
 
 
 @pytest.mark.parametrize("idle", ["decode only", "ejected", "stale"])

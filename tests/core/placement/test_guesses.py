@@ -8,15 +8,15 @@ import pytest
 
 from kvatlas.policy import DefaultPolicy
 from kvatlas_core.fleet.load import EngineLoad
-from kvatlas_core.fleet.node import Engine, Health, NodeInfo
+from kvatlas_core.fleet.node import EngineInfo, Health, NodeInfo
 from kvatlas_core.fleet.request import Request
 from kvatlas_core.pool import Pool
 from kvatlas_sim.replay import OURS, Simulation, replay
-from kvatlas_sim.router import Router
+from kvatlas_sim.router import SimulatedRouter
 from kvatlas_sim.setup import Setup
 from kvatlas_sim.workloads import generate
 
-MUTE, APPROXIMATE = NodeInfo(engine=Engine(no_events=True)), Health(incomplete="approximate")
+MUTE, APPROXIMATE = NodeInfo(engine=EngineInfo(no_events=True)), Health(incomplete="approximate")
 rng = Random(0)
 
 
@@ -71,7 +71,7 @@ def test_a_guess_ends_when_the_cache_would_be_full_or_the_engine_was_down(pool):
 @pytest.mark.parametrize("workload", ["chat", "documents"])
 def test_guessing_keeps_most_of_the_hits_that_events_give(workload):
     trace, setup = generate(workload, requests=800), Setup(nodes=4)
-    router = Router(trace.block_size, setup, DefaultPolicy())
+    router = SimulatedRouter(trace.block_size, setup, DefaultPolicy())
     simulation = Simulation(trace, replace(setup, event_delay_s=1e9), router)
     for node in router.pool.fleet.nodes.values():
         router.pool.fleet.update(node, MUTE, APPROXIMATE)

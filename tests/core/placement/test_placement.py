@@ -5,7 +5,7 @@ import pytest
 
 from kvatlas_core.fleet.node import Role
 from kvatlas_core.index.planes import Tier
-from kvatlas_core.placement.filters import NoEligibleNodeError
+from kvatlas_core.placement.filters import NoCandidatesError
 from kvatlas_core.placement.history import MAX_TURNS
 from kvatlas_core.placement.settings import Settings
 from kvatlas_core.placement.weights import Weights
@@ -291,7 +291,7 @@ def test_a_pair_prefills_where_the_cache_is_and_decodes_where_it_is_quiet():
     assert {pair.decode.node.id for pair in pairs} == {"d0", "d1"}
     rig.pool.first_token(rig.booking_id, rig.now)
     assert [node.load.bookings for node in rig.nodes.values()] == [0, 1, 1, 1]
-    with pytest.raises(NoEligibleNodeError, match="ask for a pair"):
+    with pytest.raises(NoCandidatesError, match="ask for a pair"):
         rig.place(prompt)
 
 

@@ -1,13 +1,13 @@
 import random
 
 from kvatlas_core.clock import RetentionClock
-from kvatlas_core.fleet.node import Engine, Eviction
+from kvatlas_core.fleet.node import EngineInfo, Eviction
 from tests.core.rig import Rig
 
 
 def rig_with(eviction):
     rig = Rig(0)
-    rig.add("n", engine=Engine(eviction=eviction))
+    rig.add("n", engine=EngineInfo(eviction=eviction))
     rig.pool.clock.hear(1e12, rig.now)
     return rig
 

@@ -28,11 +28,11 @@ def fleet(request, tmp_path_factory):
 
 
 def handed_over(fleet):
-    return sum(engine.handovers.received for engine in fleet.decoders)
+    return sum(engine.kv_transfers.received for engine in fleet.decoders)
 
 
 def is_clean(fleet):
-    waiting = any(engine.in_flight or engine.handovers.rooms for engine in fleet.engines)
+    waiting = any(engine.in_flight or engine.kv_transfers.rooms for engine in fleet.engines)
     return not waiting and bookings(fleet) == 0
 
 
@@ -50,7 +50,7 @@ def test_the_prefill_node_is_chosen_by_its_cache_and_the_decode_node_answers(fle
         assert fleet.engine_of(warm["x-kvatlas-node"]) in fleet.decoders
         assert [seen.body["max_tokens"] for seen in seen_by(fleet, text)[:2]] == [1, 1]
     assert handed_over(fleet) == before + 8
-    assert not any(engine.handovers.held for engine in fleet.prefillers)
+    assert not any(engine.kv_transfers.pending_prompts for engine in fleet.prefillers)
     wait_until(lambda: is_clean(fleet))
 
 

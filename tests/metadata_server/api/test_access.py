@@ -25,7 +25,7 @@ from kvatlas.transport.credentials import call_metadata, channel_credentials
 from kvatlas.transport.protocol import PROTOCOL_HEADER
 from kvatlas_proto.v1.router_pb2 import RouteRequest
 from kvatlas_proto.v1.router_pb2_grpc import RouterStub
-from kvatlas_server.api.access import Access, Caller
+from kvatlas_server.api.access import Access, AccessRole
 from kvatlas_server.api.listen import SERVICES
 from tests.support.cluster import Cluster
 from tests.support.engines import fetch
@@ -121,9 +121,9 @@ def test_comment_in_a_token_file_is_not_a_token(tmp_path):
     file = tmp_path / "tokens"
     file.write_text("#routers\n  # rotated in May\nnew-4f9a\n")
     access = Access({"router": file})
-    access.check("Bearer new-4f9a", Caller.ROUTER)
+    access.check("Bearer new-4f9a", AccessRole.ROUTER)
     with pytest.raises(UnauthenticatedError):
-        access.check("Bearer #routers", Caller.ROUTER)
+        access.check("Bearer #routers", AccessRole.ROUTER)
     assert call_metadata(Credentials(token_file=file)) == (("authorization", "Bearer new-4f9a"),)
 
 
@@ -144,9 +144,9 @@ def test_unreadable_file_of_one_role_does_not_hold_up_another(tmp_path):
     files["agent"].unlink()
     files["admin"].write_text("new")
     access.reload()
-    access.check("Bearer new", Caller.ADMIN)
+    access.check("Bearer new", AccessRole.ADMIN)
     with pytest.raises(UnauthenticatedError):
-        access.check(f"Bearer {TOKENS['admin']}", Caller.ADMIN)
+        access.check(f"Bearer {TOKENS['admin']}", AccessRole.ADMIN)
 
 
 @pytest.mark.parametrize(

@@ -16,7 +16,7 @@ from kvatlas_server.api import streams
 
 async def test_many_streams_of_bulk_work_take_one_turn_in_each_pass_of_the_loop(monkeypatch):
     monkeypatch.setattr(streams, "time", SimpleNamespace(monotonic=itertools.count().__next__))
-    turns, passes, done = streams.Turns(), 0, []
+    turns, passes, done = streams.TimeSlicer(), 0, []
 
     async def work(stream):
         for _ in range(3):
@@ -33,7 +33,7 @@ async def test_many_streams_of_bulk_work_take_one_turn_in_each_pass_of_the_loop(
 
 async def test_stream_that_is_cancelled_in_its_turn_holds_up_no_other(monkeypatch):
     monkeypatch.setattr(streams, "time", SimpleNamespace(monotonic=itertools.count().__next__))
-    turns = streams.Turns()
+    turns = streams.TimeSlicer()
 
     async def work():
         async with turns:

@@ -14,7 +14,7 @@ async def test_member_that_stays_unreachable_is_warned_of_once(caplog):
     await asyncio.to_thread(wait_until, lambda: servers.links[other].error)
     warnings = []
     for now in (0, 6, 11, 60):
-        servers.complain(now)
+        servers.warn_unreachable(now)
         warnings.append(caplog.text.count(f"cannot reach member {other}; check its --advertise"))
     await servers.close()
     assert warnings == [0, 0, 1, 1]

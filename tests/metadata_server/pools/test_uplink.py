@@ -142,7 +142,7 @@ def test_silent_node_loses_its_credit_and_is_forgotten_in_the_end(uplink):
 
 def test_late_batch_of_a_removed_node_leaves_nothing(uplink):
     agent = Agent(uplink).join()
-    uplink.obey(registry(removed_nodes={"n": 1}))
+    uplink.apply_view(registry(removed_nodes={"n": 1}))
     assert refused(agent.replies[-1], StatusCode.FAILED_PRECONDITION, "removed")
     agent.delta(1, added=keys(5, 9))
     assert refused(agent.hello(), StatusCode.FAILED_PRECONDITION, "removed")
@@ -152,7 +152,7 @@ def test_late_batch_of_a_removed_node_leaves_nothing(uplink):
 
 def test_moved_node_gets_no_credit_before_its_agent_has_applied_the_move(uplink):
     agent = Agent(uplink).join()
-    uplink.obey(registry(moves={"n": {"version": "v2", "revision": 2, "agent_id": 1}}))
+    uplink.apply_view(registry(moves={"n": {"version": "v2", "revision": 2, "agent_id": 1}}))
     agent.delta(1, added=keys(5, 9))
     assert (agent.grains, agent.state) == (0, State.STALE)
     info = INFO | {"version": "v2", "applied": {"registry_id": 7, "revision": 2}}

@@ -190,9 +190,11 @@ async def test_a_backlog_moves_behind_the_gate_without_waiting_for_ticks(monkeyp
     monkeypatch.setattr(waiting, "_TICK_S", 3_600)
     monkeypatch.setattr(waiting, "time", SimpleNamespace(monotonic=lambda: rig.now))
     monkeypatch.setattr(waiting, "has_remote_keys", lambda pool, servers: sharded)
-    rooms, pool = waiting.Waiting(servers=Mock(), homes=Mock()), Mock(queue=rig.queue)
-    callers = [rooms.enter(pool, held) for held in rig.queue.held.values()]
-    await asyncio.to_thread(wait_until, lambda: all(h.gated for h in [*rig.queue.held.values()]))
-    assert len(rig.queue.held) == 200
+    rooms, pool = waiting.QueueWaiters(servers=Mock(), homes=Mock()), Mock(queue=rig.queue)
+    callers = [rooms.enter(pool, held) for held in rig.queue.waiting.values()]
+    await asyncio.to_thread(
+        wait_until, lambda: all(h.throttled for h in [*rig.queue.waiting.values()])
+    )
+    assert len(rig.queue.waiting) == 200
     for caller in callers:
         caller.cancel()

@@ -56,7 +56,7 @@ def test_a_node_on_a_forgotten_version_is_stale_until_it_is_moved_there(registry
     rig = Rig()
 
     def states(registry):
-        rig.obey(registry)
+        rig.apply_view(registry)
         applied = {"registry_id": 1, "revision": registry.revision}
         for number in range(2):
             rig.clear(f"n{number}", version=step(number), applied=applied)
@@ -72,7 +72,7 @@ def test_a_node_behind_a_forgotten_adapter_invalidation_gets_no_credit_for_adapt
     registry = invalidated(Registry(id=1, revision=1), range(8_000), "adapter")
     assert step(0) not in registry.pools[MODEL].invalidated_adapters
     rig = Rig(nodes=1)
-    rig.obey(registry)
+    rig.apply_view(registry)
     tokens = rig.text(65)
     rig.claim("n0", tokens)
 

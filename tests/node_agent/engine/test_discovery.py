@@ -360,3 +360,17 @@ def test_a_loopback_url_is_not_advertised_to_a_server_on_another_host_unasked():
     with pytest.raises(SetupError, match="--advertise-url"):
         AgentConfig(servers=["another-host:7400"], engines=[EngineConfig(url=url)])
     AgentConfig(servers=["another-host:7400"], engines=[EngineConfig(url=url, advertise_url=url)])
+
+
+async def test_vllms_rust_front_end_is_recognized(engine):
+    engine.routes["/v1/models"] = cards("m", owner="vllm-frontend-rs")
+    engine.routes["/kv_event_sources"] = recorded("kv_event_sources")
+    assert (await engine.discover()).engine.kind == "vllm"
+
+
+async def test_an_engine_of_an_unknown_kind_is_not_read_as_another_unless_we_are_told(engine):
+    engine.routes["/v1/models"] = cards("m", owner="tensorrt_llm")
+    engine.routes["/server_info"] = {"kv_events": {"endpoint_port_base": 7}}
+    with pytest.raises(SetupError, match=r"unknown kind .*tensorrt_llm.*--engine-kind"):
+        await engine.discover()
+    assert (await engine.discover(engine_kind="sglang")).engine.kind == "sglang"

@@ -158,3 +158,51 @@ def test_tokens_are_kept_at_length_only_for_an_engine_that_offloads(rig, offload
     rig.send(*chunks() if offloads else ())
     rig.send(*other_prompts(40, 1_000, start=10**7))
     assert (rig.node.mirror.offloads._recent_bytes > 1 << 20) == offloads
+
+
+# vLLM's self-describing chunks of four blocks, for two prompts that part after the second.
+ONE, OTHER = prompt(4), prompt(2) + prompt(2, 7000)
+ONE_HASHES, OTHER_HASHES = [1, 2, 3, 4], [1, 2, 13, 14]
+
+
+def overlapping(**fields):
+    return [stored(ONE_HASHES, ONE, **fields), stored(OTHER_HASHES, OTHER, **fields)]
+
+
+@pytest.mark.parametrize(("medium", "tier"), [("CPU", Tier.CPU), ("STORAGE", Tier.DISK)])
+@pytest.mark.parametrize("seen_on_gpu", [False, True])
+@pytest.mark.parametrize("restarts", [False, True])
+def test_a_hash_that_two_chunks_list_stays_until_both_are_gone(medium, tier, seen_on_gpu, restarts):
+    rig = Rig().send(*overlapping() if seen_on_gpu else ()).send(*overlapping(medium=medium))
+    if restarts:
+        rig = rig.restarted(has_replay=True)
+        rig.replay()
+    rig.send(removed(ONE_HASHES, medium=medium))
+    assert (rig.cached(OTHER, tier), rig.cached(ONE, tier)) == (64, 32)
+    assert rig.send(removed(OTHER_HASHES, medium=medium)).cached(OTHER, tier) == 0
+
+
+def test_salted_chunks_that_overlap_are_counted_too():
+    rig = Rig().send(*overlapping(extra_keys=[["a"], None, None, None]))
+    rig.send(*overlapping(medium="CPU")).send(removed(ONE_HASHES, medium="CPU"))
+    assert rig.cached(OTHER, Tier.CPU, salt="a") == 64
+    assert rig.send(removed(OTHER_HASHES, medium="CPU")).cached(OTHER, Tier.CPU, salt="a") == 0
+
+
+def test_the_tail_of_a_hybrid_models_prompt_is_a_chunk_of_its_own():
+    def in_both_groups(make, *arguments, **fields):
+        return [make(*arguments, group_idx=group, **fields) for group in (0, 1)]
+
+    rig = Rig().send(*in_both_groups(chain, 1, 4))
+    rig.send(*in_both_groups(chain, 1, 4, medium="CPU"), *in_both_groups(chain, 1, 2, medium="CPU"))
+    assert rig.send(*in_both_groups(removed, [1, 2], medium="CPU")).cached(ONE, Tier.CPU) == 64
+    assert rig.send(*in_both_groups(removed, ONE_HASHES, medium="CPU")).cached(ONE, Tier.CPU) == 0
+
+
+@pytest.mark.parametrize(
+    ("medium", "tier", "first_blocks"),
+    [("CPU", Tier.CPU, 4), ("STORAGE", Tier.DISK, 4), ("cpu", Tier.CPU, 2), ("DISK", Tier.DISK, 2)],
+)
+def test_blocks_that_are_only_announced_again_go_with_one_removal(medium, tier, first_blocks):
+    rig = Rig().send(chain(1, 4), chain(1, first_blocks, medium=medium), chain(1, 4, medium=medium))
+    assert rig.send(removed(ONE_HASHES, medium=medium)).cached(ONE, tier) == 0

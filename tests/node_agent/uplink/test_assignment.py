@@ -1,5 +1,5 @@
 from kvatlas.transport.views import servers_of
-from kvatlas_agent.uplink.assignment import HANDOVER_S, Assignment
+from kvatlas_agent.uplink.assignment import SHARD_MOVE_S, Assignment
 from kvatlas_core.shards import HOME_SHARD, owners, shard_of
 from kvatlas_proto.v1.registry_pb2 import Member, PoolRecord, PoolSettings, Registry, View
 from tests.node_agent.rig import new_node
@@ -48,7 +48,7 @@ def test_a_former_owner_is_served_a_while_longer():
     assignment.heard("a", cluster("ab"), ["a"])
     assignment.plan(NODES, ["a"], 0)
     assignment.heard("a", cluster("bc", revision=2), ["a"])
-    for now, expected in (1, "abc"), (HANDOVER_S, "abc"), (HANDOVER_S + 1, "bc"):
+    for now, expected in (1, "abc"), (SHARD_MOVE_S, "abc"), (SHARD_MOVE_S + 1, "bc"):
         assert assignment.plan(NODES, ["b"], now).keys() == set(expected)
 
 

@@ -2,7 +2,7 @@ import pytest
 from grpc import StatusCode
 
 from kvatlas import SetupError
-from kvatlas_agent.uplink.sender import Sender
+from kvatlas_agent.uplink.sender import UplinkSender
 from kvatlas_proto.v1.types_pb2 import Error
 from kvatlas_proto.v1.uplink_pb2 import NodeReply, Resume, SyncResponse
 from tests.node_agent.rig import Rig, chain
@@ -15,7 +15,7 @@ def rig():
 
 @pytest.fixture
 def sender(rig):
-    sender = Sender("server")
+    sender = UplinkSender("server")
     sender.serve({rig.node: True})
     assert kinds(sender) == ["hello"]
     return sender

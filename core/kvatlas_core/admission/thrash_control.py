@@ -13,14 +13,14 @@ _THRASHING: Final = 0.5  # of recent prefill, recomputed
 _ENOUGH: Final = 0.1  # of the pool's cache, prefilled
 _CHEAP_MS: Final = 500.0
 _KV_SHARE: Final = 0.15  # that a node's running requests may hold, for it to take a cold turn
-_PATIENCE_S: Final = 30.0  # without a pass, after which the limit has doubled
+_STARVATION_S: Final = 30.0  # without a pass, after which the limit has doubled
 
 
-class Gate:
+class ThrashControl:
     def __init__(self) -> None:
         self._prefilled = self._recomputed = 0.0
         self._enough = False
-        self._passed_at = 0.0
+        self._admitted_at = 0.0
 
     @property
     def recomputed_share(self) -> float:
@@ -37,7 +37,7 @@ class Gate:
         self._recomputed = self._recomputed * kept + recomputed_tokens
         self._enough = self._prefilled > _ENOUGH * capacity_tokens
 
-    def stops(self, arrival: Arrival) -> bool:
+    def throttles(self, arrival: Arrival) -> bool:
         if not self.thrashing:
             return False
         demand, estimates = arrival.demand, arrival.estimates
@@ -45,12 +45,12 @@ class Gate:
         work = estimates.work(demand.tokens, demand.tokens - demand.new_tokens)
         return not warm and work >= _CHEAP_MS * estimates.averages.tokens_per_ms
 
-    def restart_patience(self, now: float) -> None:
-        self._passed_at = now
+    def reset_starvation_timer(self, now: float) -> None:
+        self._admitted_at = now
 
     def is_overdue(self, now: float) -> bool:
-        return now - self._passed_at > _PATIENCE_S
+        return now - self._admitted_at > _STARVATION_S
 
     def kv_share(self, now: float) -> float:
         """It rises while nothing passes, so that endless conversations cannot starve the rest."""
-        return _KV_SHARE * (1 + ((now - self._passed_at) / _PATIENCE_S) ** 2)
+        return _KV_SHARE * (1 + ((now - self._admitted_at) / _STARVATION_S) ** 2)

@@ -9,7 +9,7 @@ from kvatlas_core.index import Match
 
 
 @dataclass(slots=True, eq=False)
-class Held:
+class QueuedRequest:
     request: Request
     match: Callable[[], Match]  # as of now, since caches change while it waits
     number: int  # breaks ties
@@ -19,25 +19,25 @@ class Held:
     work: float  # its prefill, in tokens weighed by their position
     family: int | None  # the first key that no node has
     expected_s: float = 0.0  # how long it will be held
-    gated: bool = False  # it is a cold turn in a pool that thrashes
+    throttled: bool = False  # it is a cold turn in a pool that thrashes
 
     @property
     def deadline(self) -> float:
         return self.arrived_at + self.request.wait_s
 
 
-class Order(Protocol):
+class QueueOrder(Protocol):
     """Of one tenant's requests, of one priority, for the same nodes."""
 
     work: float
 
     def __len__(self) -> int: ...
 
-    def add(self, held: Held) -> None: ...
+    def add(self, queued: QueuedRequest) -> None: ...
 
-    def remove(self, held: Held, released: bool) -> None: ...
+    def remove(self, queued: QueuedRequest, released: bool) -> None: ...
 
-    def first(self) -> Held: ...
+    def first(self) -> QueuedRequest: ...
 
-    def work_before(self, held: Held) -> float:
+    def work_before(self, queued: QueuedRequest) -> float:
         """An estimate."""

@@ -17,7 +17,7 @@ from kvatlas import (
     UnavailableError,
 )
 from kvatlas.transport.errors import error_for
-from kvatlas.transport.hold import Hold
+from kvatlas.transport.queue_wait import QueueWait
 from kvatlas.transport.tracing import answering, describe_placement, mark_failed
 from kvatlas_core.fleet.request import Request
 from kvatlas_core.index import Match
@@ -34,7 +34,7 @@ from kvatlas_server.pools.expected_agents import ExpectedAgents
 from kvatlas_server.pools.pool import ServedPool
 from kvatlas_server.queries.explain import explain
 from kvatlas_server.queries.local import LocalQueries, Pending
-from kvatlas_server.queries.meter import Meter
+from kvatlas_server.queries.meter import QueryMeter
 from kvatlas_server.queries.ranking import rank_pool
 
 if TYPE_CHECKING:
@@ -51,17 +51,17 @@ _TOO_LATE: Final = Error(
 Later = Coroutine[Any, Any, Answer]
 
 
-class Asker(NamedTuple):
+class QuerySource(NamedTuple):
     name: str
     server: bool = False  # what another server sends is never relayed again
-    tell_held: Callable[[Held], None] = lambda notice: None
+    notify_queued: Callable[[Held], None] = lambda notice: None
 
 
 class _Call:
-    held_s = 0.0  # by this server, on purpose
+    queued_s = 0.0  # by this server, on purpose
 
-    def __init__(self, query: Query, asker: Asker, now: float) -> None:
-        self.query, self.asker, self.began = query, asker, now
+    def __init__(self, query: Query, source: QuerySource, now: float) -> None:
+        self.query, self.source, self.began = query, source, now
         # The field that is set in the query, and will be in its answer.
         self.kind: str = query.WhichOneof("request") or ""
         self.message: Any = getattr(query, self.kind) if self.kind else None
@@ -69,13 +69,13 @@ class _Call:
         if query.traceparent:
             self.span = answering(f"kvatlas.server.{self.kind}", query)
 
-    def tell_held(self, notice: Held) -> None:
-        self.asker.tell_held(
+    def notify_queued(self, notice: Held) -> None:
+        self.source.notify_queued(
             Held(id=self.query.id, expected_ms=notice.expected_ms, term=notice.term)
         )
 
 
-class Dispatch:
+class QueryDispatcher:
     def __init__(
         self,
         pools: Pools,
@@ -86,16 +86,16 @@ class Dispatch:
         expected_agents: ExpectedAgents,
         secret: bytes,
     ) -> None:
-        self.meter, self.names = Meter(), names
+        self.meter, self.names = QueryMeter(), names
         self._pools, self._local, self._servers, self._homes = pools, local, servers, homes
         self._secret = secret
         self._expected_agents = expected_agents
         self._answered_by: dict[str, str] = {}
         self._matching: dict[str, Request] = {}  # by booking id, while other shards are asked
 
-    def answer(self, query: Query, asker: Asker, now: float) -> Answer | Later:
+    def answer(self, query: Query, source: QuerySource, now: float) -> Answer | Later:
         """Never raises: a failure is an answer too. A lone server always answers at once."""
-        call = _Call(query, asker, now)
+        call = _Call(query, source, now)
         try:
             answer = self._answer(call, now)
         except KvatlasError as error:
@@ -109,22 +109,22 @@ class Dispatch:
         self.meter.skipped += 1
         return Answer(id=query.id, error=_TOO_LATE)
 
-    def report(self, report: BookingReport, asker: Asker, now: float) -> None:
+    def report(self, report: BookingReport, source: QuerySource, now: float) -> None:
         model = report.model
-        if (pool := self._pools.get(model)) is None and not asker.server:
+        if (pool := self._pools.get(model)) is None and not source.server:
             model = report.model = self.names.pool_of(model)
             if (pool := self._pools.get(model)) is None:
-                self.names.when_found(model, partial(self._report_again, report, asker))
+                self.names.when_found(model, partial(self._report_again, report, source))
         if self._matching and report.HasField("finish"):
             self._matching.pop(report.booking_id, None)
-        relay = not (asker.server or self._is_home(model))
+        relay = not (source.server or self._is_home(model))
         if relay and (ahead := list(self._homes.ahead(model))):
             home = self._answered_by.get(model)
             self._servers.links[home if home in ahead else ahead[0]].report(report)
             if not report.HasField("finish"):  # which applies here too, in case we booked it
                 return
         if pool is not None:
-            self._local.report(pool, report, asker.name, now)
+            self._local.report(pool, report, source.name, now)
 
     async def explain(self, place: PlaceRequest) -> ExplainResponse:
         request = read_place(place, self._secret, router="")
@@ -133,24 +133,24 @@ class Dispatch:
     async def rank(self, request: RankRequest) -> RankResponse:
         return await rank_pool(self._pools.require(request.model), self._servers, request.limit)
 
-    def _report_again(self, report: BookingReport, asker: Asker, model: str) -> None:
+    def _report_again(self, report: BookingReport, source: QuerySource, model: str) -> None:
         """It was relayed under another name than the pool's own, which no server takes."""
         renamed = BookingReport()
         renamed.CopyFrom(report)
         renamed.model = model
-        self.report(renamed, asker, time.monotonic())
+        self.report(renamed, source, time.monotonic())
 
     def _is_home(self, model: str) -> bool:
         """Spares a lone server the call into code that is not compiled."""
         return not self._servers.links or self._homes.is_here(model)
 
     def _answer(self, call: _Call, now: float) -> Answer | Later:
-        if call.kind == "match" and call.asker.server:
+        if call.kind == "match" and call.source.server:
             return Answer(id=call.query.id, match={"rows": self._local.match_shards(call.message)})
         if call.kind not in ("place", "overlap"):
             raise InvalidRequestError("a query must be a place or an overlap request")
         model: str = call.message.model
-        if call.asker.server:
+        if call.source.server:
             # Only under the pool's own name has the asker tried its servers in the right order.
             self._homes.require_ready(model)
             return self._answer_here(call, model, now)
@@ -162,7 +162,7 @@ class Dispatch:
 
     def _answer_here(self, call: _Call, model: str, now: float) -> Answer | Later:
         if call.kind == "place":
-            request = read_place(call.message, self._secret, call.asker.name)
+            request = read_place(call.message, self._secret, call.source.name)
         else:
             request = read_overlap(call.message, self._secret)
         pool = self._pools.require(model)
@@ -192,18 +192,18 @@ class Dispatch:
         if call.kind == "overlap":
             self._local.overlap(answer.overlap, pool, request, match)
         elif pending := self._local.place(answer.place, pool, request, match, rows, now):
-            call.tell_held(pending.notice)
+            call.notify_queued(pending.notice)
             return _once_written(answer, pending)
         return answer
 
     async def _relay(self, call: _Call, model: str) -> Answer:
-        query, hold = call.query, None
+        query, queue_wait = call.query, None
         if query.place.wait_ms:
             query.place.booking_id = query.place.booking_id or os.urandom(12).hex()
-            hold = Hold(query.place, call.tell_held)
+            queue_wait = QueueWait(query.place, call.notify_queued)
         for address in self._homes.ahead(model):
             try:
-                answer = await self._servers.ask(address, query, _RELAY_WAIT_S, hold)
+                answer = await self._servers.ask(address, query, _RELAY_WAIT_S, queue_wait)
             except asyncio.CancelledError:
                 self._take_back(address, query.place, model)
                 raise
@@ -234,16 +234,16 @@ class Dispatch:
             answer = await later
         except KvatlasError as error:
             answer = self._failure(call.query, error)
-        call.held_s = max(answer.place.waited_ms - waited_ms, 0) / 1000
+        call.queued_s = max(answer.place.waited_ms - waited_ms, 0) / 1000
         return self._observe(call, answer, answer.HasField("error"))
 
     def _observe(self, call: _Call, answer: Answer, failed: bool) -> Answer:
         # A relayed query is counted by the server that its router asked.
-        if not call.asker.server or call.kind == "match":
+        if not call.source.server or call.kind == "match":
             if failed:
                 self.meter.failures[answer.error.code] += 1
             else:
-                busy_s = time.monotonic() - call.began - call.held_s
+                busy_s = time.monotonic() - call.began - call.queued_s
                 self.meter.durations[call.kind].add(max(busy_s, 0.0))
         if span := call.span:
             _describe(span, call, answer)

@@ -7,7 +7,7 @@ from typing import Final
 
 from sortedcontainers import SortedDict, SortedList
 
-from kvatlas_core.admission.held import Held, Order
+from kvatlas_core.admission.queued_request import QueuedRequest, QueueOrder
 
 _COUNTED_TENANTS: Final = 256  # for an estimate, which beyond them errs on the short side
 _REMEMBERED_TENANTS: Final = 4_096
@@ -17,7 +17,7 @@ _REMEMBERED_TENANTS: Final = 4_096
 class _Tenant:
     served: float  # work
     number: int
-    orders: dict[bytes, Order] = field(default_factory=dict)  # by the nodes that may take them
+    orders: dict[bytes, QueueOrder] = field(default_factory=dict)  # by the nodes that may take them
 
     @property
     def rank(self) -> "tuple[float, int, _Tenant]":
@@ -37,8 +37,8 @@ class _Level:
         self.served: dict[str, float] = {}
 
 
-class Backlog:
-    def __init__(self, new_order: Callable[[], Order]) -> None:
+class FairQueue:
+    def __init__(self, new_order: Callable[[], QueueOrder]) -> None:
         self._new_order = new_order
         self._levels: SortedDict[int, _Level] = SortedDict()
         self._numbers = count()
@@ -46,8 +46,8 @@ class Backlog:
     def __bool__(self) -> bool:
         return bool(self._levels)
 
-    def add(self, held: Held) -> None:
-        priority, name = held.request.priority, held.request.tenant
+    def add(self, queued: QueuedRequest) -> None:
+        priority, name = queued.request.priority, queued.request.tenant
         if priority not in self._levels:
             self._levels[priority] = _Level()
         level = self._levels[priority]
@@ -56,19 +56,19 @@ class Backlog:
             served = max(level.ranked[0][0] if level.ranked else 0.0, level.served.pop(name, 0.0))
             tenant = level.tenants[name] = _Tenant(served, next(self._numbers))
             level.ranked.add(tenant.rank)
-        if held.mask not in tenant.orders:
-            tenant.orders[held.mask] = self._new_order()
-        tenant.orders[held.mask].add(held)
+        if queued.mask not in tenant.orders:
+            tenant.orders[queued.mask] = self._new_order()
+        tenant.orders[queued.mask].add(queued)
 
-    def remove(self, held: Held, served: float = 0.0) -> None:
+    def remove(self, queued: QueuedRequest, served: float = 0.0) -> None:
         """`served` is the work that its tenant pays for, if it was released."""
-        level, name = self._levels[held.request.priority], held.request.tenant
+        level, name = self._levels[queued.request.priority], queued.request.tenant
         tenant = level.tenants[name]
         level.ranked.remove(tenant.rank)
         tenant.served += served
-        tenant.orders[held.mask].remove(held, released=served > 0)
-        if not tenant.orders[held.mask]:
-            del tenant.orders[held.mask]
+        tenant.orders[queued.mask].remove(queued, released=served > 0)
+        if not tenant.orders[queued.mask]:
+            del tenant.orders[queued.mask]
         if tenant.orders:
             level.ranked.add(tenant.rank)
             return
@@ -77,34 +77,34 @@ class Backlog:
             level.served.clear()
         level.served[name] = tenant.served
         if not level.tenants:
-            del self._levels[held.request.priority]
+            del self._levels[queued.request.priority]
 
-    def heads(self) -> Iterator[Held]:
+    def heads(self) -> Iterator[QueuedRequest]:
         """The first of each order, in the sequence in which they are owed a node."""
         for level in self._levels.values():
             for _, _, tenant in level.ranked:
                 firsts = [order.first() for order in tenant.orders.values()]
-                yield from sorted(firsts, key=lambda held: held.arrived_at)
+                yield from sorted(firsts, key=lambda queued: queued.arrived_at)
 
-    def work_before(self, held: Held) -> float:
+    def work_before(self, queued: QueuedRequest) -> float:
         """About how much will go to its nodes before it does, if nothing else arrives."""
-        level, nodes = self._levels[held.request.priority], bits(held.mask)
-        own = level.tenants[held.request.tenant]
-        work = own.orders[held.mask].work_before(held)
+        level, nodes = self._levels[queued.request.priority], bits(queued.mask)
+        own = level.tenants[queued.request.tenant]
+        work = own.orders[queued.mask].work_before(queued)
         for mask, order in own.orders.items():
-            older = order.first().arrived_at < held.arrived_at
-            work += order.work / 2 if older and mask != held.mask and bits(mask) & nodes else 0.0
+            older = order.first().arrived_at < queued.arrived_at
+            work += order.work / 2 if older and mask != queued.mask and bits(mask) & nodes else 0.0
         served_by_then = own.served + work
-        for priority, tenant in islice(self._tenants_up_to(held), _COUNTED_TENANTS):
-            if priority < held.request.priority:
+        for priority, tenant in islice(self._tenants_up_to(queued), _COUNTED_TENANTS):
+            if priority < queued.request.priority:
                 work += tenant.work_on(nodes)
             elif tenant is not own:
                 turn = served_by_then - tenant.served + (tenant.rank < own.rank)
                 work += min(tenant.work_on(nodes), max(turn, 0.0))
         return work
 
-    def _tenants_up_to(self, held: Held) -> Iterator[tuple[int, _Tenant]]:
-        for priority in self._levels.irange(maximum=held.request.priority):
+    def _tenants_up_to(self, queued: QueuedRequest) -> Iterator[tuple[int, _Tenant]]:
+        for priority in self._levels.irange(maximum=queued.request.priority):
             for _, _, tenant in self._levels[priority].ranked:
                 yield priority, tenant
 

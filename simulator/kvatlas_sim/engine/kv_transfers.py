@@ -12,14 +12,14 @@ from aiohttp import web
 from kvatlas_sim.engine.completions import Completion, Json, RefusedError
 from kvatlas_sim.engine.settings import EngineSettings
 
-ROUTE = "/handover/{name}"
+ROUTE = "/kv_transfer/{name}"
 _REMOTE_FIELDS = ("remote_engine_id", "remote_request_id", "remote_host", "remote_port")
 
 
-class Handovers:
+class KvTransfers:
     def __init__(self, settings: EngineSettings) -> None:
         self._settings = settings
-        self.held: dict[str, int] = {}  # vLLM's prompts, by their length
+        self.pending_prompts: dict[str, int] = {}  # vLLM's prompts, by their length
         self.rooms: dict[str, _Room] = {}  # SGLang's
         self.received = 0
 
@@ -43,8 +43,10 @@ class Handovers:
         if self._settings.role == "both" or not given.get("do_remote_decode"):
             return {}
         name = uuid.uuid4().hex
-        self.held[name] = len(completion.prompt)
-        asyncio.get_running_loop().call_later(self._settings.handover_s, self.held.pop, name, 0)
+        self.pending_prompts[name] = len(completion.prompt)
+        asyncio.get_running_loop().call_later(
+            self._settings.kv_transfer_timeout_s, self.pending_prompts.pop, name, 0
+        )
         where = (f"sim-{self._settings.port}", name, "127.0.0.1", self._settings.port)
         flags = {"do_remote_prefill": True, "do_remote_decode": False, "remote_block_ids": [[1]]}
         return {"kv_transfer_params": flags | dict(zip(_REMOTE_FIELDS, where, strict=True))}
@@ -53,7 +55,7 @@ class Handovers:
         """Tells a decode engine how long the prompt is, once."""
         name = http.match_info["name"]
         if self._settings.dialect != "sglang":
-            return web.json_response(self.held.pop(name, 0))
+            return web.json_response(self.pending_prompts.pop(name, 0))
         room = self.rooms.setdefault(name, _Room())
         try:
             room.joined.set()
@@ -76,7 +78,7 @@ class Handovers:
             raise RefusedError("The decode engine looks for this room at another rank.", 500)
         room = self.rooms.setdefault(name, _Room())
         try:
-            await asyncio.wait_for(room.joined.wait(), self._settings.handover_s)
+            await asyncio.wait_for(room.joined.wait(), self._settings.kv_transfer_timeout_s)
         except TimeoutError:
             raise RefusedError("No decode engine joined the room.", 500) from None
         finally:
@@ -88,7 +90,7 @@ class Handovers:
     async def _fetch(self, completion: Completion, host: str, port: int, name: str) -> bool:
         if host != "127.0.0.1":
             raise RefusedError("The KV transfer failed: simulated engines are on 127.0.0.1.", 500)
-        timeout = aiohttp.ClientTimeout(self._settings.handover_s)
+        timeout = aiohttp.ClientTimeout(self._settings.kv_transfer_timeout_s)
         url = f"http://{host}:{port}{ROUTE.format(name=name)}"
         try:
             async with aiohttp.request("POST", url, timeout=timeout) as response:

@@ -11,7 +11,7 @@ _SILENCE_S = 2.0  # of a server that holds it; links ping every second
 _GRACE_S = 2.0  # beyond its wait, for the refusal to arrive
 
 
-class Hold:
+class QueueWait:
     def __init__(self, request: PlaceRequest, tell: Callable[[Held], None]) -> None:
         self.began = time.monotonic() - request.waited_ms / 1000
         self.deadline = self.began + request.wait_ms / 1000
@@ -32,9 +32,11 @@ class Hold:
             self._request.waited_ms = int((time.monotonic() - self.began) * 1000) + 1
 
 
-def more_time(link: Link, hold: Hold | None, patience_s: float, deadline: float) -> float:
+def more_time(
+    link: Link, queue_wait: QueueWait | None, patience_s: float, deadline: float
+) -> float:
     """How much longer to wait for an answer. A held request waits while its server lives."""
-    if not (hold and hold.holder is link):
+    if not (queue_wait and queue_wait.holder is link):
         return link.more_time(patience_s, deadline)
-    left_s = min(hold.deadline + _GRACE_S - time.monotonic(), _CHECK_S)
+    left_s = min(queue_wait.deadline + _GRACE_S - time.monotonic(), _CHECK_S)
     return left_s if left_s > 0 and link.responsive(_SILENCE_S) else 0.0
