@@ -62,11 +62,35 @@ def test_a_trace_reads_the_same_however_it_was_saved(read, content):
     assert pooled_hit_rate(trace, 10**9) == 2 * 1024 / 3800
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-16", "utf-16-be", "utf-32"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16-le", "utf-16-be"])
 @pytest.mark.parametrize("compress", [bytes, gzip.compress, lzma.compress, bz2.compress])
 def test_the_content_decides_how_a_trace_is_read_and_not_its_name(tmp_path, compress, encoding):
-    (path := tmp_path / "trace.jsonl.gz").write_bytes(compress(TEXT.encode(encoding)))
+    (path := tmp_path / "trace.jsonl.gz").write_bytes(compress(f"\ufeff{TEXT}".encode(encoding)))
     assert [job.tokens for job in read_trace(path).jobs] == [1100, 1600, 1100]
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [
+        (TEXT.encode() + b'{"note": "caf\xe9"}', r"not valid UTF-8 text .*caf\\xe9"),
+        (TEXT.encode("utf-16")[:-1], "not valid UTF-16-LE text .truncated"),
+        (TEXT.encode("utf-16-le"), "is not JSON"),
+        (TEXT.encode("utf-16-be"), "is not JSON"),
+        (TEXT.encode("utf-32"), "is not JSON"),
+    ],
+    ids=["latin-1", "cut", "utf-16-le", "utf-16-be", "utf-32"],
+)
+def test_other_encodings_are_refused_with_the_file_and_the_cause(read, content, cause):
+    with pytest.raises(SetupError, match=f"/trace.*{cause}.* Save a trace as UTF-8"):
+        read(content)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16"])
+def test_long_lines_and_unicode_separators_do_not_split_a_row(read, encoding):
+    rows = [json.dumps(row | {"note": "é\u2028😀" * 30_000}, ensure_ascii=False) for row in ROWS]
+    assert len(read("\r\n".join(rows).encode(encoding)).jobs) == 3
+    with pytest.raises(SetupError, match="line 4: "):
+        read("\r\n".join([*rows, "{"]).encode(encoding))
 
 
 def test_a_compressed_trace_can_come_through_a_pipe():

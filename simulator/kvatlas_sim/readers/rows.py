@@ -1,14 +1,16 @@
-"""From a file to its JSON rows, whatever they mean."""
+"""Decompresses, decodes and parses a trace file into JSON rows, for every format."""
 
 import io
 import json
 import re
 from collections.abc import Callable, Iterator
+from functools import partial
 from itertools import chain, islice
 from pathlib import Path
 from typing import Annotated, Any, NamedTuple, TypeVar
 
 import msgspec
+import webencodings
 from xopen import xopen
 
 from kvatlas import SetupError
@@ -26,6 +28,8 @@ WHAT_WORKS = (
     "Mooncake, aiperf, Bailian or coding-agent rows with `hash_ids`; `tokens`; "
     "or request bodies, with --tokenizer"
 )
+_ENCODINGS = "Save a trace as UTF-8, or as UTF-16 with a byte order mark."
+_CHUNK_BYTES = 2**16
 _BLANKS = re.compile(r"[\s\ufeff]*")
 
 
@@ -47,9 +51,10 @@ def convert(line: Line, kind: type[T]) -> T:
 
 
 def json_rows(path: Path, unfinished: Callable[[str], bool], notes: list[str]) -> Iterator[Line]:
-    """One row a line, or rows that each take several lines, or arrays of rows.
+    """Yields the rows of JSON Lines, of indented JSON objects, or of JSON arrays.
 
-    A line that is not JSON is an error, unless it is `unfinished`, which gets a note.
+    A line that is not JSON is an error. If `unfinished` says that its writer was interrupted,
+    the line is skipped with a note instead.
     """
     items = 0
     for line in _values(path, unfinished, notes):
@@ -65,7 +70,7 @@ def json_rows(path: Path, unfinished: Callable[[str], bool], notes: list[str]) -
 def _values(path: Path, unfinished: Callable[[str], bool], notes: list[str]) -> Iterator[Line]:
     texts, begun = _text_lines(path), False
     for number, text in enumerate(texts, 1):
-        # Files that were joined can have a byte order mark on any line.
+        # Concatenated files can have a byte order mark at the start of any line.
         if not (content := text.lstrip("\ufeff").strip()):
             continue
         try:
@@ -76,7 +81,7 @@ def _values(path: Path, unfinished: Callable[[str], bool], notes: list[str]) -> 
                 continue
             if begun:
                 raise _not_json(number, error) from None
-            if not content.startswith(("{", "[")):
+            if not content.startswith(("{", "[")) or "\0" in content:
                 raise _not_a_trace(path, [content, *islice(texts, 5)]) from None
             yield from _indented("".join(chain("\n" * (number - 1), [text], texts)))
             return
@@ -91,7 +96,7 @@ def _indented(text: str) -> Iterator[Line]:
         try:
             row, end = decoder.raw_decode(text, start)
         except json.JSONDecodeError as error:
-            # A row that is cut short is noticed only on the line after it.
+            # The parser may fail lines after the row's start, so report both positions.
             where = f"{error.msg} at line {error.lineno}, column {error.colno}"
             raise _not_json(number, where) from None
         except (RecursionError, ValueError) as error:
@@ -105,21 +110,44 @@ def _not_json(number: int, cause: object) -> BadRowError:
 
 
 def _not_a_trace(path: Path, opening: list[str]) -> SetupError:
-    """Such as the CSV files that Azure and BurstGPT publish."""
+    """The error for a file that is not JSON, such as the CSV traces of Azure and BurstGPT."""
     text = "".join(opening)
     is_table = any(sum(mark in line for line in opening) > 1 for mark in ",;\t")
     if is_table and not set(text) & set("{\0") and "hash_ids" not in text:
         lacks = "is a CSV table without block ids (`hash_ids`), tokens or prompts"
         return SetupError(f"{path} {lacks}. {LACKS_PREFIXES} {WHAT_WORKS}")
-    return SetupError(f"{path} is not JSON: it begins with {opening[0][:40]!r}. {WHAT_WORKS}")
+    cause = f"it begins with {opening[0][:40]!r}"
+    return SetupError(f"{path} is not JSON: {cause}. {_ENCODINGS} {WHAT_WORKS}")
 
 
 def _text_lines(path: Path) -> Iterator[str]:
+    """Streams the lines of a plain or compressed file."""
     try:
-        # Opened again without its name, or xopen would believe the suffix over the content.
-        with path.open("rb") as named, open(named.fileno(), "rb", closefd=False) as file:
-            stream: Any = xopen(file, "rb", threads=0)
-            with io.TextIOWrapper(stream, json.detect_encoding(stream.peek(4)), "replace") as text:
-                yield from text
-    except Exception as error:  # each decompressor has errors of its own
+        # xopen trusts a file's suffix over its content, so it is given a handle without a name.
+        with (
+            path.open("rb") as named,
+            open(named.fileno(), "rb", closefd=False) as file,
+            xopen(file, "rb", threads=0) as stream,
+        ):
+            chunks = iter(partial(stream.read, _CHUNK_BYTES), b"")
+            yield from _split_lines(webencodings.iter_decode(chunks, "utf-8", "strict")[0])
+    except UnicodeDecodeError as error:
+        nearby = error.object[max(error.start - 20, 0) : error.end + 20]
+        cause = f"it is not valid {error.encoding.upper()} text ({error.reason} in {nearby!r})"
+        raise SetupError(f"cannot read {path}: {cause}. {_ENCODINGS} {WHAT_WORKS}") from None
+    except Exception as error:  # each decompressor raises its own exception types
         raise SetupError(f"cannot read {path}: {getattr(error, 'strerror', '') or error}") from None
+
+
+def _split_lines(chunks: Iterator[str]) -> Iterator[str]:
+    """Regroups chunks of text into lines. CR and CRLF become LF."""
+    newlines = io.IncrementalNewlineDecoder(None, translate=True)
+    pending: list[str] = []
+    for chunk in chunks:
+        *ends, rest = newlines.decode(chunk).split("\n")
+        for end in ends:
+            line, pending = "".join([*pending, end, "\n"]), []
+            yield line
+        pending.append(rest)
+    line, pending = "".join(pending), []
+    yield line
