@@ -206,3 +206,77 @@ def test_bodies_that_only_an_engine_can_tokenize_are_counted(understood, tokeniz
     assert len(trace.jobs) == 2
     assert "Left out 1 requests, such as line 2" in reading.notes[0]
     assert "10 requests a second" in reading.notes[1]
+
+
+def test_a_coding_agents_request_may_lack_ids(understood):
+    bare = {"t": 0, "in": 128, "out": 5}
+    requests = [bare, bare | {"t": 1, "hash_ids": [1, 2]}, bare | {"t": 2, "hash_ids": [1, 2]}]
+    trace, reading = understood([{"requests": requests}])
+    assert pooled_hit_rate(trace, 10**9) == 1 / 6  # the last block is always recomputed
+    assert reading.notes == ["Requests without `hash_ids` (1) never hit the cache."]
+
+
+@pytest.mark.parametrize("nulls", [{}, dict.fromkeys(["timestamp", "output_length", "hash_ids"])])
+def test_mooncake_rows_need_only_an_input_length(understood, nulls):
+    bare = nulls | {"input_length": 1024}
+    trace, reading = understood([bare, *[bare | {"hash_ids": [1, 2]}] * 2])
+    assert (column(trace, "time_s"), column(trace, "output_tokens")) == ([0, 0.1, 0.2], [128] * 3)
+    assert pooled_hit_rate(trace, 10**9) == 1 / 6  # the last block is always recomputed
+    assert len(reading.notes) == 3
+
+
+def test_an_aiperf_session_needs_no_ids_or_output_lengths(understood):
+    first = {"session_id": "a", "input_length": 1024}
+    trace, _ = understood([first, first | {"delay": 2000}])
+    assert column(trace, "tokens") == [1024, 1024 + 128 + 1024]
+    assert column(trace, "time_s") == pytest.approx([0, 1.28 + 2])
+    assert pooled_hit_rate(trace, 10**9) == 1024 / 3200
+
+
+TEXT = "a long question " * 20
+
+
+@pytest.mark.parametrize(
+    "rows",
+    [
+        [{"text_input": TEXT, "output_length": 7, "model": "m", "hash_ids": None}] * 2,
+        [{"payload": chat(TEXT, max_tokens=7)}] * 2,
+        [{"requests": [chat(TEXT)] * 2, "output_length": 7}],
+        [{"requests": [{"custom_id": "a", "params": chat(TEXT, max_tokens=7)}]}] * 2,
+        [{"payloads": [chat(TEXT, max_tokens=7)] * 2}, {"requests": []}],
+    ],
+    ids=["text_input", "payload", "requests", "batch", "payloads"],
+)
+def test_wrapped_and_listed_requests_read_as_bare_ones_do(understood, tokenizer, rows):
+    def jobs(content):
+        trace, _ = understood(content, tokenizer=tokenizer)
+        return [(job.time_s, job.tokens, job.output_tokens, job.keys) for job in trace.jobs]
+
+    assert jobs(rows) == jobs([chat(TEXT, max_tokens=7)] * 2)
+    with pytest.raises(SetupError, match="give --tokenizer"):
+        understood(rows)
+
+
+def test_a_payload_with_a_delay_follows_the_reply_before(understood, tokenizer):
+    rows = [
+        {"session_id": "a", "timestamp": 5000, "payload": chat(TEXT), "output_length": 100},
+        {"session_id": "b", "timestamp": 6000, "payload": chat("other")},
+        {"session_id": "a", "delay": 2000, "payload": chat(TEXT, "yes", "and then?")},
+    ]
+    trace, _ = understood(rows, tokenizer=tokenizer)
+    assert (column(trace, "time_s"), column(trace, "conversation")) == ([0, 1, 3], [0, 1, 0])
+
+
+@pytest.mark.parametrize(
+    ("rows", "message"),
+    [
+        ([{"session_id": "a", "text_input": "hi"}] * 2, "line 2: .* new messages.* What works"),
+        ([chat("hi", assistant_responses="live")], "line 1: .* new messages.* What works"),
+        ([mooncake(0), {"text_input": "hi"}], "line 2: this row has text.* one kind"),
+        ([mooncake(0), mooncake(None)], "line 2: either every row has a `timestamp`"),
+        ([{"requests": ["hi", "ho"]}], "line 1, request 1: expected .* What works"),
+    ],
+)
+def test_unreadable_aiperf_and_listed_rows_say_what_works(understood, tokenizer, rows, message):
+    with pytest.raises(SetupError, match=message):
+        understood(rows, tokenizer=tokenizer)

@@ -133,6 +133,22 @@ def test_conversations_keep_their_ids_apart_and_nest_their_subagents(read):
 
 
 @pytest.mark.parametrize(
+    ("times", "expected"),
+    [
+        ([1001, 1005], [1001, 1005]),
+        ([1, 5], [1001, 1005]),
+        ([1, 1500], [1001, 2500]),
+        ([999.9999999, 1005], [1000, 1005]),
+    ],
+    ids=["absolute", "relative", "relative and long", "rounded"],
+)
+def test_a_subagents_times_may_be_absolute_or_relative(read, times, expected):
+    subagent = {"t": 1000, "type": "subagent", "requests": [turn(t, [7]) for t in times]}
+    trace = read(lines([{"requests": [turn(0, [1]), subagent]}]))
+    assert [job.time_s for job in trace.jobs] == pytest.approx([0, *expected])
+
+
+@pytest.mark.parametrize(
     "row", [list, lambda ids: {"tokens": ids}, lambda ids: {"prompt": [*map(float, ids)]}]
 )
 def test_token_ids_match_by_whole_grains(read, row):

@@ -3,20 +3,16 @@
 from collections import defaultdict
 from collections.abc import Iterator
 
-import msgspec
-
 from kvatlas_core.keys import stable_hash
 from kvatlas_sim.readers.blocks import HashedRow, block_size_of, chained, whole_blocks
 from kvatlas_sim.readers.mooncake import BLOCK_SIZE
 from kvatlas_sim.readers.reading import Reading, TimeUnit
 from kvatlas_sim.readers.rows import BadRowError, Line, Time, convert
+from kvatlas_sim.readers.timestamps import REPLY_S_PER_TOKEN
 from kvatlas_sim.trace import Row, Trace, build_trace
-
-_REPLY_S_PER_TOKEN = 0.01  # places a turn in an open loop, where it cannot wait for the reply
 
 
 class _Turn(HashedRow, kw_only=True):
-    hash_ids: list[int] = msgspec.field(default_factory=list)
     session_id: int | str | None = None
     timestamp: Time | None = None
     delay: Time | None = None
@@ -28,7 +24,7 @@ Session = list[tuple[Line, _Turn]]
 def read(lines: Iterator[Line], reading: Reading) -> Trace:
     reading.format = "aiperf"
     rows = [(line._replace(row=None), convert(line, _Turn)) for line in lines]
-    block_size = block_size_of([r for r in rows if r[1].hash_ids], reading.block_size, BLOCK_SIZE)
+    block_size = block_size_of(rows, reading.block_size, BLOCK_SIZE)
     sessions = _sessions(rows)
     times = [turn.timestamp for _, turn in rows if turn.timestamp is not None]
     unit_s = reading.seconds_per_unit(times, TimeUnit.MS, len(rows) / max(len(times), 1))
@@ -60,7 +56,7 @@ def read(lines: Iterator[Line], reading: Reading) -> Trace:
             else:
                 time_s = turn.timestamp * unit_s
             yield Row(time_s, chained(ids), tokens, turn.output_length, number, think_s)
-            replied_s = time_s + turn.output_length * _REPLY_S_PER_TOKEN
+            replied_s = time_s + turn.output_length * REPLY_S_PER_TOKEN
             ids, context_tokens = (ids, tokens + turn.output_length) if adds else ([], 0)
 
     return build_trace(block_size, (row for each in enumerate(sessions) for row in requests(*each)))

@@ -4,15 +4,17 @@ from collections.abc import Iterator
 
 from kvatlas_sim.readers.blocks import HashedRow, block_size_of, chained, whole_blocks
 from kvatlas_sim.readers.reading import Reading, TimeUnit
-from kvatlas_sim.readers.rows import Line, Time, convert
+from kvatlas_sim.readers.rows import Count, Line, Time, convert
 from kvatlas_sim.trace import Row, Trace, build_trace
 
 _BLOCK_SIZE = 16
 _NO_PARENT = ("-1", "None", "")
 
 
-class _Request(HashedRow):
+class _Request(HashedRow, kw_only=True):
     timestamp: Time
+    output_length: Count
+    hash_ids: list[int]
     chat_id: int | str
     parent_chat_id: int | str | None = None
     turn: int = 0

@@ -8,12 +8,13 @@ import msgspec
 
 from kvatlas_core.keys import GRAIN, KEY_BYTES, TOKEN_BYTES, chain_keys
 from kvatlas_sim.readers.rows import BadRowError, Count, Line
+from kvatlas_sim.trace import USUAL_OUTPUT_TOKENS
 
 
-class HashedRow(msgspec.Struct):
+class HashedRow(msgspec.Struct, kw_only=True):
     input_length: Count
-    output_length: Count
-    hash_ids: list[int]
+    output_length: Count = USUAL_OUTPUT_TOKENS
+    hash_ids: list[int] = msgspec.field(default_factory=list)
 
     def fits(self, block_size: int) -> bool:
         tokens = self.input_length
@@ -22,6 +23,7 @@ class HashedRow(msgspec.Struct):
 
 def block_size_of(rows: Sequence[tuple[Line, HashedRow]], given: int | None, usual: int) -> int:
     """A few rows may lack ids. If most are off, the size is wrong, and so would be every hit."""
+    rows = [(line, row) for line, row in rows if row.hash_ids]
     block_size = given or _guess((row for _, row in rows), usual)
     misfits = [(line, row) for line, row in rows if not row.fits(block_size)]
     if 2 * len(misfits) > len(rows):

@@ -1,4 +1,4 @@
-"""Rows of request bodies, bare or as the lines of an OpenAI batch file."""
+"""Rows of request bodies: bare, in an OpenAI or Anthropic batch, or in aiperf's Mooncake rows."""
 
 from collections import Counter
 from collections.abc import Iterator
@@ -19,7 +19,12 @@ Json = dict[str, Any]
 
 _CHAT, _MESSAGES = "/v1/chat/completions", "/v1/messages"
 _ROUTES = {"messages": _CHAT, "prompt": "/v1/completions", "input": "/v1/responses"}
+_WRAPPERS = ("body", "params", "payload")  # where OpenAI, Anthropic and aiperf put the body
 _ANTHROPIC_PARTS = ("tool_use", "tool_result", "thinking")
+_ONLY_NEW_MESSAGES = (
+    "it has only its turn's new messages, without the earlier replies. What works is the whole "
+    "conversation so far in `messages` or `payload`, or `input_length` with `hash_ids`"
+)
 
 
 class _Fields(msgspec.Struct):
@@ -29,15 +34,23 @@ class _Fields(msgspec.Struct):
     max_tokens: Count | None = None
     max_completion_tokens: Count | None = None
     max_output_tokens: Count | None = None
-    message_mode: str = ""
+    session_id: int | str | None = None
+    text_input: str | None = None
+    # Two versions of aiperf's flag for rows that hold only their turn's new messages.
+    message_mode: str | None = None
+    assistant_responses: str | None = None
 
 
 def request_of(row: object) -> tuple[str, Json] | None:
-    """Its route and its body."""
+    """The API route and the body of the request in a row, or None if it holds none."""
     if not isinstance(row, dict):
         return None
-    body = row["body"] if isinstance(row.get("body"), dict) else row
-    route = next((route for name, route in _ROUTES.items() if name in body), None)
+    if isinstance(text := row.get("text_input"), str):
+        return _CHAT, {"messages": [{"role": "user", "content": text}]}
+    bodies = [row[name] for name in _WRAPPERS if isinstance(row.get(name), dict)]
+    for body in [*bodies, row]:
+        if route := next((_ROUTES[name] for name in _ROUTES if body.get(name) is not None), None):
+            break
     if route == _CHAT and (row.get("url") == _MESSAGES or _is_anthropic(body)):
         return _MESSAGES, body
     return (route, body) if route else None
@@ -57,13 +70,19 @@ def _requests(
 ) -> Iterator[tuple[Line, Row]]:
     models: Counter[str | None] = Counter()
     failures: list[BadRowError] = []
+    sessions: dict[str, int] = {}
     for line in lines:
         if not (request := request_of(line.row)):
-            raise BadRowError(line, "expected a request with `messages`, `prompt` or `input`")
+            cause = "expected a request with `messages`, `prompt`, `input` or `text_input`"
+            raise BadRowError(line, f"{cause}, as in the first row")
         route, body = request
         fields = convert(line._replace(row=line.row | body), _Fields)
-        if fields.message_mode == "delta":
-            raise BadRowError(line, "it has only its turn's new messages; each needs them all")
+        session = None if fields.session_id is None else str(fields.session_id)
+        is_delta = fields.message_mode == "delta" or fields.assistant_responses == "live"
+        if session in sessions and fields.text_input is not None:
+            is_delta = True  # aiperf appends this text to the session's earlier turns and replies
+        if is_delta:
+            raise BadRowError(line, _ONLY_NEW_MESSAGES)
         if reading.model and fields.model not in (None, reading.model):
             continue
         try:
@@ -73,7 +92,8 @@ def _requests(
             failures.append(BadRowError(line, error))
             continue
         models[fields.model] += 1
-        yield line, Row(0, keys, len(ids), _output_tokens(fields))
+        conversation = None if session is None else sessions.setdefault(session, len(sessions))
+        yield line, Row(0, keys, len(ids), _output_tokens(fields), conversation)
     if len(failures) > models.total():
         raise failures[0]
     if failures:
@@ -85,7 +105,7 @@ def _requests(
 
 
 def _output_tokens(fields: _Fields) -> int:
-    """A limit is only a ceiling, and often a far one."""
+    """Replies are usually far shorter than `max_tokens`, so it only caps the default length."""
     if fields.output_length is not None:
         return fields.output_length
     limits = fields.max_tokens, fields.max_completion_tokens, fields.max_output_tokens

@@ -1,4 +1,4 @@
-"""Coding agents' rows: a conversation each, with times and ids of its own."""
+"""Coding-agent traces. Each row is a conversation, with its own clock and its own block ids."""
 
 import random
 from collections.abc import Iterator
@@ -13,11 +13,12 @@ from kvatlas_sim.readers.reading import Reading, TimeUnit
 from kvatlas_sim.readers.rows import BadRowError, Count, Line, Time, convert
 from kvatlas_sim.trace import Row, Trace, build_trace
 
-_STAGGER_S = 3600.0  # conversations start at random over this long
+_STAGGER_S = 3600.0  # each conversation starts at a random time within this period
+_ROUNDING = 1e-6  # times that differ by less than this are equal
 
 
 class _Turn(msgspec.Struct, rename={"tokens": "in"}):
-    """A request, or a subagent whose own requests are timed from its start."""
+    """A request, or a subagent if it has `requests` of its own."""
 
     t: Time
     tokens: Count | None = None
@@ -42,6 +43,7 @@ def read(lines: Iterator[Line], reading: Reading) -> Trace:
 
 def _requests(lines: Iterator[Line], block_size: int, reading: Reading) -> Iterator[Row]:
     rng, unit_s = random.Random(reading.seed), reading.seconds_per_unit([], TimeUnit.S)
+    without_ids = 0
     for count, line in enumerate(lines):
         conversation = convert(line, _Conversation)
         if conversation.block_size != block_size:
@@ -50,17 +52,25 @@ def _requests(lines: Iterator[Line], block_size: int, reading: Reading) -> Itera
         scope = 0 if conversation.hash_id_scope == "global" else stable_hash(str(count))
         start_s = rng.uniform(0, _STAGGER_S)
         for time, turn in _flatten(conversation.requests, 0):
-            if turn.tokens is None or turn.out is None or turn.hash_ids is None:
-                cause = f"the request at t={turn.t:g} needs `in`, `out` and `hash_ids`"
+            if turn.tokens is None or turn.out is None:
+                cause = f"the request at t={turn.t:g} needs `in` and `out`"
                 raise BadRowError(line, cause)
-            keys = chained(whole_blocks(line, turn.hash_ids, turn.tokens, block_size), scope)
+            without_ids += not turn.hash_ids and turn.tokens >= block_size
+            keys = chained(whole_blocks(line, turn.hash_ids or [], turn.tokens, block_size), scope)
             think_s = turn.think_time and turn.think_time * unit_s
             yield Row(start_s + time * unit_s, keys, turn.tokens, turn.out, count, think_s)
+    reading.note_missing_ids(without_ids)
 
 
 def _flatten(turns: list[_Turn], start: float) -> Iterator[tuple[float, _Turn]]:
+    """Each request of an agent that began at `start`, timed from the conversation's start.
+
+    Current captures time a subagent's requests from the conversation's start, and older ones from
+    the subagent's. A time before the subagent began shows that its times are of the older kind.
+    """
+    offset = start if any(turn.t + _ROUNDING < start for turn in turns) else 0
     for turn in turns:
         if turn.requests is None:
-            yield start + turn.t, turn
+            yield offset + turn.t, turn
         else:
-            yield from _flatten(turn.requests, start + turn.t)
+            yield from _flatten(turn.requests, offset + turn.t)

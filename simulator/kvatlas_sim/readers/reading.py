@@ -36,6 +36,10 @@ class Reading:
     cache_tokens: int | None = None
     hit_rate: float | None = None
 
+    def note_missing_ids(self, requests: int) -> None:
+        if requests:
+            self.notes.append(f"Requests without `hash_ids` ({requests:,}) never hit the cache.")
+
     def seconds_per_unit(self, times: Sequence[float], usual: TimeUnit, each: float = 1) -> float:
         """Settles the unit of a file's `times`, of which one stands for `each` requests."""
         if not self.time_unit:
