@@ -1,4 +1,4 @@
-"""aiperf's sessions: a later turn has a delay since the reply before, and only its new input."""
+"""aiperf sessions. A later turn gives only its new input, and a delay after the last reply."""
 
 from collections import defaultdict
 from collections.abc import Iterator
@@ -28,7 +28,7 @@ def read(lines: Iterator[Line], reading: Reading) -> Trace:
     sessions = _sessions(rows)
     times = [turn.timestamp for _, turn in rows if turn.timestamp is not None]
     unit_s = reading.seconds_per_unit(times, TimeUnit.MS, len(rows) / max(len(times), 1))
-    # Timestamps that count from 1970 show their own unit, which need not be that of the delays.
+    # Unix timestamps may be in any unit, so with them the delays stay in aiperf's usual ms.
     delay_s = unit_s if min(times, default=0) * unit_s < 1e9 else 1e-3
     adds = _turns_only_add(sessions, reading)
     if len(sessions) > 1 and len({session[0][1].timestamp for session in sessions}) == 1:
@@ -44,7 +44,8 @@ def read(lines: Iterator[Line], reading: Reading) -> Trace:
         for turn_number, (line, turn) in enumerate(session):
             new_ids = whole_blocks(line, turn.hash_ids, turn.input_length, block_size)
             tokens = context_tokens + turn.input_length
-            # The reply before has no ids, and no other session has its text.
+            # The trace has no ids for the previous reply. Fill its blocks with an id that is
+            # unique to this turn, since no other session shares that text.
             unnamed = [stable_hash(str(number), str(turn_number))] * (
                 tokens // block_size - len(ids) - len(new_ids)
             )
@@ -77,7 +78,11 @@ def _sessions(rows: Session) -> list[Session]:
 
 
 def _turns_only_add(sessions: list[Session], reading: Reading) -> bool:
-    """Some traces name sessions, yet give each turn's whole prompt. Those repeat its first id."""
+    """Whether later turns hold only their new input, as in aiperf's own traces.
+
+    Other traces give each turn's whole prompt. There, later turns start with the same block id
+    as the session's first turn.
+    """
     later = [(session[0][1], turn) for session in sessions for _, turn in session[1:]]
     repeats = sum(bool(t.hash_ids) and t.hash_ids[:1] == first.hash_ids[:1] for first, t in later)
     if 2 * repeats >= len(later):

@@ -1,4 +1,4 @@
-"""Qwen Bailian's rows: a whole request each, timed in seconds, that names the turn before it."""
+"""Qwen Bailian traces. Each row is a whole request, timed in seconds, with its parent's id."""
 
 from collections.abc import Iterator
 

@@ -1,4 +1,4 @@
-"""Rows that name their blocks by `hash_ids`, and do not say how long a block is."""
+"""Turns `hash_ids` into cache keys, and infers the block size when a trace does not state it."""
 
 from array import array
 from collections import Counter
@@ -22,7 +22,11 @@ class HashedRow(msgspec.Struct, kw_only=True):
 
 
 def block_size_of(rows: Sequence[tuple[Line, HashedRow]], given: int | None, usual: int) -> int:
-    """A few rows may lack ids. If most are off, the size is wrong, and so would be every hit."""
+    """The given block size, or else the inferred one.
+
+    A few rows may have too few ids. If most rows do not fit, the size is wrong and would distort
+    the hit rate, so the trace is refused.
+    """
     rows = [(line, row) for line, row in rows if row.hash_ids]
     block_size = given or _guess((row for _, row in rows), usual)
     misfits = [(line, row) for line, row in rows if not row.fits(block_size)]
@@ -44,12 +48,13 @@ def whole_blocks(line: Line, ids: list[int], tokens: int, block_size: int) -> li
 
 
 def chained(ids: Sequence[int], seed: int = 0) -> bytes:
-    """A key for each id, which stands for those before it too."""
+    """One key for each id. A key also hashes all earlier ids, so equal keys mean equal prefixes."""
     try:
         words = array("Q", ids)
     except OverflowError:
         words = array("Q", [block_id % 2**64 for block_id in ids])
-    stride = GRAIN * TOKEN_BYTES // KEY_BYTES  # each id is padded to the size of a grain
+    # `chain_keys` makes one key for every GRAIN tokens, so pad each id to that many bytes.
+    stride = GRAIN * TOKEN_BYTES // KEY_BYTES
     grains = array("Q", [0]) * (stride * len(ids))
     grains[::stride] = words
     return chain_keys(grains.tobytes(), seed)

@@ -1,4 +1,4 @@
-"""Finds the conversations of a trace by their prompts: a turn begins with the turn before it."""
+"""Infers conversations from prompts: a turn's prompt starts with the previous turn's prompt."""
 
 from collections.abc import Iterator, Sequence
 from itertools import count
@@ -7,7 +7,8 @@ from typing import NamedTuple
 from kvatlas_core.keys import KEY_BYTES
 from kvatlas_sim.trace import Job, Row, Segment, Trace, build_trace
 
-_REWRITTEN_BLOCKS = 1  # at a prompt's end, which a chat template may change in the next turn
+# A chat template may render this many blocks at a prompt's end differently in the next turn.
+_REWRITTEN_BLOCKS = 1
 
 
 class Seen(NamedTuple):
@@ -18,7 +19,10 @@ class Seen(NamedTuple):
 
 
 def with_conversations(block_size: int, rows: list[Row], seen: Sequence[Seen] = ()) -> Trace:
-    """Rows that name their conversation keep it. `seen` goes with `rows`, if it is given."""
+    """Builds a trace, and infers the conversation of each row that has none.
+
+    `seen`, if given, has one entry for each row, in the same order.
+    """
     order = sorted(range(len(rows)), key=lambda n: rows[n].time_s)
     rows, seen = [rows[n] for n in order], [seen[n] if seen else Seen() for n in order]
     numbers = count(1 + max((row.conversation or 0 for row in rows), default=0))
@@ -40,15 +44,16 @@ def with_conversations(block_size: int, rows: list[Row], seen: Sequence[Seen] = 
 
 
 def _turns(jobs: list[Job]) -> Iterator[tuple[int, int]]:
-    """The positions of each turn and of the next."""
-    ends: dict[Segment, int] = {}  # of the prompts that nothing has continued yet
+    """Yields pairs of indexes into `jobs`: a turn, and the turn that continues it."""
+    ends: dict[Segment, int] = {}  # last segment -> job, for prompts not yet continued
     known: set[Segment] = set()
     for number, job in enumerate(jobs):
         for segment in reversed(job.path):
             if segment in ends and jobs[ends[segment]].tokens < job.tokens:
                 yield ends.pop(segment), number
                 break
-        # An end that an earlier prompt had too is part of a shared document, not of a conversation.
+        # Remember where this prompt ends, ignoring blocks that the template may rewrite. If an
+        # earlier prompt contains that segment too, it is a shared document and not a turn.
         end, rewritten = len(job.path) - 1, _REWRITTEN_BLOCKS
         while end > 0 and job.path[end].blocks <= rewritten and job.path[end - 1] not in known:
             end, rewritten = end - 1, rewritten - job.path[end].blocks
@@ -58,11 +63,12 @@ def _turns(jobs: list[Job]) -> Iterator[tuple[int, int]]:
 
 
 def _repeated_reply(earlier: Row, later: Row, cached_tokens: int | None, block_size: int) -> bytes:
-    """The keys of the reply that `later` sends back, which an engine has cached as it made them."""
-    end = earlier.tokens + earlier.output_tokens - 1  # the last token is never run
+    """The keys of `earlier`'s reply that `later` repeats. Engines cache them while decoding."""
+    end = earlier.tokens + earlier.output_tokens - 1  # the last output token has no KV entry
     if later.tokens <= end or not later.keys.startswith(earlier.keys):
         return b""
-    # An engine that found the whole earlier prompt also shows how much of the reply was unchanged.
+    # If the real cache hit covered the earlier prompt, its length shows how much of the reply the
+    # client sent back unchanged.
     if cached_tokens and cached_tokens // block_size >= len(earlier.keys) // KEY_BYTES:
         end = min(end, cached_tokens)
     return later.keys[len(earlier.keys) : end // block_size * KEY_BYTES]

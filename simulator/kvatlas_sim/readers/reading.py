@@ -1,4 +1,4 @@
-"""One reading of a trace file: what the user chose, and what the reader understood."""
+"""The options for reading a trace, and what the reader detected in it."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -16,7 +16,8 @@ class TimeUnit(StrEnum):
 
 _SECONDS = {TimeUnit.S: 1.0, TimeUnit.MS: 1e-3, TimeUnit.US: 1e-6, TimeUnit.NS: 1e-9}
 _EPOCH_S = 1.2e9, 2.5e9  # the years 2008 to 2049
-# Less than 1,000 times apart, so that no trace has a usual rate in two units.
+# Plausible request rates. The bounds are less than a factor of 1,000 apart, so a trace's rate is
+# plausible in at most one unit of time.
 _USUAL_REQUESTS_PER_S = 0.06, 50.0
 
 
@@ -24,14 +25,14 @@ _USUAL_REQUESTS_PER_S = 0.06, 50.0
 class Reading:
     block_size: int | None = None
     seed: int = 0
-    time_unit: TimeUnit | None = None  # once read, the one that applied
+    time_unit: TimeUnit | None = None  # after reading, the unit that was used
     tokenizer: str | None = None
-    model: str | None = None  # once read, the one whose requests were taken
+    model: str | None = None  # after reading, the model whose requests were kept
 
     format: str = ""
-    notes: list[str] = field(default_factory=list)  # doubts, and what was left out
+    notes: list[str] = field(default_factory=list)  # warnings to show the user
 
-    # Only a recording tells these.
+    # The real fleet's figures, which only a recording has.
     nodes: int | None = None
     cache_tokens: int | None = None
     hit_rate: float | None = None
@@ -41,7 +42,10 @@ class Reading:
             self.notes.append(f"Requests without `hash_ids` ({requests:,}) never hit the cache.")
 
     def seconds_per_unit(self, times: Sequence[float], usual: TimeUnit, each: float = 1) -> float:
-        """Settles the unit of a file's `times`, of which one stands for `each` requests."""
+        """Picks the unit of `times`: the user's, else that of a Unix time, else the `usual` one.
+
+        `each` is the number of requests per timestamp, for traces that time only some rows.
+        """
         if not self.time_unit:
             self.time_unit = _epoch_unit(min(times, default=0))
         if not self.time_unit:
@@ -70,6 +74,6 @@ class Reading:
 
 
 def _epoch_unit(time: float) -> TimeUnit | None:
-    """The unit in which it is a date of our own years, counted from 1970."""
+    """The unit in which `time` is a plausible Unix timestamp, if there is one."""
     earliest, latest = _EPOCH_S
     return next((unit for unit, s in _SECONDS.items() if earliest < time * s < latest), None)

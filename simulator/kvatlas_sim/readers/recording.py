@@ -1,4 +1,4 @@
-"""The rows that `--record` writes. docs/simulator.md describes their fields."""
+"""Recordings, which a router writes with `--record`."""
 
 from array import array
 from collections import Counter
@@ -38,7 +38,7 @@ class _Request(msgspec.Struct):
 
 
 def is_unfinished(line: str) -> bool:
-    """As a full disk or a kill may leave one."""
+    """Whether this is a recording's row that was cut short, as by a full disk or a kill."""
     begun = line.startswith(_OPENING) or (len(line) > 2 and _OPENING.startswith(line))
     return begun and "}" not in line[-2:]
 
@@ -97,7 +97,7 @@ def _of_one_model(requests: list[_Request], reading: Reading) -> list[_Request]:
 
 
 def _engines_block_size(requests: list[_Request]) -> int:
-    """An engine reuses only whole blocks, so enough different hits show their size."""
+    """Engines reuse whole blocks, so the GCD of enough distinct hit lengths is the block size."""
     hits = {each.cached_tokens for each in requests if each.cached_tokens}
     size = gcd(*hits)
     return size if len(hits) >= _ENOUGH_HITS and size % GRAIN == 0 else GRAIN

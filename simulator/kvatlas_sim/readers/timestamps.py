@@ -1,4 +1,4 @@
-"""The times of rows that users write themselves: numbers, dates, or none at all."""
+"""Arrival times from a `timestamp` field, which may be a number, a date, or absent."""
 
 from collections.abc import Iterable
 from datetime import UTC, datetime
