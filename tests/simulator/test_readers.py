@@ -30,6 +30,7 @@ ROWS = [
     mooncake(3000, 1100, [0, 1, 2]),
 ]
 TEXT = lines(ROWS)
+RECORDED = {"kvatlas_trace": 1, "model": "m", "input_length": 5, "blocks": ""}
 
 
 @pytest.fixture
@@ -168,6 +169,8 @@ def test_token_ids_match_by_whole_grains(read, row):
         (lines([{"tokens": [1]}, {"tokens": [1], "timestamp": 5}]), "line 2: either every row"),
         (lines([{"requests": [{"t": 3}]}]), "line 1: the request at t=3 needs"),
         (lines([{"requests": []}, {"requests": [], "block_size": 8}]), "line 2: block_size is 8"),
+        (lines([{"requests": [], "hash_id_scope": "Global"}]), "'Global', not 'local' or 'global'"),
+        (lines([RECORDED | {"time_s": 1.76e12}]), "line 1: `time_s` .* must be in seconds"),
         (lines([{"prompt": "hello"}]), "line 1: expected an object with"),
         ("[" * 100_000, "line 1: expected one JSON row a line"),
         ("\n\n", "holds no requests"),

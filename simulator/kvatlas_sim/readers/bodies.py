@@ -77,7 +77,7 @@ def _requests(
             raise BadRowError(line, f"{cause}, as in the first row")
         route, body = request
         fields = convert(line._replace(row=line.row | body), _Fields)
-        session = None if fields.session_id is None else str(fields.session_id)
+        session = None if fields.session_id in (None, "") else str(fields.session_id)
         is_delta = fields.message_mode == "delta" or fields.assistant_responses == "live"
         if session in sessions and fields.text_input is not None:
             is_delta = True  # aiperf appends this text to the session's earlier turns and replies

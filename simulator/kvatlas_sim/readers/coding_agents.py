@@ -31,7 +31,7 @@ class _Turn(msgspec.Struct, rename={"tokens": "in"}):
 class _Conversation(msgspec.Struct):
     requests: list[_Turn]
     block_size: Annotated[int, msgspec.Meta(ge=1, le=2**20)] = 64
-    hash_id_scope: str = "local"
+    hash_id_scope: str | None = None  # "global" if conversations share ids, else "local"
 
 
 def read(lines: Iterator[Line], reading: Reading) -> Trace:
@@ -48,6 +48,9 @@ def _requests(lines: Iterator[Line], block_size: int, reading: Reading) -> Itera
         conversation = convert(line, _Conversation)
         if conversation.block_size != block_size:
             cause = f"block_size is {conversation.block_size}, after {block_size} on earlier lines"
+            raise BadRowError(line, cause)
+        if conversation.hash_id_scope not in (None, "local", "global"):
+            cause = f"hash_id_scope is {conversation.hash_id_scope!r:.40}, not 'local' or 'global'"
             raise BadRowError(line, cause)
         scope = 0 if conversation.hash_id_scope == "global" else stable_hash(str(count))
         start_s = rng.uniform(0, _STAGGER_S)

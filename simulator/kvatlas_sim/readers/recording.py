@@ -21,6 +21,7 @@ MARK = "kvatlas_trace"  # its value is the version of the format
 _VERSION = 1
 _ID_BYTES = 4
 _ENOUGH_HITS = 4
+_LATEST_TIME_S = 1e11  # a larger Unix time is in ms or a finer unit
 _OPENING = f'{{"{MARK}"'
 
 
@@ -78,6 +79,8 @@ def _request(line: Line) -> _Request:
     if str(version).removesuffix(".0") != str(_VERSION):
         raise BadRowError(line, f"it has format {version!r:.20}; this kvatlas reads {_VERSION}")
     request = convert(line, _Request)
+    if request.time_s > _LATEST_TIME_S:
+        raise BadRowError(line, f"`time_s` is {request.time_s:.0f}, but must be in seconds")
     if len(request.blocks) % _ID_BYTES:
         raise BadRowError(line, f"`blocks` must hold ids of {_ID_BYTES} bytes")
     return request

@@ -117,7 +117,8 @@ def _not_a_trace(path: Path, opening: list[str]) -> SetupError:
         lacks = "is a CSV table without block ids (`hash_ids`), tokens or prompts"
         return SetupError(f"{path} {lacks}. {LACKS_PREFIXES} {WHAT_WORKS}")
     cause = f"it begins with {opening[0][:40]!r}"
-    return SetupError(f"{path} is not JSON: {cause}. {_ENCODINGS} {WHAT_WORKS}")
+    advice = f"{_ENCODINGS} {WHAT_WORKS}" if "\0" in text else WHAT_WORKS
+    return SetupError(f"{path} is not JSON: {cause}. {advice}")
 
 
 def _text_lines(path: Path) -> Iterator[str]:
