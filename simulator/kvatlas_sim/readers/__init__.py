@@ -9,7 +9,7 @@ from typing import Any
 from kvatlas import SetupError
 from kvatlas_sim.readers import aiperf, bailian, bodies, coding_agents, mooncake, recording, tokens
 from kvatlas_sim.readers.reading import Reading, TimeUnit
-from kvatlas_sim.readers.rows import LACKS_PREFIXES, WHAT_WORKS, BadRowError, Line, json_rows
+from kvatlas_sim.readers.rows import LACKS_PREFIXES, WHAT_WORKS, BadRowError, Line, drain, json_rows
 from kvatlas_sim.trace import USUAL_OUTPUT_TOKENS, Trace
 
 __all__ = ["Reading", "TimeUnit", "read", "read_trace"]
@@ -109,4 +109,4 @@ def _mooncake_or_aiperf(lines: Iterator[Line], reading: Reading) -> Trace:
     if without_output:
         assumed = f"are given replies of {USUAL_OUTPUT_TOKENS} tokens"
         reading.notes.append(f"Rows without `output_length` ({without_output:,}) {assumed}.")
-    return (aiperf.read if sessions else mooncake.read)(iter(rows), reading)
+    return (aiperf.read if sessions else mooncake.read)(drain(rows), reading)

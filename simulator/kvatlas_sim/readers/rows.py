@@ -50,6 +50,13 @@ def convert(line: Line, kind: type[T]) -> T:
         raise BadRowError(line, error) from None
 
 
+def drain(items: list[T]) -> Iterator[T]:
+    """Empties the list in order, so that each item's memory is freed once it has been used."""
+    items.reverse()
+    while items:
+        yield items.pop()
+
+
 def json_rows(path: Path, unfinished: Callable[[str], bool], notes: list[str]) -> Iterator[Line]:
     """Yields the rows of JSON Lines, of indented JSON objects, or of JSON arrays.
 
