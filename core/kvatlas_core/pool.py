@@ -41,13 +41,13 @@ class Pool:
         self._retention: Retention | None = None
 
     def place(self, request: Request, match: Match, now: float) -> PlacementResult:
-        """Choose a node and book it. Raises NoEligibleNodeError."""
+        """Choose a node and book it. Raises NoCandidatesError."""
         return self._book(self._arrive(request, match, now))
 
     def admit(
         self, request: Request, match: Match, rematch: Callable[[], Match], now: float
     ) -> PlacementResult | QueuedRequest:
-        """Like `place`, but `queue` may hold a request that can wait, or raise OverloadedError."""
+        """Like `place`, but admission control may queue the request or raise QueueRejectedError."""
         arrival = self._arrive(request, match, now)
         if not request.wait_s or self.placer.settings.admission is Admission.OFF:
             return self._book(arrival)
@@ -82,7 +82,10 @@ class Pool:
             self.estimates.requote(booking.node)
 
     def report_cached(self, booking_id: str, cached_tokens: int, now: float) -> Dispute | None:
-        """Take the engine's own count, once. Call it before `first_token` or `finish`."""
+        """Record the engine's count of cached tokens, and audit the node's claims against it.
+
+        Call it before `first_token` or `finish`. Only the first count of a booking is used.
+        """
         self.accounts.served(booking_id, cached_tokens, now)
         booking = self.bookings.get(booking_id)
         if not booking or booking.audited:
@@ -100,7 +103,11 @@ class Pool:
         busy: bool = False,
         cancelled: bool = False,
     ) -> None:
-        """`failed` says that no engine ran it; the others, whose fault it was, if that is known."""
+        """End a booking, and report its outcome to outlier detection unless it was `cancelled`.
+
+        `failed` says that no engine ran the request. `failed_node` is the node at fault, if that is
+        known, and `busy` says that this node's queue was full.
+        """
         if not cancelled and (booking := self.bookings.get(booking_id)):
             if failed or failed_node:
                 self.ejection.failed(booking, failed_node, busy, now)
@@ -143,7 +150,7 @@ class Pool:
             self.accounts.settle_unobserved(booking.request.booking_id)
 
     def tick(self, now: float) -> None:
-        """Call it about once a second."""
+        """Run the pool's periodic work. Call it about once a second."""
         self.accounts.tick(now)
         self.fleet.tick(now)
         self.ejection.tick(now)
@@ -153,7 +160,7 @@ class Pool:
         self.queue.tally.sample(len(self.queue.waiting) + self.bookings.queued, now)
 
     def evicts_by_priority(self) -> bool:
-        """Whether any node does."""
+        """Whether any node's engine evicts by priority and can be sent retention priorities."""
 
         def find() -> bool:
             nodes = self.fleet.nodes.values()
@@ -192,9 +199,8 @@ class Pool:
         sighting = self.accounts.open(arrival, placement.chosen)
         recomputed_tokens = max(sighting.seen_tokens - booking.expected_tokens, 0)
         capacity_tokens = self.estimates.capacity_tokens
-        self.queue.thrash_control.observe(
-            booking.prefill_tokens, recomputed_tokens, capacity_tokens
-        )
+        thrash_control = self.queue.thrash_control
+        thrash_control.observe(booking.prefill_tokens, recomputed_tokens, capacity_tokens)
         self.queue.forecast.offered(booking.work, now)
         if self.evicts_by_priority():
             placement.retention = self._retain(request, sighting, now)

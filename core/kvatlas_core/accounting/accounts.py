@@ -1,8 +1,8 @@
 """Accounts for every prompt token that a pool places.
 
-A split is opened with a placement and settled once: by the engine's count if that is reported,
-and otherwise by the prediction when the booking ends. Nothing is counted before, so totals only
-grow.
+Each placement opens a `Split`, which divides the prompt into hits and kinds of misses. A split is
+settled once: by the engine's count of cached tokens if that is reported, and otherwise by the
+prediction when the booking ends. Nothing is counted before that, so totals only grow.
 """
 
 from collections import deque
@@ -23,11 +23,12 @@ WINDOW_S: Final = 60.0
 _PERIODS: Final = 6  # the window moves on in this many steps
 SAMPLE_S: Final = 2.0
 _SAMPLES: Final = 450
-MISSING_EVENTS_REQUESTS: Final = (
-    5  # fewer prove nothing, since a request may be dropped before its prefill
-)
-_BUSY_BOOKINGS: Final = 4  # bookings on a node, beside the new one
-_SURE_STORE_TOKENS: Final = 128  # to compute so many, and two blocks, is to store something
+# A node is missing events only after this many requests without any. Fewer prove nothing, since a
+# request may be dropped before its prefill.
+MISSING_EVENTS_REQUESTS: Final = 5
+_BUSY_BOOKINGS: Final = 4  # a node with more bookings than this, including the new one, is busy
+# A request that computes this many tokens, and at least two blocks, must store something.
+_SURE_STORE_TOKENS: Final = 128
 
 
 class Sample(NamedTuple):
@@ -40,11 +41,11 @@ class Sample(NamedTuple):
 
 @dataclass(slots=True)
 class MissingEvents:
-    """Requests that should have changed a node's keys, since those last changed."""
+    """Counts the requests that should have caused KV events since a node's keys last changed."""
 
     sequence: int
     last_at: float
-    due_at: float  # when the last of the first few ended
+    due_at: float  # when the last of the first MISSING_EVENTS_REQUESTS requests was served
     requests: int = 1
 
 
@@ -55,7 +56,9 @@ class Accounts:
         self.unsettled: dict[str, Split] = {}  # by booking id
         self._fleet = fleet
         self._seen = SeenPrompts()
-        self._invalidated_at: dict[str, int] = {}  # an arrival, by adapter; "" for all prompts
+        # By adapter, the number of the last request before its invalidation. "" stands for all
+        # prompts.
+        self._invalidated_at: dict[str, int] = {}
         self._tally = Tally()
         self._period_began: float | None = None
         self._periods: deque[Tally] = deque(maxlen=_PERIODS - 1)
@@ -82,7 +85,8 @@ class Accounts:
             split = Split(request.tokens, grain, best, seen)
         split.put_on(node, match.reach(node.slot), chosen.cached_tokens)
         self.unsettled[request.booking_id] = split
-        if earlier:  # It has been counted, and has not been seen before just because it saw itself.
+        # A retry is not counted again, and its first attempt does not make its prompt a repeat.
+        if earlier:
             split.seen = min(split.seen, earlier.seen)
             split.invalidated, split.distance = earlier.invalidated, earlier.distance
             return sighting
@@ -103,7 +107,7 @@ class Accounts:
         self._tally.refused += 1
 
     def count_degraded(self, count: int) -> None:
-        """A router made this many placements by itself."""
+        """Count placements that a router made by itself, without an answer from a server."""
         self._tally.degraded += count
 
     def move(self, booking_id: str, node: Node, expected_tokens: int) -> None:
@@ -112,13 +116,16 @@ class Accounts:
             split.put_on(node, (expected_tokens // self._fleet.grain,) * 4, expected_tokens)
 
     def settle_unobserved(self, booking_id: str, failed: bool = False) -> None:
-        """Settle a request that nobody saw run. If it failed, its repeats are no sign of loss."""
+        """Settle a request that nobody saw run.
+
+        If it failed, its tokens do not count as evicted, even if they were seen before.
+        """
         if split := self.unsettled.pop(booking_id, None):
             split.seen *= not failed
             split.settle(self._tally, None)
 
     def served(self, booking_id: str, cached_tokens: int | None, now: float) -> None:
-        """Settle a request that its router saw run, and expect its node to tell of it."""
+        """Settle a request that its router saw run, and expect KV events from its node."""
         if not (split := self.unsettled.pop(booking_id, None)):
             return
         computed, node = split.settle(self._tally, cached_tokens), split.node
@@ -135,7 +142,10 @@ class Accounts:
                 self.missing_events[node] = MissingEvents(split.sequence, now, now)
 
     def invalidate(self, adapter: str = "") -> None:
-        """Prompts seen so far, of one adapter or of all, may have been lost to other weights."""
+        """Count later misses of the prompts seen so far as invalidated and not as evicted.
+
+        This applies to one adapter's prompts, or by default to all.
+        """
         if not adapter:
             self._invalidated_at.clear()
         self._invalidated_at[adapter] = self._seen.arrivals
@@ -149,21 +159,23 @@ class Accounts:
             self._period_began += passed * WINDOW_S / _PERIODS
             self._end_periods(passed)
             self.missing_events = {
-                n: s for n, s in self.missing_events.items() if now - s.last_at < WINDOW_S
+                node: missing
+                for node, missing in self.missing_events.items()
+                if now - missing.last_at < WINDOW_S
             }
         if not self.history or now - self.history[-1].at >= SAMPLE_S:
             total = self.total()
             self.history.append(Sample(now, total.prompt_tokens, total.hit_tokens))
 
     def total(self) -> Tally:
-        """Since the start, without the breakdowns."""
+        """The totals since the start, without the breakdowns by node and by reuse distance."""
         total = Tally()
         total.add_counts(self._before)
         total.add_counts(self._tally)
         return total
 
     def recent(self) -> Tally:
-        """Over the window."""
+        """The totals of about the last WINDOW_S."""
         recent = Tally()
         recent.add(self._window)
         recent.add(self._tally)
@@ -178,7 +190,7 @@ class Accounts:
             self._window.add(period)
 
     def _longest_usable(self, match: Match, version: str) -> int:
-        """Among the caches that a request could use, whether or not their nodes are eligible."""
+        """The longest cached prefix on any node of a usable version and role, eligible or not."""
         fleet = self._fleet
 
         def usable() -> bytes:

@@ -12,11 +12,11 @@ _REFUSING = (State.DOWN, State.STALE, State.DRAINING)
 _LOST = (State.DOWN, State.STALE, State.SILENT, State.EJECTED)
 _MUCH_CAPACITY = 1 / 3
 _ENOUGH_REQUESTS = 5
-_WARNING_SHARE = 0.01  # of the requests
+_WARNING_SHARE = 0.01  # the share of requests that must be affected
 
 
 def outages(fleet: Fleet, recent: Tally) -> list[PoolWarning]:
-    """The gravest first."""
+    """The pool's outage warnings, the most serious first."""
     states = {n: n.health.describe()[0] for n in fleet.nodes.values() if fleet.serves(n, "")}
     warnings = [
         *(_cannot_serve(fleet, states) or _capacity_lost(states)),
@@ -45,7 +45,7 @@ def _cannot_serve(fleet: Fleet, states: dict[Node, State]) -> list[PoolWarning]:
 
 
 def _capacity_lost(states: dict[Node, State]) -> list[PoolWarning]:
-    """Drains are meant, so they count on neither side."""
+    """Warn if many nodes are lost. Drained nodes are left out, since a drain is intended."""
     wanted = {node: state for node, state in states.items() if not node.health.drained}
     lost = {node: state for node, state in wanted.items() if state in _LOST}
     if not lost or len(lost) < _MUCH_CAPACITY * len(wanted):

@@ -1,4 +1,4 @@
-"""Warnings that a pool is asked for more than it gives, or could keep more than it does."""
+"""Warnings that a pool is overloaded or thrashing, or cannot use retention priorities."""
 
 from kvatlas_core.accounting.totals import Tally
 from kvatlas_core.accounting.warnings import Kind, PoolWarning, node_ids

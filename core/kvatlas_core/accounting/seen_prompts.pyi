@@ -22,8 +22,9 @@ class SeenPrompts:
         """Remember a sketch of the latest prompt. True if an earlier one had it too."""
 
 def sketch(tokens: bytes, seed: int) -> int:
-    """32 bits that two prompts probably share if they share most of their tokens 256 to 1,279.
+    """A 32-bit similarity hash. Two prompts probably have the same one if they share most of their
+    tokens 256 to 1,279.
 
-    Unlike a key, it does not depend on what comes before those tokens or on their exact
-    position. It is 0 for a prompt under 384 tokens. `tokens` are packed.
+    Unlike a key, it does not depend on what comes before those tokens or on their exact position.
+    It is 0 for a prompt under 384 tokens. `tokens` are packed.
     """

@@ -1,10 +1,12 @@
 """A memory, of fixed size, of the prompts that a pool has placed. See seen_prompts.pyi.
 
-A prompt leaves its last key and those on a ladder of positions: each of the first 16, then 8 for
-every doubling of the length. So a shared prefix is measured at most an eighth too short, and a long
-prompt costs little more than a short one. A full set of the table forgets its oldest key.
+Only some of a prompt's keys are stored: its last, each of the first 16, and then 8 for every
+doubling of the length. So a shared prefix is measured at most an eighth too short, and a long
+prompt costs little more than a short one. The table is set-associative, and a full set forgets its
+oldest key.
 
-For reuse distances, every arrival has a weight: the grains that it was the last to show.
+To compute reuse distances, every request has a weight: the number of grains that no later request
+has used.
 """
 
 cimport cython
@@ -21,11 +23,11 @@ cdef enum:
     LINE = 64
     WAYS = 8
     SETS = 1 << 16
-    RING = 1 << 18  # arrivals that are remembered
-    RUN = 1 << 9  # arrivals whose weights also have a common sum
+    RING = 1 << 18  # how many requests are remembered
+    RUN = 1 << 9  # weights are also summed in runs of this many, to add them up quickly
     RUNS = 1 << 9
     MAX_RUNGS = 256
-    WINDOW = 16  # tokens that decide a sketch
+    WINDOW = 16  # the tokens in each window that a sketch hashes
     FIRST = 256
     LEAST = 384
     END = 1280
@@ -36,7 +38,7 @@ cdef uint64_t ODD = 0x9E3779B97F4A7C15ULL
 
 cdef struct Sight:
     uint32_t check
-    uint32_t arrival  # its low bits
+    uint32_t arrival  # the low bits of the number of the last request that had the key
 
 cdef struct Memory:
     Sight sights[SETS * WAYS]
@@ -52,7 +54,7 @@ cdef inline uint64_t scramble(uint64_t value) noexcept:
 @cython.final
 cdef class SeenPrompts:
     cdef void *allocation
-    cdef Memory *memory  # within it, so that each set is one cache line
+    cdef Memory *memory  # aligned within `allocation`, so that each set is one cache line
     cdef readonly uint64_t arrivals
 
     def __cinit__(self):
@@ -145,7 +147,7 @@ cdef class SeenPrompts:
 
 
 def sketch(bytes tokens not None, uint64_t seed):
-    """The least hash of any WINDOW tokens in a row. Each token shifts 4 older bits out."""
+    """A MinHash over all windows of WINDOW tokens. Each token shifts the rolling hash by 4 bits."""
     cdef Py_ssize_t at, end = min(len(tokens) // TOKEN_BYTES, END)
     cdef uint64_t rolling = 0, least = ~(<uint64_t> 0)
     cdef uint32_t token

@@ -57,7 +57,7 @@ cdef class Split:
         return self.tokens - max(hit, self.expected)
 
     cdef void divide(self, int64_t hit, int64_t *lengths) noexcept:
-        """Each bucket runs from the end of those before it to an end of its own."""
+        """Divide the prompt into consecutive ranges, one for each bucket, in the buckets' order."""
         cdef int64_t[BUCKETS] ends
         cdef int64_t done = 0
         cdef int bucket
@@ -69,7 +69,9 @@ cdef class Split:
         ends[INVALIDATED] = self.seen
         ends[NEVER_SEEN] = self.tokens
         for bucket in range(BUCKETS):
-            if bucket == INDEX_ERROR:  # Hits that no tier claimed were booked or unknown.
+            # Hits that no tier claimed came from an earlier booking or an unknown block. They count
+            # as GPU hits.
+            if bucket == INDEX_ERROR:
                 lengths[HIT_GPU] += hit - done
                 done = hit
             lengths[bucket] = max(ends[bucket] - done, 0)
@@ -89,7 +91,7 @@ cdef class Split:
 
 
 cdef int64_t round_up(int64_t distance) noexcept:
-    """To four significant bits, so that a tally holds few different distances."""
+    """Round up to four significant bits, so that a tally holds few different distances."""
     cdef int64_t unit = 1
     while distance >= 16 * unit:
         unit *= 2

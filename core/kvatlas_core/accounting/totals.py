@@ -1,4 +1,4 @@
-"""What a pool's traffic came to over some stretch of time."""
+"""The totals of a pool's traffic over some period."""
 
 from collections import defaultdict
 from dataclasses import dataclass, field, fields
@@ -7,7 +7,7 @@ from typing import Any
 
 
 class Bucket(IntEnum):
-    """In the order in which they lie along a prompt."""
+    """Why a token was a cache hit or a miss, in the order in which these lie along a prompt."""
 
     HIT_GPU = 0
     HIT_CPU = 1
@@ -36,15 +36,16 @@ class Tally:
     untokenized: int = 0  # turns of a session that came without tokens
     settled: int = 0
     reported: int = 0  # settled by the engine's own count
-    claimed_tokens: int = 0  # that the chosen nodes claimed
+    claimed_tokens: int = 0  # the tokens that the chosen nodes claimed to have cached
     # Of the hits that engines reported on nodes whose whole cache is known:
     confirmed_tokens: int = 0  # those that the node had claimed
     unpredicted_tokens: int = 0  # those that it had neither claimed nor been booked for
-    unpredicted: int = 0  # the requests with any such
+    unpredicted: int = 0  # the requests that had any unpredicted hits
     diverged: int = 0  # prompts that resemble an earlier one, but start differently
-    by_node: dict[str, int] = field(default_factory=_counts)  # placements
-    crowded: dict[str, int] = field(default_factory=_counts)  # those that found the node busy
-    evicted_by_distance: dict[int, int] = field(default_factory=_counts)  # tokens
+    by_node: dict[str, int] = field(default_factory=_counts)  # placements by node id
+    crowded: dict[str, int] = field(default_factory=_counts)  # of those, the ones on a busy node
+    # Evicted tokens by their reuse distance.
+    evicted_by_distance: dict[int, int] = field(default_factory=_counts)
 
     @property
     def prompt_tokens(self) -> int:
@@ -55,7 +56,7 @@ class Tally:
         return sum(self.buckets[HITS])
 
     def add_counts(self, other: "Tally") -> None:
-        """All but the breakdowns, which could grow without bound."""
+        """Add another tally, except for its breakdowns, which could grow without bound."""
         self.buckets = [a + b for a, b in zip(self.buckets, other.buckets, strict=True)]
         for name in _COUNTS:
             setattr(self, name, getattr(self, name) + getattr(other, name))

@@ -16,10 +16,11 @@ from kvatlas_core.fleet.node import UNKNOWN_ENGINE, Node, Role, State
 _ENOUGH_REQUESTS = 20
 _UNTOKENIZED_REQUESTS = 5
 _UNPREDICTED_REQUESTS = 8
-_UNPREDICTED_SHARE = 1 / 3  # of the hits; events that are on their way explain a little
+_UNPREDICTED_SHARE = 1 / 3  # the share of hits; events still in flight explain a smaller one
 _WARNING_SHARE = 0.1  # of all prompt tokens
-_MISSING_EVENTS_S = 3.0  # a node's agent is heard from every second
-_REGAINED = 0.9  # of the evicted tokens, by a cache of the advised size
+# How long to wait for events. A node's agent sends a heartbeat every second.
+_MISSING_EVENTS_S = 3.0
+_REGAINED = 0.9  # the share of evicted tokens that a cache of the advised size would keep
 _CAP_SLACK = 0.05
 _CAP_PLACEMENTS = 50
 _DIVERGED_SHARE = 0.25
@@ -134,7 +135,7 @@ def diagnose(fleet: Fleet, accounts: Accounts, max_share: float, now: float) -> 
     warnings = list(_unpredicted_hits(recent))
     if not warnings and caches_are_known:
         warnings += _never_found(recent, capacity) or _cache_too_small(recent, capacity)
-    # Under a mismatch, prompts that look new are not, so an engine may rightly tell nothing.
+    # With a prompt mismatch, prompts that look new may be cached, and so rightly cause no events.
     mismatch = any(warning.kind is Kind.PROMPT_MISMATCH for warning in warnings)
     warnings += _no_events([node for node in without_events if not (mismatch and node.info.groups)])
     warnings += _no_tokens(recent)
@@ -145,7 +146,10 @@ def diagnose(fleet: Fleet, accounts: Accounts, max_share: float, now: float) -> 
 
 
 def capacity_tokens(fleet: Fleet) -> int:
-    """Of the GPU caches that take traffic. Where an engine does not say, what it holds now."""
+    """The total size of the GPU caches that take traffic.
+
+    For an engine that reports no capacity, its current contents are counted.
+    """
     return sum(
         (node.load.engine and node.load.engine.capacity_tokens) or fleet.gpu_tokens(node)
         for node in fleet.nodes.values()
@@ -181,7 +185,10 @@ def _unpredicted_hits(recent: Tally) -> Iterator[PoolWarning]:
 
 
 def _never_found(recent: Tally, capacity: int) -> list[PoolWarning]:
-    """The same fault, where engines report no counts: what surely is cached never matches."""
+    """Detect a prompt mismatch when engines report no counts of cached tokens.
+
+    The sign is that prompts repeat soon enough to be cached, yet almost never match in the index.
+    """
     near = sum(n for distance, n in recent.evicted_by_distance.items() if 2 * distance <= capacity)
     if (
         recent.settled - recent.reported >= _ENOUGH_REQUESTS
@@ -198,7 +205,7 @@ def _mismatch(symptom: str) -> PoolWarning:
 
 
 def _no_tokens(recent: Tally) -> Iterator[PoolWarning]:
-    """Such requests fill no bucket, so not even a low hit rate would give them away."""
+    """Warn of requests without tokens. They fill no bucket, so the hit rate would not show them."""
     if recent.settled >= _ENOUGH_REQUESTS and not recent.prompt_tokens:
         message = "Requests come without their tokens, so they are placed by session and load only."
         yield PoolWarning(Kind.NO_TOKENS, message)

@@ -1,1 +1,1 @@
-"""Holding requests until a node is ready for them. Start at queue.py."""
+"""Admission control: queues requests until a node is ready for them. Start at queue.py."""

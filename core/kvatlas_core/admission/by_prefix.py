@@ -1,4 +1,7 @@
-"""The least prefill for each request first, so that those that miss one prefix run together."""
+"""The queue order of batch mode: the least prefill per request goes first.
+
+Requests that miss the same prefix share its cost, so they are released together.
+"""
 
 from dataclasses import dataclass, field
 from typing import Final
@@ -7,14 +10,16 @@ from sortedcontainers import SortedList
 
 from kvatlas_core.admission.queued_request import QueuedRequest
 
-_AGEING: Final = 0.002  # seconds of prefill that a second of waiting makes up for
+# A second of waiting counts as this many seconds less prefill, so that costly requests run too.
+_AGEING: Final = 0.002
 
 
 @dataclass(slots=True, eq=False)
 class _Group:
-    """The held requests that miss the same prefix."""
+    """The queued requests that miss the same prefix."""
 
-    work: float  # of the first to run; nothing once it has, since the rest find the prefix cached
+    # The prefill of the first request to run. It is then 0, since the rest find the prefix cached.
+    work: float
     since: float
     number: int
     requests: dict[QueuedRequest, None] = field(default_factory=dict)  # a set that keeps its order
@@ -35,9 +40,8 @@ class ByPrefix:
         if group := self._groups.get(_name(queued)):
             self._ranked.remove(self._rank(group))
         else:
-            group = self._groups[_name(queued)] = _Group(
-                queued.work, queued.arrived_at, queued.number
-            )
+            group = _Group(queued.work, queued.arrived_at, queued.number)
+            self._groups[_name(queued)] = group
             self.work += group.work
         group.requests[queued] = None
         self._count += 1
@@ -51,7 +55,8 @@ class ByPrefix:
         if released or not group.requests:
             self.work, group.work = self.work - group.work, 0.0
         if group.requests:
-            # It ages with its oldest, or one that is fed for ever would stay in front.
+            # A group is as old as its oldest remaining request. Otherwise a group that keeps
+            # receiving requests would stay at the front for ever.
             group.since = next(iter(group.requests)).arrived_at
             self._ranked.add(self._rank(group))
         else:
@@ -66,7 +71,11 @@ class ByPrefix:
         return self.work * groups_before / len(self._ranked) + (self._ranked[0][2] is not group)
 
     def _rank(self, group: _Group) -> tuple[float, int, _Group]:
-        """All age alike, so a time of arrival stands for the wait, and ranks need no upkeep."""
+        """The group's sort key: its prefill time per request, less a credit for waiting.
+
+        All groups age at the same rate, so the arrival time can stand in for the wait, and a key
+        never has to be updated as time passes.
+        """
         each_s = group.work / self._tokens_per_s / len(group.requests)
         return each_s + _AGEING * group.since, group.number, group
 

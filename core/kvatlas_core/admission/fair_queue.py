@@ -1,4 +1,4 @@
-"""Held requests by priority. Within one, the tenant that has been served least goes first."""
+"""Orders queued requests by priority, and then by which tenant has been served least."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
@@ -9,15 +9,17 @@ from sortedcontainers import SortedDict, SortedList
 
 from kvatlas_core.admission.queued_request import QueuedRequest, QueueOrder
 
-_COUNTED_TENANTS: Final = 256  # for an estimate, which beyond them errs on the short side
+# A wait estimate looks at only this many tenants. With more, the estimate is too short.
+_COUNTED_TENANTS: Final = 256
 _REMEMBERED_TENANTS: Final = 4_096
 
 
 @dataclass(slots=True, eq=False)
 class _Tenant:
-    served: float  # work
+    served: float  # the prefill work released for this tenant so far
     number: int
-    orders: dict[bytes, QueueOrder] = field(default_factory=dict)  # by the nodes that may take them
+    # One sub-queue for each mask of eligible nodes.
+    orders: dict[bytes, QueueOrder] = field(default_factory=dict)
 
     @property
     def rank(self) -> "tuple[float, int, _Tenant]":
@@ -28,12 +30,13 @@ class _Tenant:
 
 
 class _Level:
-    """One priority."""
+    """The tenants that have queued requests of one priority."""
 
     def __init__(self) -> None:
         self.tenants: dict[str, _Tenant] = {}
         self.ranked: SortedList[tuple[float, int, _Tenant]] = SortedList()
-        # What tenants with nothing held were served. One that sends a request at a time pays too.
+        # The work served to tenants that now have nothing queued. It is remembered so that a tenant
+        # that sends one request at a time is charged too.
         self.served: dict[str, float] = {}
 
 
@@ -52,7 +55,7 @@ class FairQueue:
             self._levels[priority] = _Level()
         level = self._levels[priority]
         if not (tenant := level.tenants.get(name)):
-            # It starts level with the others, so that idling earns no credit.
+            # A tenant starts no lower than the least served one, so being idle earns no credit.
             served = max(level.ranked[0][0] if level.ranked else 0.0, level.served.pop(name, 0.0))
             tenant = level.tenants[name] = _Tenant(served, next(self._numbers))
             level.ranked.add(tenant.rank)
@@ -61,7 +64,7 @@ class FairQueue:
         tenant.orders[queued.mask].add(queued)
 
     def remove(self, queued: QueuedRequest, served: float = 0.0) -> None:
-        """`served` is the work that its tenant pays for, if it was released."""
+        """Remove a request. If it was released, `served` is the work charged to its tenant."""
         level, name = self._levels[queued.request.priority], queued.request.tenant
         tenant = level.tenants[name]
         level.ranked.remove(tenant.rank)
@@ -80,14 +83,14 @@ class FairQueue:
             del self._levels[queued.request.priority]
 
     def heads(self) -> Iterator[QueuedRequest]:
-        """The first of each order, in the sequence in which they are owed a node."""
+        """The first request of each sub-queue, in the order in which they should get a node."""
         for level in self._levels.values():
             for _, _, tenant in level.ranked:
                 firsts = [order.first() for order in tenant.orders.values()]
                 yield from sorted(firsts, key=lambda queued: queued.arrived_at)
 
     def work_before(self, queued: QueuedRequest) -> float:
-        """About how much will go to its nodes before it does, if nothing else arrives."""
+        """Estimate the work that this request's nodes get before it, if nothing else arrives."""
         level, nodes = self._levels[queued.request.priority], bits(queued.mask)
         own = level.tenants[queued.request.tenant]
         work = own.orders[queued.mask].work_before(queued)

@@ -1,7 +1,7 @@
-"""One queue for all the routers of a pool. It has no I/O and no clock.
+"""The admission queue that all routers of a pool share. It has no I/O and no clock.
 
-A request is held while no node that may take it could start it soon, and gets its node only when
-it is released. Call `release` whenever load has fallen, and every few hundredths of a second.
+A request is queued while no eligible node could start it soon, and its node is chosen only when it
+is released. Call `release` whenever load has fallen, and every few hundredths of a second.
 """
 
 from collections import Counter
@@ -28,12 +28,15 @@ from kvatlas_core.placement.offers import PlacementResult
 from kvatlas_core.placement.policy import Placer
 from kvatlas_core.placement.settings import Admission
 
-MAX_QUEUED: Final = 65_536  # in a pool; one tenant may have a quarter of this, and of the bytes
-_BYTES_EACH: Final = 8_192  # on average: the keys of 16,384 tokens
-_LEAST_WORK: Final = 16.0  # so that a tenant's cached prompts are not free
-_FAILOVER_PAUSE_S: Final = (
-    0.5  # for the requests that another server held to get here, and fall in line
-)
+# The limit for a pool. One tenant may use a quarter of it, and a quarter of the byte limit.
+MAX_QUEUED: Final = 65_536
+# The bytes of keys allowed per queued request, on average. That is a prompt of 16,384 tokens.
+_BYTES_EACH: Final = 8_192
+# Added to every request's work, so that a tenant is charged even for fully cached prompts.
+_LEAST_WORK: Final = 16.0
+# After a failover, releases pause for this long, so that the requests that were queued on the other
+# server can arrive here and take their places in line.
+_FAILOVER_PAUSE_S: Final = 0.5
 _REVIEW_S: Final = 0.1
 _REVIEWED: Final = 32
 
@@ -56,7 +59,8 @@ class Queue:
         self.forecast = Forecast(placer.fleet, placer.estimates.averages)
         self.waiting: dict[str, QueuedRequest] = {}  # by booking id, oldest first
         self.work = 0.0
-        self.has_more = False  # the last release used all its steps, and may have left work
+        # Whether the last `release` hit its limit, so that more requests may be ready.
+        self.has_more = False
         self._placer, self._book = placer, book
         self._mode = placer.settings.admission
         self._regular, self._throttled = FairQueue(self._new_order), FairQueue(ByArrival)
@@ -70,7 +74,7 @@ class Queue:
     def admit(
         self, arrival: Arrival, match: Callable[[], Match]
     ) -> PlacementResult | QueuedRequest:
-        """Raises OverloadedError."""
+        """Place the request now or queue it. Raises QueueRejectedError if it cannot wait."""
         request, now, demand = arrival.request, arrival.now, arrival.demand
         self._follow_settings(now)
         if request.waited_s:
@@ -78,9 +82,8 @@ class Queue:
                 self._paused_until = now + _FAILOVER_PAUSE_S
             self._last_failover_at = now
         throttled = self._mode is Admission.AGENTS and self.thrash_control.throttles(arrival)
-        if not (self.waiting or throttled) and self._could_start(
-            arrival.eligible.mask, request, now
-        ):
+        mask = arrival.eligible.mask
+        if not (self.waiting or throttled) and self._could_start(mask, request, now):
             placement = self._book(arrival)
             placement.waited_s = request.waited_s
             return placement
@@ -90,29 +93,27 @@ class Queue:
             match=match,
             number=next(self._numbers),
             arrived_at=now - request.waited_s,
-            mask=arrival.eligible.mask,
+            mask=mask,
             work=work + _LEAST_WORK,
             family=demand.family,
             throttled=throttled,
         )
         self._add(queued, now)
-        first_in_line = not (
-            self._queue_of(queued).work_before(queued) or self._throttled_are_starving(now)
-        )
+        work_ahead = self._queue_of(queued).work_before(queued)
+        first_in_line = not (work_ahead or self._throttled_are_starving(now))
         if first_in_line and (nodes := self._nodes_for(queued, 0, now)):
-            return self._dequeue_and_book(
-                queued, self._placer.cost(request, arrival.match, nodes, now)
-            )
+            costed = self._placer.cost(request, arrival.match, nodes, now)
+            return self._dequeue_and_book(queued, costed)
         if refusal := self._past_limit(queued, now) or self._too_late(queued, now):
             self.forecast.offered(work, now)
             raise self._refuse(queued, refusal, now)
         return queued
 
     def release(self, now: float, most: int = 64) -> list[QueueResult]:
-        """The requests that are now placed or refused. While `has_more`, call it again."""
+        """Place or reject the requests that are due. Call it again while `has_more` is true."""
         self._follow_settings(now)
         outcomes: list[QueueResult] = []
-        steps = 0  # moving a request behind the gate is one too
+        steps = 0  # moving a request to the throttled queue also counts as a step
         while steps < most and self.waiting and (step := self._next(now)):
             steps += 1
             if isinstance(step, QueueResult):
@@ -134,22 +135,22 @@ class Queue:
         return queued
 
     def front(self, count: int) -> list[QueuedRequest]:
-        """Some of those that will go next."""
+        """Up to `count` requests from the front of each of the two queues."""
         return [*islice(self._regular.heads(), count), *islice(self._throttled.heads(), count)]
 
     def _next(self, now: float) -> QueueResult | QueuedRequest | None:
-        """A request that must wait keeps its nodes from those behind it, so none starves."""
+        """Release or throttle the next request, or return None if all must wait.
+
+        A request that must wait reserves its eligible nodes against the requests behind it, so that
+        it cannot starve.
+        """
         first, second = self._regular, self._throttled
         if first and second:
             lead = next(second.heads()).request.priority - next(first.heads()).request.priority
-            throttled_go_first = (
-                not self.thrash_control.thrashing or self.thrash_control.is_overdue(now)
-            )
-            first, second = (
-                (second, first)
-                if lead < 0 or (throttled_go_first and not lead)
-                else (first, second)
-            )
+            control = self.thrash_control
+            throttled_go_first = not control.thrashing or control.is_overdue(now)
+            if lead < 0 or (throttled_go_first and not lead):
+                first, second = second, first
         prefill_nodes = self._placer.fleet.derived("prefill nodes", self._prefill_nodes)
         reserved = 0
         for fair_queue in (first, second):
@@ -164,21 +165,27 @@ class Queue:
                 if nodes:
                     return self._reconsider(queued, nodes, now)
                 reserved |= bits(self._placer.filter(queued.request).mask)
-                rest = (prefill_nodes & ~reserved).to_bytes(
-                    self._placer.fleet.index.slots, "little"
-                )
+                slots = self._placer.fleet.index.slots
+                rest = (prefill_nodes & ~reserved).to_bytes(slots, "little")
                 if not self._could_start(rest, None, now):
                     break
         return None
 
     def _throttled_are_starving(self, now: float) -> bool:
-        """The gate has long been wide open, yet none passes: warm turns take all the room."""
+        """Whether uncached requests are starving because cached ones take all the capacity.
+
+        This is so when none has been released for so long that their KV limit has reached 100%.
+        """
         return bool(self._throttled) and self.thrash_control.kv_share(now) >= 1
 
     def _reconsider(
         self, queued: QueuedRequest, nodes: Eligible, now: float
     ) -> QueueResult | QueuedRequest:
-        """Its cache may have gone while it waited. Then it stays held, behind the gate."""
+        """Place a request whose turn has come, after matching its prompt again.
+
+        Its prefix may have been evicted while it waited. If thrash control now throttles it, it
+        moves to the throttled queue instead.
+        """
         arrival = self._placer.cost(queued.request, queued.match(), nodes, now)
         if (
             self._mode is Admission.AGENTS
@@ -192,15 +199,14 @@ class Queue:
         return QueueResult(queued, self._dequeue_and_book(queued, arrival))
 
     def _nodes_for(self, queued: QueuedRequest, reserved: int, now: float) -> Eligible | None:
-        """The nodes to choose among, if it may go now."""
+        """The unreserved nodes to choose among, or None if the request cannot start yet."""
         eligible = self._placer.filter(queued.request)
         mask = eligible.mask
         if reserved:
             mask = (bits(mask) & ~reserved).to_bytes(len(mask), "little")
         if queued.throttled and self.thrash_control.thrashing:
-            mask = self._placer.estimates.quotes(now).emptier_than(
-                mask, self.thrash_control.kv_share(now)
-            )
+            kv_share = self.thrash_control.kv_share(now)
+            mask = self._placer.estimates.quotes(now).emptier_than(mask, kv_share)
         if not self._could_start(mask, queued.request, now):
             return None
         if mask == eligible.mask:
@@ -218,7 +224,10 @@ class Queue:
         return estimates.quotes(now).soonest_ms(mask, tokens, now, by_engine) / 1000
 
     def _prefill_nodes(self) -> int:
-        """The nodes that take prompts. Any other is idle, and no reason to search the backlog."""
+        """The mask of the nodes that take new prompts.
+
+        Other nodes, such as decode nodes, may look idle, but that is no reason to search the queue.
+        """
         nodes = [
             node
             for node in self._placer.fleet.nodes.values()
@@ -229,14 +238,13 @@ class Queue:
         return sum(1 << 8 * n.slot for n in nodes if n.health.on_trial or not n.health.ejected)
 
     def _expected_s(self, queued: QueuedRequest, now: float) -> float:
-        """How much longer it will be held, if nothing else arrives."""
+        """How much longer the request will be queued, if nothing else arrives."""
         try:
             eligible = self._placer.filter(queued.request)
         except NoCandidatesError:
             return 1.0
-        drain_s = self.forecast.drain_s(
-            self._queue_of(queued).work_before(queued), len(eligible.nodes)
-        )
+        work_ahead = self._queue_of(queued).work_before(queued)
+        drain_s = self.forecast.drain_s(work_ahead, len(eligible.nodes))
         return drain_s + self._soonest_s(eligible.mask, queued.request, now)
 
     def _too_late(self, queued: QueuedRequest, now: float) -> QueueRejectedError | None:
@@ -261,7 +269,10 @@ class Queue:
         return None
 
     def _review(self, now: float) -> Iterator[QueueResult]:
-        """Look again at a few, since others may have overtaken them or the pool slowed down."""
+        """Check a few queued requests, and reject those that can no longer meet their deadline.
+
+        Other requests may have overtaken them since they arrived, or the pool may have slowed down.
+        """
         start = self._review_from if self._review_from < len(self._deadlines) else 0
         self._review_from = start + _REVIEWED
         for _, _, queued in self._deadlines[start : start + _REVIEWED]:

@@ -1,4 +1,4 @@
-"""A request that waits for a node, and what the orders among such requests have in common."""
+"""A request that waits for a node, and the interface of the orders in which such requests wait."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -11,15 +11,15 @@ from kvatlas_core.index import Match
 @dataclass(slots=True, eq=False)
 class QueuedRequest:
     request: Request
-    match: Callable[[], Match]  # as of now, since caches change while it waits
+    match: Callable[[], Match]  # matches the prompt afresh, since caches change while it waits
     number: int  # breaks ties
-    arrived_at: float  # at the first server that held it
-    # As reckoned on arrival:
+    arrived_at: float  # at the first server that queued it
+    # The next three are computed on arrival, and are not updated.
     mask: bytes  # of the nodes that may take it
     work: float  # its prefill, in tokens weighed by their position
-    family: int | None  # the first key that no node has
-    expected_s: float = 0.0  # how long it will be held
-    throttled: bool = False  # it is a cold turn in a pool that thrashes
+    family: int | None  # the first key that no node has cached; equal for the same missing prefix
+    expected_s: float = 0.0  # how long it is expected to stay queued
+    throttled: bool = False  # it is mostly uncached, and the pool is thrashing
 
     @property
     def deadline(self) -> float:
@@ -27,7 +27,7 @@ class QueuedRequest:
 
 
 class QueueOrder(Protocol):
-    """Of one tenant's requests, of one priority, for the same nodes."""
+    """A sub-queue: the requests that have the same tenant, priority and eligible nodes."""
 
     work: float
 
@@ -40,4 +40,4 @@ class QueueOrder(Protocol):
     def first(self) -> QueuedRequest: ...
 
     def work_before(self, queued: QueuedRequest) -> float:
-        """An estimate."""
+        """Estimate the work that is ahead of this request in the sub-queue."""

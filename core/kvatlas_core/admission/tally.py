@@ -15,7 +15,8 @@ GROWTH_S: Final = _SAMPLE_S * (_SAMPLES - 1)
 
 class QueueTally:
     def __init__(self) -> None:
-        self.waits = [0] * (len(WAIT_BOUNDS_S) + 1)  # up to each bound, and beyond the last
+        # A histogram of waits: one count for each bound, and one for longer waits.
+        self.waits = [0] * (len(WAIT_BOUNDS_S) + 1)
         self.waited_s = 0.0
         self.refusals = 0
         self.backlog = 0  # the requests that await a first token, here or in an engine
@@ -30,7 +31,7 @@ class QueueTally:
         self._waited.add(waited_s, now)
 
     def recent_wait_s(self, now: float) -> float:
-        """The mean, among those that were held."""
+        """The mean wait of the requests that were recently released from the queue."""
         per_s = self._released.per_s(now)
         return self._waited.per_s(now) / per_s if per_s * _RECENT_S >= 0.5 else 0.0
 
@@ -41,7 +42,7 @@ class QueueTally:
             self._backlogs.append(backlog)
 
     def growth(self) -> tuple[int, int] | None:
-        """The backlog GROWTH_S ago and now, if it has grown all the while."""
+        """The backlog GROWTH_S ago and now, or None unless it grew with every sample."""
         sizes = list(self._backlogs)
         if len(sizes) == _SAMPLES and sizes == sorted(set(sizes)):
             return sizes[0], sizes[-1]

@@ -1,7 +1,7 @@
-"""Keeps cold turns out of a pool that thrashes, so that conversations in progress stay cached.
+"""Throttles uncached requests while a pool thrashes, so that running conversations stay cached.
 
-Once the open conversations outgrow the caches, each turn evicts the history of another, and every
-turn is recomputed. The gate lets only as many run as the caches can keep.
+Once the open conversations outgrow the prefix caches, each turn evicts the history of another, and
+every turn is recomputed. Thrash control admits only as many as the caches can keep.
 """
 
 from math import exp
@@ -9,11 +9,15 @@ from typing import Final
 
 from kvatlas_core.placement.arrival import Arrival
 
-_THRASHING: Final = 0.5  # of recent prefill, recomputed
-_ENOUGH: Final = 0.1  # of the pool's cache, prefilled
-_CHEAP_MS: Final = 500.0
-_KV_SHARE: Final = 0.15  # that a node's running requests may hold, for it to take a cold turn
-_STARVATION_S: Final = 30.0  # without a pass, after which the limit has doubled
+# The pool is thrashing when this share of its recent prefill is recomputation.
+_THRASHING: Final = 0.5
+# Thrashing is judged only once this share of the pool's cache capacity has been prefilled.
+_ENOUGH: Final = 0.1
+_CHEAP_MS: Final = 500.0  # a request with less prefill than this is never throttled
+# A node takes a throttled request only while at most this share of its KV cache is in use.
+_KV_SHARE: Final = 0.15
+# After this long without a throttled request being released, that limit has doubled.
+_STARVATION_S: Final = 30.0
 
 
 class ThrashControl:
@@ -24,7 +28,7 @@ class ThrashControl:
 
     @property
     def recomputed_share(self) -> float:
-        """Of the prefill over about one turnover of the caches, what the pool had done before."""
+        """The share of prefill that was recomputation, over about one turnover of the caches."""
         return self._recomputed / self._prefilled if self._enough else 0.0
 
     @property
@@ -52,5 +56,9 @@ class ThrashControl:
         return now - self._admitted_at > _STARVATION_S
 
     def kv_share(self, now: float) -> float:
-        """It rises while nothing passes, so that endless conversations cannot starve the rest."""
+        """The most KV cache usage at which a node may take a throttled request.
+
+        The limit rises while no such request is released, so that endless conversations cannot
+        starve new ones.
+        """
         return _KV_SHARE * (1 + ((now - self._admitted_at) / _STARVATION_S) ** 2)

@@ -9,16 +9,17 @@ from kvatlas_core.keys import KEY_BYTES
 
 class Dispute(NamedTuple):
     node: Node
-    sequence: int  # of the node's keys, when the request was placed
-    keys: bytes  # that it claimed on its GPU
-    slower_keys: bytes = b""  # all that were missed, if it was credited with more than its GPU's
+    sequence: int  # the node's last delta when the request was placed
+    keys: bytes  # the keys that the node claimed on its GPU and the engine missed
+    # All the missed keys, if the node was also credited with slower tiers.
+    slower_keys: bytes = b""
 
 
 def audit(booking: Booking, cached_tokens: int, grain: int) -> Dispute | None:
-    """The claims that the engine missed.
+    """A dispute of the keys that the node claimed and its engine did not find, if there are any.
 
-    Even an exact index over-predicts when blocks are evicted between placement and prefill.
-    Only the agent can tell, so it gets the last word.
+    Even an exact index over-predicts when blocks are evicted between placement and prefill. Only
+    the agent can tell whether that happened, so the agent decides what to withdraw.
     """
     info = booking.node.info
     found = cached_tokens + info.slack_tokens

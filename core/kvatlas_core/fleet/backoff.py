@@ -9,14 +9,15 @@ from kvatlas_core.fleet.node import Node
 
 _FIRST_PAUSE_S: Final = 0.25  # it doubles while the node goes on refusing
 _LONGEST_PAUSE_S: Final = 4.0
-_BELIEVED_PAUSES: Final = 6  # in a row, of a node that has no work to be busy with
+# A node that has no work is believed to be busy only this many times in a row.
+_BELIEVED_PAUSES: Final = 6
 
 
 @dataclass(slots=True)
 class _Pause:
     length_s: float = 0.0
     ends_at: float = -inf
-    while_idle: int = 0  # how many in a row
+    while_idle: int = 0  # how many pauses in a row began while the node had no work
 
 
 class Backoff:
@@ -26,7 +27,7 @@ class Backoff:
         self._pauses: dict[Node, _Pause] = {}
 
     def refused(self, node: Node, placed_at: float, idle: bool, now: float) -> bool:
-        """Returns whether it is still credible that the node is only busy."""
+        """Pause a node that rejected a request as busy. Returns whether that is still credible."""
         pause = self._pauses.setdefault(node, _Pause())
         if placed_at >= pause.ends_at:  # A burst of refusals counts once.
             pause.length_s = min(2 * pause.length_s or _FIRST_PAUSE_S, _LONGEST_PAUSE_S)
@@ -37,7 +38,7 @@ class Backoff:
         return pause.while_idle <= _BELIEVED_PAUSES
 
     def answered(self, node: Node) -> None:
-        """Its next pause starts short again."""
+        """Reset the node's backoff, since it has served a request."""
         if pause := self._pauses.get(node):
             pause.length_s, pause.while_idle = 0.0, 0
 

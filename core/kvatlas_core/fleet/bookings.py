@@ -12,30 +12,31 @@ from kvatlas_core.index import Promise
 
 _TICKS_PER_S: Final = 10  # leases end in batches this often
 _TOKENS_PER_WEIGHT: Final = 32_768
-_SCRAPE_AGE_S: Final = 2.0  # at most, as a rule
+_SCRAPE_AGE_S: Final = 2.0  # how old an engine's metrics usually are, at most
 
 
 class Booking:
-    gpu_tokens: int = 0  # of the expected tokens, what the node claimed on its GPU
-    claimed_tokens: int = 0  # and on any tier
+    gpu_tokens: int = 0  # the part of `expected_tokens` that the node claimed on its GPU
+    claimed_tokens: int = 0  # the part that it claimed on any tier
     work: float = 0.0  # its prefill, in tokens weighed by their position
     decode_node: Node | None = None
     decoding: bool = False
     audited: bool = False
-    served: bool = False  # its router finished it, and told of no failure
-    timed: bool = True  # its first token will tell the node's speed
-    found_tokens: int | None = None  # cached, by the engine's own count
+    served: bool = False  # its router finished it without reporting a failure
+    timed: bool = True  # its time to first token is a valid sample of the node's speed
+    found_tokens: int | None = None  # the cached tokens that the engine reported
     first_token_at: float | None = None
-    sequence: int = 0  # of the node's keys when it was placed
-    promise: Promise | None = None  # of the keys that nothing before it covers
+    sequence: int = 0  # the node's last delta when the request was placed
+    promise: Promise | None = None  # the keys that this request is about to add to the node
     lease_end: int = 0
-    origin: Request | None = None  # as first placed, if its router has moved it since
+    origin: Request | None = None  # the request as first placed, if its router has since moved it
 
     def __init__(
         self, request: Request, node: Node, placed_at: float, expected_tokens: int
     ) -> None:
         self.request, self.node, self.placed_at = request, node, placed_at
-        self.expected_tokens = expected_tokens  # cached, once earlier bookings on the node have run
+        # The tokens that will be cached once the node's earlier bookings have run.
+        self.expected_tokens = expected_tokens
 
     @property
     def prefill_tokens(self) -> int:
@@ -43,7 +44,7 @@ class Booking:
 
     @property
     def weight(self) -> int:
-        """What it counts against limits: more for a long prompt, whose keys it keeps."""
+        """How much the booking counts against limits. A long prompt's keys take more memory."""
         return 1 + self.request.tokens // _TOKENS_PER_WEIGHT
 
 
@@ -52,7 +53,8 @@ class Bookings:
         self._fleet = fleet
         self._open: dict[str, Booking] = {}
         self._ending: SortedDict[int, dict[str, Booking]] = SortedDict()
-        self._queued: dict[Booking, float] = {}  # each with when its first token is long overdue
+        # The bookings that await a first token, each with the time at which that is long overdue.
+        self._queued: dict[Booking, float] = {}
         self.queues = 0  # nodes with prefill booked
         self.weight = 0
         self.weight_by_router: dict[str, int] = {}
@@ -111,9 +113,10 @@ class Bookings:
         return None
 
     def dequeue_overdue(self, now: float) -> set[Node]:
-        """Believe an engine that has no queue over first tokens that were never reported.
+        """Stop counting overdue bookings as queued if their engine reports an empty queue.
 
-        Their router may have died, or their replies are not streamed. Returns the nodes.
+        Their first tokens may never be reported, because the router died or the response is not
+        streamed. Returns the nodes whose load changed.
         """
         nodes = set()
         for booking, overdue_at in list(self._queued.items()):

@@ -1,6 +1,6 @@
-"""Takes a node that fails or hangs its requests out of the pool, and lets it back when it is well.
+"""Outlier detection: ejects a node whose requests fail or hang, and readmits it once it recovers.
 
-Such a node passes its health check and looks idle, so it would draw more than its share.
+Such a node passes its health check and looks idle, so it would otherwise attract extra traffic.
 """
 
 from collections import deque
@@ -16,7 +16,7 @@ from kvatlas_core.fleet.node import Node
 from kvatlas_core.fleet.outcomes import Ending, Outcomes, RequestOutcome, prompt_id
 from kvatlas_core.fleet.request import Request
 
-_FIRST_PAUSE_S: Final = 1.0  # before a probe; it doubles with each that fails
+_FIRST_PAUSE_S: Final = 1.0  # the wait before a probe request; it doubles with each failed probe
 _LONGEST_PAUSE_S: Final = 120.0
 # A pool with much traffic can afford to probe sooner, and still keep probes under 1% of it.
 _SHORTENED_PAUSE_S: Final = 30.0
@@ -24,51 +24,60 @@ _PLACEMENTS_PER_PROBE: Final = 300
 _GOOD_PROBES: Final = 2
 _GOOD_ON_PROBATION: Final = 12
 _PROBE_WAIT_S: Final = 10.0
-_SLOW: Final = 3  # times the wait that 95% of the pool's requests stay within
+_SLOW: Final = 3  # A request is slow once it has waited this many times the pool's 95th percentile.
 _RETRY_S: Final = 10.0
 _KEPT_RETRIES: Final = 1024
 
 
 class EjectionState(Enum):
-    HEALTHY = auto()  # -> OUT when its requests go much worse than the pool's
-    EJECTED = auto()  # -> OFFERED after a pause
-    PROBE_READY = auto()  # eligible for one request; -> PROBED with it, or ON_NOTICE if none comes
-    PROBING = auto()  # -> OUT if that one fails; else OFFERED, or ON_NOTICE after enough good
-    PROBATION = auto()  # back, but unproven; -> OUT with one failure, or IN after some more good
+    # Takes traffic. -> EJECTED when its requests fail or hang much more than the pool's.
+    HEALTHY = auto()
+    # Takes traffic only as a last resort. -> PROBE_READY after a pause.
+    EJECTED = auto()
+    # Eligible for one probe request. -> PROBING when it gets one, or PROBATION if none comes.
+    PROBE_READY = auto()
+    # Runs a probe. -> EJECTED if that fails; else PROBE_READY, or PROBATION after enough good
+    # probes.
+    PROBING = auto()
+    # Takes traffic again. -> EJECTED on one failure, or HEALTHY after enough good requests.
+    PROBATION = auto()
 
 
 @dataclass(slots=True)
 class _NodeRecord:
     state: EjectionState = EjectionState.HEALTHY
     since: float = 0.0
-    placements_before: int = 0  # the pool's count when it entered that standing
+    placements_before: int = 0  # the pool's count of placements when the node entered this state
     reason: str = ""
     pause_s: float = 0.0
-    good: int = 0  # requests since its last ejection
+    good: int = 0  # the requests that it has served since its last ejection
     probe: Booking | None = None
     hangs: HangDetector = field(default_factory=HangDetector)
-    was_loaded: bool = False  # its engine, since it entered that standing
+    was_loaded: bool = False  # its engine has had several requests at once during this state
 
     def pause_longer(self) -> None:
         self.pause_s = min(2 * self.pause_s or _FIRST_PAUSE_S, _LONGEST_PAUSE_S)
 
 
 class Ejection:
-    """The pool tells it of each booking's start, first token and end."""
+    """Outlier detection for one pool, which reports each booking's start, first token and end."""
 
     def __init__(self, fleet: Fleet) -> None:
-        self.count = 0  # of ejections so far
+        self.count = 0  # how many ejections there have been
         self._fleet = fleet
         self._outcomes = Outcomes()
         self._backoff = Backoff(fleet)
         self._records: dict[Node, _NodeRecord] = {}
         self._placements = 0
-        self._waits_s: deque[float] = deque(maxlen=256)  # until a first token, or else the end
+        # Recent times to first token, or to the end of a request whose first token was not
+        # reported.
+        self._waits_s: deque[float] = deque(maxlen=256)
         self._slow_s = float("inf")
-        self._retries: dict[int, tuple[str, float]] = {}  # by prompt: where and when it failed
+        # By prompt id, the node on which the prompt last failed, and when.
+        self._retries: dict[int, tuple[str, float]] = {}
 
     def steer(self, request: Request, now: float) -> None:
-        """Keep a retry off the node that has just failed it, and any request off a busy one."""
+        """End the backoffs that are over, and make a retry avoid the node that just failed it."""
         if now >= self._backoff.next_end:
             self._backoff.end_pauses(now)
         if self._retries and request.keys:
@@ -100,11 +109,15 @@ class Ejection:
             self._pass_trial(node, booking, now)
 
     def failed(self, booking: Booking, failed_node: str, busy: bool, now: float) -> None:
-        """`failed_node` is the node that its router blames, if any, or reports as `busy`."""
+        """Record a failed request.
+
+        `failed_node` is the node that its router blames, if any. `busy` says that this node
+        rejected the request because its queue was full.
+        """
         nodes = (booking.node, booking.decode_node)
         node = next((node for node in nodes if node and node.id == failed_node), booking.node)
         if failed_node and node.id != failed_node:
-            return  # our answer came too late, and the router chose a node by itself
+            return  # the placement came too late, and the router chose a node by itself
         if busy and failed_node and self._accept_as_busy(node, booking, now):
             return
         if booking in self._record(node).hangs.waiting:
@@ -118,7 +131,10 @@ class Ejection:
         self._eject_if_outlier(node, now)
 
     def closed(self, booking: Booking, now: float) -> None:
-        """Follows `served` or `failed`. Alone, it says nothing of the node, unless that hangs."""
+        """Record the end of a booking, after any call of `served` or `failed`.
+
+        A booking that ends without either counts against its node only if the request hung.
+        """
         waiting = self._record(booking.node).hangs.waiting
         if booking in waiting and self._hung(booking, now):
             self._note(Ending.HUNG, booking.node, booking, now)
@@ -126,7 +142,8 @@ class Ejection:
         waiting.pop(booking, None)
         for node in (booking.node, booking.decode_node):
             if node and node.health.ejected and self._record(node).probe is booking:
-                if node not in self._fleet.busy:  # Its caller left, perhaps because it hung.
+                # The caller abandoned the probe, perhaps because it hung.
+                if node not in self._fleet.busy:
                     self._record(node).pause_longer()
                 self._enter(node, EjectionState.EJECTED, now)
 
@@ -149,7 +166,9 @@ class Ejection:
                 for booking in hung:
                     self._note(Ending.HUNG, node, booking, now)
                 hanging.append(node)
-        for node in hanging:  # only now, so that a pause of the whole pool singles out none
+        # Nodes are judged only after all hangs are recorded, so that a stall of the whole pool does
+        # not single out the first node.
+        for node in hanging:
             self._eject_if_outlier(node, now)
         for node, record in self._records.items():
             if node.health.ejected:
@@ -160,12 +179,14 @@ class Ejection:
         was_offered = record.state is EjectionState.PROBE_READY
         if record.state is EjectionState.EJECTED:
             affordable = waited_s >= _SHORTENED_PAUSE_S and placements >= _PLACEMENTS_PER_PROBE
-            # Its failures may have come from a full queue, which its routers did not say.
+            # The node may have failed only because its queue was full, without its routers saying
+            # so. It is therefore probed as soon as its engine has emptied.
             engine = record.hangs.engine(now)
             emptied = record.was_loaded and engine and not (engine.running or engine.waiting)
             if waited_s >= record.pause_s or affordable or emptied:
                 self._enter(node, EjectionState.PROBE_READY, now)
-        # With bookings, it is being passed over for the requests that still hang.
+        # A node that gets no probe goes on probation, unless it still has bookings: then placement
+        # is avoiding it because of the requests that still hang.
         untaken = waited_s >= _PROBE_WAIT_S and placements and not node.load.bookings
         if was_offered and untaken:
             self._enter(node, EjectionState.PROBATION, now)
@@ -173,7 +194,10 @@ class Ejection:
             self._enter(node, EjectionState.HEALTHY, now)
 
     def _accept_as_busy(self, node: Node, booking: Booking, now: float) -> bool:
-        """A full queue is no fault, unless the node keeps pleading it while it does no work."""
+        """Whether to treat a rejection as overload and not as a failure.
+
+        A node that keeps reporting a full queue while it does no work is no longer believed.
+        """
         hangs = self._record(node).hangs
         idle = not hangs.is_working(now) if hangs.engine(now) else node.load.bookings <= 1
         if credible := self._backoff.refused(node, booking.placed_at, idle, now):
@@ -204,7 +228,11 @@ class Ejection:
                 self._enter(node, EjectionState.HEALTHY, now)
 
     def _remember_failure(self, prompt: int, node: Node, ending: Ending, now: float) -> None:
-        """What may have been the caller's doing costs a prompt its cache only the second time."""
+        """Remember where a prompt failed, so that its retry avoids that node.
+
+        A failure that may be the caller's fault counts only the second time, since the retry would
+        lose its cached prefix.
+        """
         again = self._retries.pop(prompt, None)
         self._retries[prompt] = (node.id if again or ending is not Ending.UNCLEAR else ""), now
         if len(self._retries) > _KEPT_RETRIES:
@@ -229,7 +257,10 @@ class Ejection:
         self._enter(node, EjectionState.EJECTED, now)
 
     def _ejections_left(self, node: Node) -> int:
-        """How many more may go: never over half of the working nodes of a role."""
+        """How many more nodes of this role may be ejected.
+
+        The limit is half of the working ones.
+        """
         role = node.info.role
 
         def count() -> int:
@@ -247,7 +278,7 @@ class Ejection:
         if node.health.ejected and not out:
             self._outcomes.of_node.pop(node, None)
         elif state is EjectionState.PROBE_READY:
-            record.hangs.start_over()  # what it owes came before it may have recovered
+            record.hangs.start_over()  # its unanswered requests predate any recovery
         self._mark(node, record.reason if out else "", on_trial=state is EjectionState.PROBE_READY)
 
     def _mark(self, node: Node, reason: str, on_trial: bool) -> None:

@@ -25,18 +25,19 @@ class Fleet:
         self.grain = grain
         self.index = Index()
         self.stores = Stores(self.index)
-        self.sharded = False  # other servers hold some keys, and hear of no request's misses
+        # Whether other servers hold some of the pool's keys. They are not told of cache misses.
+        self.sharded = False
         self.nodes: dict[str, Node] = {}
         self.by_slot: dict[int, Node] = {}
-        self.serving: frozenset[str] = frozenset()  # versions; empty means all
-        self.busy: frozenset[Node] = frozenset()  # they have just said that their queues are full
+        self.serving: frozenset[str] = frozenset()  # the serving versions; empty means all
+        # The nodes that have just rejected a request because their queues are full.
+        self.busy: frozenset[Node] = frozenset()
         self._adapter_revisions: Mapping[str, int] = {}
         self._unlisted_at = self._newest_ban = 0
         self._ticked_at: float | None = None
         self._age_s = 0.0
-        self._stores_unsafe_until_s = (
-            -1.0
-        )  # an owner of a store may still claim an invalidated adapter
+        # Until this age, an owner of a shared store may still claim keys of an invalidated adapter.
+        self._stores_unsafe_until_s = -1.0
         self._derived: dict[Hashable, object] = {}
 
     def add(self, node_id: str, info: NodeInfo, health: Health = _HEALTHY) -> Node:
@@ -89,9 +90,13 @@ class Fleet:
     def set_versions(
         self, serving: frozenset[str], adapter_revisions: Mapping[str, int], unlisted_at: int = 0
     ) -> None:
-        """When each adapter was last invalidated, and when those not listed may have been."""
+        """Set the serving versions, and the revision at which each adapter was last invalidated.
+
+        An adapter that is not listed counts as invalidated at `unlisted_at`.
+        """
         if adapter_revisions != self._adapter_revisions:
-            self.index.void()  # promises do not show their adapter, and nor do a store's keys
+            # Promises and a store's keys do not show their adapter, so none of them can be trusted.
+            self.index.void()
             self._newest_ban = max([unlisted_at, *adapter_revisions.values()])
             self._stores_unsafe_until_s = self._age_s + _STORES_UNSAFE_S
             for store in self.stores:
@@ -112,7 +117,7 @@ class Fleet:
         return not self.serving or node.info.version in self.serving
 
     def reusable_grains(self, tokens: int) -> int:
-        """An engine always recomputes a prompt's last token."""
+        """How many grains of a prompt can be cache hits. Its last token is always recomputed."""
         return max(tokens - 1, 0) // self.grain
 
     def match(self, request: Request) -> Match:
@@ -121,7 +126,7 @@ class Fleet:
         return match
 
     def complete(self, match: Match, lora: str) -> None:
-        """Credit the shared stores, and hide what may be of an invalidated adapter.
+        """Add the shared stores to a match, and hide what may belong to an invalidated adapter.
 
         Keys do not show their adapter, so a node gets no credit until its agent drops them.
         """
@@ -146,7 +151,7 @@ class Fleet:
         return sum(count for _, _, count, _ in self.index.planes(node.slot))
 
     def gpu_tokens(self, node: Node) -> int:
-        """Counted in the attention group that holds the most."""
+        """The tokens that a node has cached on its GPU, in the attention group with the most."""
         groups = node.info.groups
         held = (
             count * groups[group].stride * self.grain
@@ -174,7 +179,7 @@ class Fleet:
         self.stores.follow(node)
 
     def _unsafe_store_of(self, node: Node) -> Store | None:
-        """The node's store, if the keys that it is about to leave there must not stay."""
+        """The node's shared store, if the keys that the node leaves there must be dropped."""
         unsafe = self.sharded or self._age_s <= self._stores_unsafe_until_s
         planes = self.index.planes(node.slot) if unsafe else ()
         has_keys = any(tier == Tier.EXTERNAL for tier, *_ in planes)

@@ -1,7 +1,8 @@
-"""Whether the requests that a node has not answered are hung, or only long.
+"""Decides whether a node's unanswered requests are hung, or only slow.
 
-Silence alone proves little: a reply that is not streamed shows nothing until its end, and a
-streamed one may queue or think for minutes. So we ask what the node's engine has been doing.
+Silence alone proves little: a response that is not streamed shows nothing until its end, and a
+streamed one may queue or think for minutes. So the engine's metrics and KV events are checked for
+progress too.
 """
 
 from typing import Final
@@ -15,22 +16,24 @@ _FRESH_S: Final = 5.0  # an older scrape says nothing of the present
 # dozen decode steps.
 _IDLE_LAG_S: Final = 2.0
 _WORKING_LAG_S: Final = 5.0
-_STALL_S: Final = 60.0  # with large blocks or rounded metrics, decoding shows this seldom
+# With large blocks or rounded metrics, a decoding engine may show no progress for this long.
+_STALL_S: Final = 60.0
 _NEVER: Final = float("-inf")
 
 
 class HangDetector:
-    """Of one node. `slow_s` is a wait that is far longer than usual in its pool."""
+    """Detects hangs on one node. `slow_s` is a wait that is far longer than usual in its pool."""
 
     def __init__(self) -> None:
-        # Its bookings without an answer, oldest first, but for those already counted as hung.
+        # The node's unanswered bookings, oldest first, except those already counted as hung.
         self.waiting: dict[Booking, None] = {}
-        self._unanswered_since: float | None = None  # its first placement after its last answer
+        # Since when the node has had requests waiting without answering any.
+        self._unanswered_since: float | None = None
         self._engine: EngineLoad | None = None
         self._sequence = 0
         self._scraped_at = _NEVER
-        self._changed_at = _NEVER  # its KV events or its metrics, in any way
-        self._progressed_at = _NEVER  # the same, but for requests that only pile up
+        self._changed_at = _NEVER  # when its KV events or metrics last showed any change
+        self._progressed_at = _NEVER  # the same, not counting requests that only pile up
 
     def opened(self, booking: Booking) -> None:
         self.waiting[booking] = None
@@ -55,11 +58,11 @@ class HangDetector:
         self._engine, self._sequence, self._scraped_at = engine, sequence, now
 
     def engine(self, now: float) -> EngineLoad | None:
-        """What its metrics say, if they are recent."""
+        """The engine's metrics, or None if they are too old."""
         return self._engine if now - self._scraped_at <= _FRESH_S else None
 
     def is_working(self, now: float) -> bool:
-        """Whether its metrics show requests that are getting on."""
+        """Whether the engine's metrics show requests that are making progress."""
         engine = self.engine(now)
         holds = engine is not None and engine.running + engine.waiting > 0
         return holds and now - self._progressed_at < _STALL_S
@@ -75,7 +78,8 @@ class HangDetector:
         lag_s = _lag_s(engine)
         late = [b for b in self.waiting if now - b.placed_at > slow_s + lag_s]
         lost: list[Booking] = []
-        if engine:  # It owes more answers than it has requests.
+        # If more requests are overdue than the engine has, it has lost the oldest of them.
+        if engine:
             due = [b for b in late if now - b.placed_at >= timeout_s + lag_s and _is_here(b)]
             lost = due[: max(len(due) - engine.running - engine.waiting, 0)]
         rest = (b for b in late if self._hangs(b, b.request.stream, timeout_s, now))
@@ -92,7 +96,8 @@ class HangDetector:
         engine = self.engine(now)
         if not (engine and _is_here(booking)):
             return answer_due and still_s >= timeout_s
-        if self._changed_at <= booking.placed_at:  # The engine never took it up.
+        # The engine has shown no activity since the placement, so it never started the request.
+        if self._changed_at <= booking.placed_at:
             return still_s >= timeout_s + _lag_s(engine)
         stalled_s = min(self._silent_s(now), now - max(self._progressed_at, booking.placed_at))
         return stalled_s >= timeout_s + _STALL_S
@@ -101,7 +106,8 @@ class HangDetector:
         return 0.0 if self._unanswered_since is None else now - self._unanswered_since
 
     def _timeout_s(self, slow_s: float) -> float:
-        first = next(iter(self.waiting))  # whose long prefill may rightly hold up the rest
+        # The oldest request's prefill may legitimately delay all the others.
+        first = next(iter(self.waiting))
         prefill_s = first.prefill_tokens / first.node.load.prefill_tokens_per_ms / 1000
         return max(slow_s, LEAST_SILENCE_S) + 2 * prefill_s
 
@@ -118,5 +124,9 @@ def _lag_s(engine: EngineLoad | None) -> float:
 
 
 def _is_here(booking: Booking) -> bool:
-    """A pair's request may have moved on to its decode node, unless its router would tell."""
+    """Whether the request is known to be still on the node that it was placed on.
+
+    A disaggregated request that is not streamed may have moved on to its decode node without any
+    report.
+    """
     return booking.request.stream or booking.decode_node in (None, booking.node)

@@ -29,15 +29,18 @@ class NodeLoad:
     engine: EngineLoad | None = None
     foreign_running: int = 0  # requests that bypassed kvatlas
     foreign_waiting: int = 0
-    unbooked_tokens: float = 0.0  # KV in use beyond the bookings; negative when they share blocks
-    stored_tokens: float = 0.0  # new to its cache, fading as the pool's caches turn over
+    # KV cache in use beyond what the bookings explain. It is negative when they share blocks.
+    unbooked_tokens: float = 0.0
+    # Tokens recently added to its cache. The count decays as the pool's caches turn over.
+    stored_tokens: float = 0.0
     recent_arrivals: int = 0
     ready_at: float = 0.0  # when its queue should be done
-    prefill_tokens_per_ms: float = DEFAULT_TOKENS_PER_MS  # in force; the pool's until measured
+    # The speed that placement uses. It is the pool's typical speed until the node's is measured.
+    prefill_tokens_per_ms: float = DEFAULT_TOKENS_PER_MS
     rate: Rate = field(default_factory=lambda: Rate(memory=64))
     last_first_token: float = float("-inf")
     joined_at: float | None = None  # the time of the first request that could have gone to it
-    tag: int = 0  # its place in the consistent hash
+    tag: int = 0  # the hash of the node's id, for rendezvous hashing
     _peak: int = 0  # the most bookings since the last scrape
     _earlier_peak: int = 0  # and in the period before that
 
@@ -78,14 +81,19 @@ class NodeLoad:
         self.held_tokens -= prompt_tokens
 
     def scraped(self, engine: EngineLoad | None) -> None:
-        """A scrape is old when it arrives, so any recent booking may be among its requests."""
+        """Take new engine metrics, and work out the load that bypassed kvatlas.
+
+        Metrics are already old when they arrive, so they are compared with the recent peak of
+        bookings and not with the current number.
+        """
         self.engine = engine
         running, waiting, usage, capacity = engine or _UNKNOWN
         foreign = max(0, running + waiting - max(self._peak, self._earlier_peak))
         self.foreign_waiting = min(foreign, waiting)
         self.foreign_running = foreign - self.foreign_waiting
         self._earlier_peak, self._peak = self._peak, self.bookings
-        # Bookings that wait hold no KV yet, so any use between these two agrees with the bookings.
+        # Queued bookings may hold no KV yet, so the bookings explain any usage from `least` to
+        # `most`.
         most = self.held_tokens
         least = most - self.queued_prompt_tokens if waiting else most
         used = capacity * min(usage, 1.0) if usage > 0 else 0.0

@@ -29,7 +29,7 @@ class State(IntEnum):
 
 class Eviction(IntEnum):
     LRU = 0
-    PRIORITY = 1  # the lowest first, and a request's priority does nothing else
+    PRIORITY = 1  # evicts the lowest priority first; priority has no other effect
     PRIORITY_SCHEDULED = 2  # the same, but priority also orders the engine's requests
 
 
@@ -37,10 +37,10 @@ class EngineInfo(NamedTuple):
     kind: str = ""
     served_names: tuple[str, ...] = ()
     context_tokens: int = 0  # 0 if unknown
-    local_rank: int | None = None  # among the ranks behind its endpoint
+    local_rank: int | None = None  # its position among the data-parallel ranks at its endpoint
     eviction: Eviction = Eviction.LRU
-    no_events: bool = False  # so what it holds is only guessed
-    open_event_sockets: bool = False  # to other hosts, without need
+    no_events: bool = False  # it publishes no KV events, so its cache is only guessed
+    open_event_sockets: bool = False  # other hosts can reach its event sockets needlessly
 
 
 class NodeInfo(NamedTuple):
@@ -51,10 +51,11 @@ class NodeInfo(NamedTuple):
     version: str = "default"
     adapters: frozenset[str] | None = None  # None if the engine does not list them
     groups: tuple[Group, ...] = ()
-    slack_tokens: int = 0  # at the end of a match, which the engine may not reuse
-    applied_revision: int = 0  # of the registry, by the node's agent
+    slack_tokens: int = 0  # how many tokens at the end of a match the engine may not reuse
+    applied_revision: int = 0  # the registry revision that the node's agent has applied
     engine: EngineInfo = EngineInfo()
-    chunk_grains: tuple[int, ...] = ()  # by tier, what it loads only whole
+    # By tier, the size of the chunks that the engine loads only whole.
+    chunk_grains: tuple[int, ...] = ()
     shared_store: str = ""  # the name of its external tier, if other nodes can load from it
     shared_store_ttl_s: float = 0.0
 
@@ -107,5 +108,5 @@ class Node:
     info: NodeInfo
     health: Health
     load: NodeLoad = field(default_factory=NodeLoad)
-    block_grains: int = 1  # of its largest blocks
-    sequence: int = 0  # the last change of its keys that is known here
+    block_grains: int = 1  # the size of its largest blocks
+    sequence: int = 0  # the number of its last delta that this server knows of

@@ -1,4 +1,4 @@
-"""What became of recent requests, and whether one node's went much worse than the pool's."""
+"""Records how recent requests ended, and tests whether a node is an outlier in its pool."""
 
 from collections import deque
 from collections.abc import Collection, Iterable, Sequence
@@ -14,10 +14,12 @@ from kvatlas_core.keys import KEY_BYTES
 
 _KEPT_OF_POOL: Final = 256
 _KEPT_OF_NODE: Final = 32
-_SURE_PROMPTS: Final = 5  # different ones must have failed, where the node is known to be the cause
+# How many different prompts must have failed before a node is ejected. More are needed if it is
+# unclear whether the node was the cause.
+_SURE_PROMPTS: Final = 5
 _UNCLEAR_PROMPTS: Final = 10
-_MIN_SERVED_ELSEWHERE: Final = 3  # requests that other nodes served meanwhile
-_MAX_P_VALUE: Final = 1e-7  # that so many failures would fall on one node by luck
+_MIN_SERVED_ELSEWHERE: Final = 3  # other nodes must have served this many requests meanwhile
+_MAX_P_VALUE: Final = 1e-7  # the chance that so many failures fall on one node by luck
 
 
 class Ending(Enum):
@@ -35,7 +37,7 @@ class RequestOutcome:
 
 
 def prompt_id(request: Request) -> int:
-    """The same for a request and its retries, as far as keys can tell."""
+    """An id that a request shares with its retries, as far as its keys can tell."""
     return hash((request.keys[-KEY_BYTES:], request.tokens) if request.keys else request.booking_id)
 
 
@@ -52,18 +54,18 @@ class Outcomes:
         self._of_pool.append(outcome)
 
     def take_back(self, node: Node, placed_at: float) -> None:
-        """A request that had begun well has broken off."""
+        """Undo a request's success, because it failed after its first token."""
         own = self.of_node.get(node, deque())
         if served := [o for o in own if o.placed_at == placed_at and o.ending is Ending.SERVED]:
             own.remove(served[-1])
 
     def verdict(self, node: Node, open_since: Iterable[float]) -> str:
-        """How the node fails, in an operator's words, or nothing if that is not proven.
+        """The reason to eject the node, for an operator to read, or an empty string.
 
-        Callers' mistakes can gather on one node, as their prompts do. So a failure that was not
-        blamed on the node counts only in a streak that no served request breaks, and only
-        if few of the requests since then may yet be served. `open_since` has their times of
-        placement, newest first.
+        Callers' bad requests can gather on one node, since similar prompts are routed together. So
+        a failure that was not blamed on the node counts only in an unbroken streak of failures, and
+        only if few requests that were placed since are still open. `open_since` has the placement
+        times of the open requests, newest first.
         """
         streak = self._streak(node)
         sure = [outcome for outcome in streak if outcome.ending is not Ending.UNCLEAR]
@@ -97,7 +99,7 @@ class Outcomes:
         ignored: Collection[Ending],
     ) -> bool:
         began = min(outcome.placed_at for outcome in failed)
-        # If one router fails where others are served, the fault is on that router's way there.
+        # If only one router fails where others succeed, the fault is in its path to the node.
         complaining = {outcome.router for outcome in failed}
         latest = islice(reversed(self.of_node[node]), _KEPT_OF_NODE // 2)
         content = {o.router for o in latest if o.ending is Ending.SERVED} - complaining
@@ -112,7 +114,11 @@ class Outcomes:
         )
 
     def _of_peers(self, node: Node) -> list[RequestOutcome]:
-        """Nodes that fail together must not excuse one another, unless they are most nodes."""
+        """The recent outcomes of the nodes that this node is compared with.
+
+        Other failing nodes are left out, so that they do not excuse one another, unless most nodes
+        are failing.
+        """
         seen = {outcome.node for outcome in self._of_pool} | {node}
         suspects = {other for other in seen if len(self._streak(other)) >= _SURE_PROMPTS} | {node}
         left_out = suspects if 2 * len(suspects) <= len(seen) else {node}

@@ -10,7 +10,7 @@ _FASTEST_TOKENS_PER_MS: Final = 250.0
 _QUICKEST_MS: Final = 5.0
 _OUTLIER: Final = 4.0  # a report counts as at most this many times what was expected
 _TRUSTED_SAMPLES: Final = 4
-_SLOPE_MEMORY: Final = 2_048  # samples
+_SLOPE_MEMORY: Final = 2_048  # how many samples the fit of the slope spans
 _STEEPEST: Final = 1 / 8_192
 
 
@@ -21,7 +21,10 @@ def plausible(tokens: int, elapsed_ms: float) -> bool:
 
 @dataclass(slots=True)
 class Rate:
-    """A ratio of fading sums, so requests that share a step even out between them."""
+    """A prefill speed: the ratio of decaying sums of tokens and of time.
+
+    Summing first evens out the errors of requests that were prefilled in the same step.
+    """
 
     memory: int  # in samples
     _tokens: float = 0.0
@@ -30,7 +33,7 @@ class Rate:
 
     @property
     def tokens_per_ms(self) -> float | None:
-        """None until most recent reports have been plausible."""
+        """The speed, or None until most recent reports have been plausible."""
         if self._credit < _TRUSTED_SAMPLES:
             return None
         rate = self._tokens / (self._ms + 1e-9)
@@ -44,7 +47,11 @@ class Rate:
             self._credit += 1
 
     def doubt(self) -> None:
-        """Among implausible reports, the few plausible ones are most likely late ones."""
+        """Count an implausible report against the measured speed.
+
+        If most reports are impossibly fast, the few plausible ones have most likely just arrived
+        late.
+        """
         self._credit = max(self._credit - 1, 0)
 
     def forget(self) -> None:
@@ -52,7 +59,7 @@ class Rate:
 
 
 class Slope:
-    """How much dearer prefill gets with each token of context before it.
+    """How much more a token's prefill costs for each token of context before it.
 
     It fits `time = a x tokens + b x tokens x position` by least squares, and gives b / a.
     """
@@ -70,13 +77,14 @@ class Slope:
         self._samples += 1
         a = self._yy * self._xt - self._xy * self._yt
         b = self._xx * self._yt - self._xy * self._xt
-        varied = self._xy * self._xy < 0.98 * self._xx * self._yy  # or the two cannot be told apart
+        # The fit can separate a from b only if the samples differ enough in position.
+        varied = self._xy * self._xy < 0.98 * self._xx * self._yy
         if varied and a > 0 and self._samples > 4 * _TRUSTED_SAMPLES:
             self.value += (min(max(b / a, 0.0), _STEEPEST) - self.value) / 16
 
 
 class FadingRate:
-    """An amount a second, over about the last `memory_s`."""
+    """A rate per second, averaged over about the last `memory_s`."""
 
     def __init__(self, memory_s: float) -> None:
         self._memory_s = memory_s

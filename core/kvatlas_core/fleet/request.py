@@ -21,12 +21,12 @@ class Request:
     pair: bool = False
     stream: bool = False  # its router will report the first token as soon as prefill is over
     fallbacks: int = 0
-    costs: bool = False  # the answer is to give each term
-    sketch: int = 0  # of its text, to notice prompts that diverge early
+    costs: bool = False  # the answer should include each term of the cost
+    sketch: int = 0  # a similarity hash of its tokens, to notice prompts that diverge early
     lease_s: float = DEFAULT_LEASE_S
-    wait_s: float = 0.0  # how long it may be held in all
-    waited_s: float = 0.0  # how long another server has held it
-    priority: int = 0  # the lower goes first
+    wait_s: float = 0.0  # how long it may be queued in total
+    waited_s: float = 0.0  # how long it was already queued on another server
+    priority: int = 0  # lower values go first
     tenant: str = ""
     router: str = ""  # who asks, so that one router cannot take all the bookings
 

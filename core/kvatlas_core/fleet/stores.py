@@ -1,9 +1,9 @@
 """Stores that several nodes share, such as LMCache's. Each is one cache, with a slot of its own.
 
 A node's external keys are copied to its store's slot, and every node of the store is credited with
-those. A key is **owned** while some node claims it, and goes with the last owner's removal. If its
-owners leave or restart instead, the store still has it: it stays until a request misses it, or its
-time is up.
+them. A key is **owned** while some node claims it, and is dropped when its last owner reports its
+removal. If its owners leave or restart instead, the store still has the block, so the key stays
+until a request misses it or its TTL ends.
 """
 
 from collections import deque
@@ -15,11 +15,11 @@ from kvatlas_core.index import Index
 from kvatlas_core.index.planes import Group, Tier
 from kvatlas_core.keys import stable_hash
 
-_EXPIRED_BYTES: Final = 256 << 10  # of keys that are looked at in one tick
+_EXPIRED_BYTES: Final = 256 << 10  # how many bytes of keys one tick checks for expiry
 
 
 class StoreId(NamedTuple):
-    """Nodes with other weights or other blocks cannot use each other's keys."""
+    """Identifies a store. Nodes with different weights or block layouts cannot share keys."""
 
     name: str
     version: str
@@ -43,7 +43,7 @@ class Store:
         index.describe(self.slot, store_id.groups, True)
 
     def change(self, writer: Node, group: int, removed: bytes, added: bytes, now: float) -> None:
-        """Call it once the writer's own keys have changed."""
+        """Apply a change of a node's external keys, after the node's own slot has been updated."""
         index, chunk = self._index, max(writer.info.chunk_grains, default=0)
         self._ttl_s = writer.info.shared_store_ttl_s
         if chunk > self._chunk:
@@ -55,7 +55,7 @@ class Store:
             self._added.append(_Added(now, group, new))
 
     def drop_unowned(self, group: int, keys: bytes) -> bytes:
-        """Returns the keys that stay."""
+        """Drop those of `keys` that no owner claims. Returns the keys that stay."""
         slots = [node.slot for node in self.owners] if keys else []
         owned, rest = self._index.partition(slots, Tier.EXTERNAL, group, keys)
         self._index.remove(self.slot, Tier.EXTERNAL, group, rest)
@@ -74,7 +74,7 @@ class Store:
                 self._added.append(_Added(now, group, owned))
 
     def is_read_by(self, node: Node) -> bool:
-        """A node that has stored nothing yet has no groups."""
+        """Whether the node can load from this store. One that has stored nothing has no groups."""
         info = node.info
         named = (info.shared_store, info.version) == (self.id.name, self.id.version)
         return named and info.groups in ((), self.id.groups)
@@ -84,7 +84,7 @@ class Store:
         return [node.slot for node in credited if self.is_read_by(node)]
 
     def missed(self, keys: bytes) -> list[Node]:
-        """A reader did not find these keys. Returns the owners that may claim any of them."""
+        """Handle a reader's miss of these keys. Returns the owners that may still claim any."""
         owned = [(group, self.drop_unowned(group, keys)) for group in range(len(self.id.groups))]
         return [
             node
@@ -107,14 +107,15 @@ class Stores:
         return len(self.by_id)
 
     def follow(self, node: Node) -> None:
-        """Call it when a node's info or health has changed."""
+        """Update which store a node owns keys in. Call it when its info or health has changed."""
         info, before = node.info, self.by_owner.get(node)
         owns = info.shared_store and info.groups and not node.health.stale
         store_id = StoreId(info.shared_store, info.version, info.groups) if owns else None
         if before and before.id != store_id:
             self.leave(node)
             if node.health.stale or info.version != before.id.version:
-                before.drop_all_unowned()  # the store is about to be cleared, or to be mixed
+                # The store is about to be cleared, or to hold KV of two versions.
+                before.drop_all_unowned()
         if store_id and node not in self.by_owner:
             if store_id not in self.by_id:
                 self.by_id[store_id] = Store(self._index, store_id)

@@ -10,22 +10,23 @@ cpdef enum:
 cdef class Layout:
     cdef uint64_t slots
     cdef int groups
-    cdef Py_ssize_t step  # a reusable prefix ends on a block of every group
+    # A reusable prefix is a multiple of this, to end on a block of every group.
+    cdef Py_ssize_t step
     cdef Py_ssize_t strides[MAX_GROUPS]
     cdef Py_ssize_t windows[MAX_GROUPS]
     # A few prefixes that every slot holds in its first plane, so that a match can skip them.
     cdef list common
-    cdef uint64_t common_losses  # of that table, when they were known to be whole
+    cdef uint64_t common_losses  # that table's `common_losses` when `common` was last valid
     cdef Py_ssize_t skippable(self, const Table* table, const uint8_t* keys, Py_ssize_t grains)
     cdef note_common(self, bytes keys)
-    cdef Py_ssize_t chunks[TIERS]  # what a match that needs tiers up to each one is cut down to
+    cdef Py_ssize_t chunks[TIERS]  # by tier, the chunk size to which a match that needs it is cut
 
 cdef class Bank:
     cdef Table* tables[PLANES]
-    cdef list planes  # those that have a table
+    cdef list planes  # the planes that have a table
     cdef dict layouts
     cdef Py_ssize_t steps[BANK_SLOTS]
-    cdef uint64_t taken  # open, or closed and not swept yet
+    cdef uint64_t taken  # a bit for each slot that is open, or closed and not swept yet
     cdef uint64_t closed
     cdef uint64_t sweeping
     cdef bint untidy  # keys have gone since the last sweep began

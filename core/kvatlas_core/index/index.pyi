@@ -22,9 +22,9 @@ class Index:
     def describe(
         self, slot: int, groups: tuple[Group, ...], visible: bool, chunks: tuple[int, ...] = ()
     ) -> None:
-        """Set the attention groups that a slot is matched by. A hidden slot reaches nowhere.
+        """Set the attention groups that a slot is matched by. A hidden slot matches nothing.
 
-        `chunks` gives, by tier, the grains that the engine loads from it only together.
+        `chunks` gives, by tier, the size in grains of the chunks that the engine loads only whole.
         """
 
     def add(self, slot: int, tier: int, group: int, keys: bytes) -> None: ...
@@ -38,7 +38,7 @@ class Index:
         """Say that a slot is about to store a prompt's keys from `start` on, if it has any."""
 
     def retract(self, promise: Promise) -> None:
-        """Do this once for each promise, void or not."""
+        """Remove a promise. Call it once for each promise, even one that has been voided."""
 
     def void(self, slot: int | None = None) -> None:
         """Stop counting the promises made so far on one slot, or on all. `close` does so too."""

@@ -7,9 +7,9 @@ class Match:
         """The longest prefix that the slot's engine can reuse, using tiers up to each one."""
 
     def expected(self, slot: int) -> int:
-        """The reach over all tiers, continued by the keys promised on the slot.
+        """The slot's reach over all tiers, extended by the keys that its bookings will store.
 
-        The first use settles it for every slot, so `hide` and `merge` must come before.
+        The first call computes and caches this for every slot, so call `hide` and `merge` before.
         """
 
     def longest(self, mask: bytes) -> int:

@@ -11,7 +11,7 @@ from kvatlas_core.index.table cimport (
 from kvatlas_core.keys.chain cimport KEY_BYTES, key_at, shared_keys
 
 cdef enum:
-    WORTH_SKIPPING = 8  # grains
+    WORTH_SKIPPING = 8  # the fewest grains of a common prefix that are worth remembering
 
 cdef struct Row:
     uint64_t tag
@@ -180,7 +180,11 @@ cdef class Match:
     cdef Py_ssize_t fit_chunks(
         self, Bank bank, Layout layout, int tier, int bit, Py_ssize_t end
     ) noexcept:
-        """Cut `end` to whole chunks, unless only the prompt's last token kept it from one."""
+        """Round `end` down to whole chunks.
+
+        The exception is a cached chunk that falls short only because a prompt's last token is
+        always recomputed.
+        """
         cdef Py_ssize_t over = end % layout.chunks[tier], whole = end - over + layout.chunks[tier]
         if end + layout.step > self.grains and whole <= len(self.keys) // KEY_BYTES:
             if any_tier(bank.tables, tier, key_at(self.packed, whole - 1)) >> bit & 1:
@@ -230,7 +234,10 @@ cdef class Match:
         return ends
 
     cdef Py_ssize_t continue_by(self, Promise promise, Py_ssize_t position) noexcept:
-        """If a promise begins with this key, and its slot gets this far. Returns the new end."""
+        """Extend a slot's match by a promise that starts at `position`, if the match gets that far.
+
+        Returns where the prompt and the promise part, or 0 if the promise does not apply.
+        """
         cdef Py_ssize_t end, slot = promise.slot
         if promise.start != position or promise.first_key != key_at(self.packed, position):
             return 0

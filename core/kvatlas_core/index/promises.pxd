@@ -5,7 +5,7 @@ from kvatlas_core.index.table cimport scatter
 cdef class Promise:
     cdef bytes keys
     cdef uint64_t first_key
-    cdef uint32_t start  # its position in the prompt
+    cdef uint32_t start  # the position of `first_key` in the prompt
     cdef uint32_t slot
     cdef void* next  # in its bucket
 

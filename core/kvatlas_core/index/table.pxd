@@ -23,8 +23,8 @@ cdef enum:
     BANK_SLOTS = 64
     SEGMENTS = 1024
     SEGMENT_SHIFT = 54  # the bits of a hash above this choose its segment
-    SMALL = 32  # cells of a segment that are not worth giving back
-    COMMON = 8  # slots of a bank
+    SMALL = 32  # a segment of at most this many cells is not worth shrinking
+    COMMON = 8  # a key is common if this many slots of a bank hold it
     LOOKAHEAD = 20  # keys between a prefetch and its probe
 
 cdef struct Cell:
@@ -45,7 +45,7 @@ cdef struct Table:
 
 
 cdef inline uint64_t scatter(uint64_t key) noexcept nogil:
-    """One to one, so the result can stand for the key. It spreads even consecutive keys."""
+    """Hash a key. The hash is one to one, so the table stores it in place of the key."""
     key *= 0x9E3779B97F4A7C15ULL
     key ^= key >> 32
     return key * 0xD6E8FEB86659FD93ULL
@@ -66,7 +66,7 @@ cdef inline Cell* find(const Segment* segment, uint64_t hash) noexcept nogil:
 
 
 cdef inline void prefetch(const Table* table, uint64_t key, bint changing) noexcept nogil:
-    """A lookup stops at its key, but a change reads on to the end of the run."""
+    """Prefetch a key's cells. A change needs more, since it reads on to the end of the run."""
     cdef uint64_t hash = scatter(key)
     cdef const Segment* segment = &table.segments[hash >> SEGMENT_SHIFT]
     cdef const Cell* cell = segment.cells + home(segment, hash)
@@ -131,7 +131,7 @@ cdef inline void close_gap(Segment* segment, uint32_t gap) noexcept:
 
 
 cdef inline uint32_t capacity_for(uint32_t count, int number) noexcept:
-    """Each segment climbs its own ladder of sizes, so they do not all grow at the same moment."""
+    """The capacity for `count` keys. Sizes differ by segment, so that they do not grow at once."""
     cdef double capacity = 8 * pow(GROWTH, <double>number / <double>SEGMENTS)
     while <uint32_t>capacity * MAX_LOAD < count:
         capacity *= GROWTH

@@ -16,7 +16,7 @@ cdef inline uint64_t key_at(const uint8_t* keys, Py_ssize_t position) noexcept n
 cdef inline Py_ssize_t shared_keys(
     const uint8_t* keys, const uint8_t* other, Py_ssize_t low, Py_ssize_t high
 ) noexcept nogil:
-    """How many of their first `high` keys two chains have in common, given that `low` are."""
+    """The length of two chains' common prefix, which is known to be from `low` to `high` keys."""
     cdef Py_ssize_t middle
     while low < high:
         middle = (low + high + 1) // 2

@@ -106,7 +106,7 @@ cdef bytes pack_list(list tokens):
     cdef Py_ssize_t i, count = len(tokens)
     cdef bytes packed = PyBytes_FromStringAndSize(NULL, count * TOKEN_BYTES)
     cdef uint32_t* out = <uint32_t*>PyBytes_AS_STRING(packed)
-    # Borrowed, since counting a reference would write to every token's memory.
+    # The items are borrowed references, since counting them would write to every token's memory.
     cdef PyObject** items = PySequence_Fast_ITEMS(tokens)
     try:
         for i in range(count):

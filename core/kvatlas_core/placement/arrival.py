@@ -1,4 +1,4 @@
-"""One request before the nodes that may take it: all that a policy gets to see."""
+"""Everything that a policy sees: one request, its eligible nodes, and its cost on each."""
 
 from array import array
 
@@ -15,7 +15,7 @@ from kvatlas_core.placement.settings import Settings
 
 
 class Arrival:
-    """It is good only until the pool next changes."""
+    """A request that is being placed. It is valid only until the pool next changes."""
 
     def __init__(
         self,
@@ -45,7 +45,7 @@ class Arrival:
         )
 
     def cached_tokens(self, node: Node) -> int:
-        """Counting what earlier bookings on the node are about to store, and any guess."""
+        """The expected cache hit, including guesses and what earlier bookings will store."""
         return self.match.expected(node.slot) * self.fleet.grain
 
     def cost(self, node: Node) -> CostTerms:
@@ -69,5 +69,5 @@ def _network_ms(fleet: Fleet, settings: Settings, zone: str) -> bytes:
             latencies[slot] = settings.network_ms(zone, node.info.zone)
         return settings, latencies.tobytes()
 
-    # The entry keeps its settings alive, so no others can come to have their id.
+    # The cache entry holds a reference to the settings, so their `id` cannot be reused.
     return fleet.derived((zone, id(settings)), by_slot)[1]

@@ -6,7 +6,7 @@ from kvatlas_core.placement.quotes import Quotes
 from kvatlas_core.placement.settings import Settings
 
 class Costs:
-    """One request's cost on every slot. `mask` marks those to choose from; one at least."""
+    """One request's cost on every slot. `mask` marks the eligible slots, and must not be empty."""
 
     def __init__(
         self,
@@ -23,15 +23,19 @@ class Costs:
     def terms(self, slot: int) -> CostTerms: ...
     def total_ms(self, slot: int) -> float: ...
     def cheapest(self, count: int) -> list[int]:
-        """Cheapest first; on a tie, the one that stored less."""
+        """The `count` cheapest slots in order. A tie goes to the one that stored less lately."""
 
     def underused(self) -> int:
-        """The cheapest slot, unless one with less of the prompt stored under half its fair share,
-        and what it is short by, valued like an excess, makes up for its higher cost.
+        """A slot whose cache is underused, or else the cheapest slot.
+
+        A slot qualifies if it has less of the prompt cached than the cheapest, is no further away,
+        and has stored under half of its fair share. It wins if that shortfall, priced as the
+        balance term prices an excess, makes up for its higher cost.
         """
 
     def by_hash(self, family: int, tolerance_ms: float) -> int:
-        """The rendezvous choice among the slots that are nearly as cheap as the cheapest.
+        """Choose by rendezvous hashing among the slots that are nearly as cheap as the cheapest.
 
-        Left out are those over their share, and those with less of the prompt or further from it.
+        A slot is left out if it has stored more than its fair share, or if it is worse than the
+        cheapest in cached prefix, reload time or network latency.
         """

@@ -15,24 +15,25 @@ from kvatlas_core.placement.quotes cimport Quote, Quotes, wait_ms
 
 from kvatlas_core.placement.offers import Cost
 
-cdef double STEP_TOKENS = 8_192  # that an engine prefills at once
+cdef double STEP_TOKENS = 8_192  # the tokens that an engine prefills in one step
 cdef double UNKNOWN = -1
 cdef double NEVER_MS = 3_600_000
-cdef double OVERDUE_MS = 5_000  # a queue so late was most likely done, and not reported
+# A node's queue that is this overdue has most likely finished without being reported.
+cdef double OVERDUE_MS = 5_000
 # These are in tokens of prefill, so that they scale with the hardware.
 cdef double PER_RUNNING_REQUEST = 20
 cdef double PER_HELD_TOKEN = 0.03
 cdef double CROWDING_TOKENS = 8_192
 
-cdef struct Ask:  # what is the same for every node
+cdef struct Ask:  # the inputs that are the same for every node
     double now_ms, tokens, grain, price, slack_tokens
     double typical_ms_per_token, slope, p90_ms, residual_ms
     double cpu_ms_per_token, disk_ms_per_token, external_ms_per_token
     double decode_weight, crowding_weight, sharing_weight, tail_weight, balance_weight
-    double fair_fill  # tokens lately stored, for each unit of a node's size
+    double fair_fill  # the pool's recently stored tokens per unit of node size
     bint decode_only
 
-cdef struct Overlap:  # between the request and one node
+cdef struct Overlap:  # what one node has cached of the request, and how far away it is
     double cached_tokens, cpu_tokens, disk_tokens, external_tokens, network_ms
 
 cdef struct Terms:
@@ -53,7 +54,7 @@ cdef inline Terms cost_of(const Ask* ask, const Quote* node, const Overlap* over
         sharing=0,
         balance=0,
     )
-    if ask.decode_only:  # it receives the new KV, about as fast as from its CPU tier
+    if ask.decode_only:  # a decode node receives the KV by transfer, about as fast as from CPU
         ms.reload += (ask.tokens - overlap.cached_tokens) * ask.cpu_ms_per_token
     else:
         ms.queue += wait_ms(node, ask.now_ms)
@@ -66,12 +67,12 @@ cdef inline Terms cost_of(const Ask* ask, const Quote* node, const Overlap* over
 
 
 cdef inline double work_of(const Ask* ask, double cached_tokens) noexcept:
-    """The new tokens, each weighed by how far into the context it lies."""
+    """The prefill work: the uncached tokens, each weighted by its position in the context."""
     return (ask.tokens - cached_tokens) * (1 + ask.slope * (ask.tokens + cached_tokens) / 2)
 
 
 cdef inline double wait_for_room(const Ask* ask, const Quote* node) noexcept:
-    """Room comes free as running requests end, at least one whole request at a time."""
+    """The wait for KV cache space, which is freed only as whole running requests end."""
     if node.used_tokens + ask.tokens <= node.capacity_tokens:
         return 0
     cdef double lacking = (node.used_tokens + ask.tokens) / node.capacity_tokens - 1
@@ -90,13 +91,16 @@ cdef inline double reload(const Ask* ask, const Overlap* overlap) noexcept:
 
 
 cdef inline double decode(const Ask* ask, const Quote* node) noexcept:
-    """Each step there also reads the KV of the requests that are running."""
+    """Decoding is slower on a busy node, since each step reads the KV of all running requests."""
     cdef double tokens = node.running * PER_RUNNING_REQUEST + node.held_tokens * PER_HELD_TOKEN
     return ask.decode_weight * tokens * node.ms_per_token
 
 
 cdef inline double recompute(const Ask* ask, double work) noexcept:
-    """Costs to others go by a typical node's rate, or slow nodes would pay for them twice."""
+    """The cost of this prefill to other requests.
+
+    It uses a typical node's speed, since the prefill term already penalizes a slow node.
+    """
     return ask.price * work * ask.typical_ms_per_token
 
 
@@ -106,26 +110,29 @@ cdef inline double tail(const Ask* ask, double first_token_ms) noexcept:
 
 
 cdef inline double crowding(const Ask* ask, const Quote* node, double work) noexcept:
-    """KV that requests hold is lost to the cache, and later turns must wait for it."""
+    """The cost of KV pressure: running requests displace the prefix cache and delay later turns."""
     cdef double tokens = node.used_share * node.used_share * (work + CROWDING_TOKENS)
     return ask.crowding_weight * tokens * node.ms_per_token
 
 
 cdef inline double sharing(const Ask* ask, const Quote* node, double work) noexcept:
-    """Its prefill lengthens the step in which the queued requests get their first tokens."""
+    """The delay to the node's queued requests, whose prefill shares a step with this one."""
     if ask.now_ms > node.ready_at_ms + node.waiting_ms + OVERDUE_MS:
         return 0
     return ask.sharing_weight * node.queued * min(work, STEP_TOKENS) * node.ms_per_token
 
 
 cdef inline double balance(const Ask* ask, const Quote* node) noexcept:
-    """Caches that turn over at one pace keep what a single large one would."""
+    """The penalty for a node that has stored more than its fair share.
+
+    Caches that turn over at the same pace keep as much as a single large cache would.
+    """
     cdef double excess = node.stored_tokens - 1.15 * ask.fair_fill * node.size - ask.slack_tokens
     return imbalance_ms(ask, node, excess) if excess > 0 else 0
 
 
 cdef inline double imbalance_ms(const Ask* ask, const Quote* node, double tokens) noexcept:
-    """It grows faster for a small cache, which must spill before it thrashes."""
+    """The price of an imbalance. It rises faster for a small cache, which thrashes sooner."""
     cdef double growth = 1 + 20 * tokens / (node.size * node.ms_per_token)
     return ask.balance_weight * tokens * growth * ask.typical_ms_per_token
 
@@ -142,7 +149,7 @@ cdef class Costs:
     cdef Ask ask
     cdef Quotes quotes
     cdef Match match
-    cdef const uint32_t* expected  # the match's
+    cdef const uint32_t* expected  # expected grains by slot; owned by `match`
     cdef bytes mask, network_ms
     cdef Py_ssize_t slots, best
     cdef double* totals  # by slot; UNKNOWN until needed
@@ -274,7 +281,10 @@ cdef class Costs:
         return cost_of(&self.ask, self.quotes.rows + slot, &overlap)
 
     cdef void find_fair_fill(self) noexcept:
-        """Among the nearest nodes, so that an empty cache draws nothing to another zone."""
+        """Compute the fair share of stored tokens among the nearest eligible nodes.
+
+        Nodes further away are left out, so that an empty cache draws no traffic to another zone.
+        """
         cdef const uint8_t* mask = self.mask
         cdef const double* network_ms = <const double*><const char*>self.network_ms
         cdef double stored = 0, size = 1, nearest = INFINITY
@@ -288,7 +298,11 @@ cdef class Costs:
         self.ask.fair_fill = stored / size
 
     cdef find_cheapest(self):
-        """The longest overlap sets a cost that most nodes cannot meet, whatever their load."""
+        """Find the cheapest slot without costing them all.
+
+        The node with the longest cached prefix is costed first. Most others could not beat it even
+        if they were idle, so they are skipped.
+        """
         cdef const uint8_t* mask = self.mask
         cdef const uint32_t* expected = self.expected
         cdef Py_ssize_t slot, best = -1, longest = -1, too_short = -1
@@ -301,7 +315,7 @@ cdef class Costs:
             if expected[slot] <= too_short or not mask[slot]:
                 continue
             if self.least_ms(slot) > self.totals[best]:
-                too_short = expected[slot]  # and so is any shorter, whose least cost is higher
+                too_short = expected[slot]  # any shorter prefix has a still higher lower bound
                 continue
             self.total_of(slot)
             if self.before(slot, best):
@@ -309,7 +323,8 @@ cdef class Costs:
         self.best = best
 
     cdef inline double least_ms(self, Py_ssize_t slot) noexcept:
-        """What an idle node of the greatest speed would cost with this slot's overlap."""
+        """A lower bound on the slot's cost: that of the fastest node, idle, with the same prefix.
+        """
         cdef double work = work_of(&self.ask, self.expected[slot] * self.ask.grain)
         if self.ask.decode_only:
             return 0

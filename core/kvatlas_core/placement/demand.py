@@ -8,9 +8,11 @@ from kvatlas_core.placement.history import History, LastTurn
 from kvatlas_core.placement.prefixes import Prefix
 from kvatlas_core.placement.weights import Weights
 
-_SHARED_HITS: Final = 2  # a prefix reused this often is a family's, not one conversation's
-_IDLE_PRICE: Final = 0.1  # as a share of the full price
-_FULL_PRICE_BUSY: Final = 0.6  # the share of nodes with a queue at which the price is full
+# A prefix that is reused this often counts as shared, like a system prompt, and not as the history
+# of one conversation.
+_SHARED_HITS: Final = 2
+_IDLE_PRICE: Final = 0.1  # the recompute price in an idle pool, as a share of the full price
+_FULL_PRICE_BUSY: Final = 0.6  # The price is full once this share of the nodes has a prefill queue.
 
 
 class Demand:
@@ -24,22 +26,24 @@ class Demand:
         busy: float,
         weights: Weights,
     ) -> None:
-        """`grains` is the longest overlap of any of the eligible `nodes`."""
+        """`grains` is the longest cached prefix on any eligible node; `nodes` is their number."""
         self.tokens, self.grain, self.grains = request.tokens, grain, grains
         self.new_tokens = request.tokens - grains * grain
         self.last_turn: LastTurn | None = history.last_turn(request, grains)
-        # That overlap, if earlier requests reused it too, and the share of arrivals that did.
+        # The record of that prefix, if earlier requests reused it, and its share of recent traffic.
         self.prefix: Prefix | None = history.prefixes.find(request.keys, grains)
         self.share = self.prefix.share(history.prefixes.arrivals) if self.prefix else 0.0
         shared = self.prefix is not None and self.prefix.hits >= _SHARED_HITS
         self.opens_conversation = not self.last_turn and (shared or not grains)
         self.family = _family(request, grains)
-        # The price follows load. A hot prefix is cheap to copy, since many requests share the bill.
+        # The recompute price rises with load. It is discounted for a hot prefix, because many later
+        # requests benefit from another copy.
         load = min(busy / _FULL_PRICE_BUSY, 1.0)
         level = _IDLE_PRICE + (1 - _IDLE_PRICE) * load
         discount = 1 + weights.hot_discount * self.share * nodes
         self.price = weights.recompute_price * level / discount
-        # In a busy pool, the recomputing that spares one request makes more of the others late.
+        # The tail term fades with load: in a busy pool, recomputing a prefix to spare one request a
+        # wait makes more of the others late.
         self.tail = weights.tail * (1 - load)
         # The less of a prompt is cached, the less there is to lose by spreading it.
         new_share = self.new_tokens / (request.tokens or 1)
@@ -48,7 +52,10 @@ class Demand:
 
 
 def _family(request: Request, cached_grains: int) -> int | None:
-    """What everyone shares says nothing of a prompt's family; the next key does."""
+    """A key that groups related prompts: the first key after the cached prefix.
+
+    The cached prefix itself may be common to all prompts, so it cannot tell them apart.
+    """
     if not request.keys:
         return stable_hash(request.session) if request.session else None
     return key_at(request.keys, min(cached_grains, len(request.keys) // KEY_BYTES - 1))

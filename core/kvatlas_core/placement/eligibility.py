@@ -11,12 +11,12 @@ _UNKNOWN_CONTEXT: Final = sys.maxsize
 
 
 class Candidate(NamedTuple):
-    """What the rule reads of a node."""
+    """The facts about a node that decide its eligibility."""
 
     id: str
     role: Role
     version: str
-    serving: bool  # its version takes requests that pin none
+    serving: bool  # its version serves the requests that pin no version
     adapters: frozenset[str] | None  # None if its engine does not list them, so it may have any
     context_tokens: int  # 0 if unknown
     barred: str  # "down", "stale" or "draining"; empty if it takes traffic
@@ -25,9 +25,9 @@ class Candidate(NamedTuple):
 
 
 class Needs(NamedTuple):
-    """What the rule reads of a request. Requests with equal needs can share the result."""
+    """The facts about a request that decide eligibility. Equal needs can share one result."""
 
-    role: Role | None = None  # BOTH, or one half of a pair; None if any role will do
+    role: Role | None = None  # BOTH, or PREFILL or DECODE if disaggregated; None for any role
     version: str = ""  # empty means the serving versions
     lora: str = ""
     nodes: frozenset[str] = frozenset()  # empty means all
@@ -37,8 +37,9 @@ class Needs(NamedTuple):
 def eligible(candidates: Sequence[Candidate], needs: Needs) -> list[Candidate]:
     """The nodes to choose among, in the order given.
 
-    Silent nodes are a last resort: if all agents are silent, they more likely lost us than their
-    engines. Ejected nodes are the very last, since one that fails requests is better than none.
+    Nodes whose agents are silent are a last resort. If all agents are silent, they have more likely
+    lost their connection to the server than their engines. Ejected nodes come after even those,
+    since a node that fails some requests is better than no node.
     """
     reasons = exclusions(candidates, needs)
     allowed = [node for node, reason in zip(candidates, reasons, strict=True) if not reason]
@@ -47,7 +48,7 @@ def eligible(candidates: Sequence[Candidate], needs: Needs) -> list[Candidate]:
 
 
 def exclusions(candidates: Sequence[Candidate], needs: Needs) -> list[str]:
-    """For each node, why it may not run this part of a request, or nothing if it may."""
+    """For each node, the reason why it is not eligible, or an empty string if it is."""
     decodable: set[str] = set()
     if needs.role is Role.PREFILL:
         decoding = needs._replace(role=Role.DECODE)
@@ -56,15 +57,15 @@ def exclusions(candidates: Sequence[Candidate], needs: Needs) -> list[str]:
 
 
 def context_sizes(candidates: Iterable[Candidate]) -> list[int]:
-    """The sizes in a pool, in order. An engine that tells none is given any prompt."""
+    """The pool's distinct context lengths, ascending. An unknown length counts as unlimited."""
     return sorted({node.context_tokens or _UNKNOWN_CONTEXT for node in candidates})
 
 
 def needed_context(sizes: list[int], prompt_tokens: int) -> int:
     """The smallest of `sizes` that leaves room for a token of output.
 
-    A prompt that fits none goes to the largest, since only an engine can cut it short or refuse it
-    in the words that callers know.
+    A prompt that fits none goes to the largest, since only the engine can truncate it, or reject it
+    with the error that its callers expect.
     """
     return sizes[min(bisect_right(sizes, prompt_tokens), len(sizes) - 1)] if sizes else 0
 

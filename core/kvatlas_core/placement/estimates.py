@@ -1,4 +1,4 @@
-"""What a pool learns from its traffic, and the quotes that follow from it."""
+"""What a pool learns from its traffic, and the per-node quotes that the cost function reads."""
 
 from collections import deque
 from dataclasses import dataclass
@@ -12,20 +12,26 @@ from kvatlas_core.fleet.rates import DEFAULT_TOKENS_PER_MS, FadingRate, Rate, Sl
 from kvatlas_core.keys import stable_hash
 from kvatlas_core.placement.quotes import Quotes
 
-_SHARE_WINDOW: Final = 100  # arrivals
-_UNDER_LOAD: Final = 4  # bookings on a node
-_BUSY_MEMORY: Final = 64  # samples in the averages of `Averages`
+_SHARE_WINDOW: Final = 100  # a node's share of traffic is measured over this many requests
+_UNDER_LOAD: Final = 4  # `max_share` applies only to a node with at least this many bookings
+# These three are the numbers of samples that the moving averages in `Averages` span.
+_BUSY_MEMORY: Final = 64
 _DECODE_MEMORY: Final = 256
 _REPORT_MEMORY: Final = 16
 _LEAST_DECODE_MS: Final = 500.0
 _MOST_DECODE_MS: Final = 60_000.0
-# A shorter prefill is mostly network and scheduling.
+# A prefill under both of these limits is not sampled, since its time is mostly network and
+# scheduling.
 _SAMPLE_MS: Final = 12.0
 _SAMPLE_TOKENS: Final = 1_024
 _SAME_SPEED: Final = 1.25  # nodes within this factor of the typical rate differ only by noise
 _MOST_DIFFERENT: Final = 20.0
-_DRIFT: Final = 1.1  # the typical rate changes in steps of this, since each changes every quote
-_FORGET_RATE_S: Final = 120.0  # so that a node that was once slow is tried again
+# The typical rate is updated only when it is off by this factor, since an update recomputes every
+# node's quote.
+_DRIFT: Final = 1.1
+# A node's measured rate is forgotten after this long without a first token, so that a node that was
+# once slow is tried again.
+_FORGET_RATE_S: Final = 120.0
 _NEWCOMERS: Final = 4
 _LEAST_P90_MS: Final = 1.0
 _MOST_P90_MS: Final = 600_000.0
@@ -36,16 +42,17 @@ _P90_STEP: Final = 0.05
 class Averages:
     """What a pool has learned about its nodes as a whole."""
 
-    tokens_per_ms: float = DEFAULT_TOKENS_PER_MS  # a typical node's prefill, at a prompt's start
-    slope: float = 0.0  # how much dearer a token is, for each one before it
+    # A typical node's prefill speed at the start of a prompt.
+    tokens_per_ms: float = DEFAULT_TOKENS_PER_MS
+    slope: float = 0.0  # the relative extra cost of a token for each token before it
     residual_ms: float = 2_500.0  # how much longer a request that is decoding will hold its KV
     busy: float = 0.0  # the share of nodes that recent arrivals found with a queue
-    p90_ms: float = 1_000.0  # to the first token
+    p90_ms: float = 1_000.0  # the 90th percentile of time to first token
     reported: float = 1.0  # the share of requests whose first token is reported
 
 
 class Estimates:
-    """Call `requote` after every change to a node's load."""
+    """Learns speeds and averages from traffic. Call `requote` whenever a node's load changes."""
 
     def __init__(self, fleet: Fleet) -> None:
         self._fleet = fleet
@@ -57,7 +64,7 @@ class Estimates:
         self._arrivals: deque[NodeLoad] = deque()
         self._tokens_until_fading = 0.0
         self.averages = Averages()
-        self._decode_ms = 2 * self.averages.residual_ms  # the mean
+        self._decode_ms = 2 * self.averages.residual_ms  # the mean time from first token to end
         self.newcomers: deque[Node] = deque(maxlen=_NEWCOMERS)
 
     def quotes(self, now: float) -> Quotes:
@@ -81,7 +88,7 @@ class Estimates:
         self.averages.reported += (reported - self.averages.reported) / _REPORT_MEMORY
 
     def turnover_s(self, now: float) -> float:
-        """How long the pool's caches take to be written anew."""
+        """How long the pool takes to overwrite all of its caches at the recent rate."""
         return self.capacity_tokens / max(self._stored.per_s(now), 1.0)
 
     def over_share(self, node: Node, max_share: float) -> bool:
@@ -90,7 +97,7 @@ class Estimates:
         return load.bookings >= _UNDER_LOAD and load.recent_arrivals + 1 > max_share * arrivals
 
     def arrived(self, booking: Booking, queues: int) -> None:
-        """`queues` counts the nodes that had prefill booked before it."""
+        """Record a placement. `queues` is the number of nodes that already had prefill booked."""
         load, averages = booking.node.load, self.averages
         averages.busy += (queues / len(self._fleet.nodes) - averages.busy) / _BUSY_MEMORY
         self._arrivals.append(load)
@@ -105,7 +112,11 @@ class Estimates:
         self._stored.add(tokens, booking.placed_at)
 
     def first_token(self, booking: Booking, elapsed_ms: float, now: float) -> None:
-        """Engines serve in order, so this prefill began when the one before it ended."""
+        """Learn prefill speed from a first token.
+
+        Engines serve in order, so this prefill began no earlier than the node's previous first
+        token.
+        """
         load, typical = booking.node.load, self.averages.tokens_per_ms
         ms = min(elapsed_ms, (now - load.last_first_token) * 1000)
         load.last_first_token = now
@@ -134,7 +145,11 @@ class Estimates:
             self._requote_all()
 
     def decoded(self, ms: float) -> None:
-        """An arrival is more likely to meet a long request, on average halfway through it."""
+        """Learn from a request's decode time how long a running request has left, on average.
+
+        A new request is more likely to meet a long one, so samples are weighted by their length. It
+        meets that request halfway through, on average.
+        """
         ms, averages = min(max(ms, _LEAST_DECODE_MS), _MOST_DECODE_MS), self.averages
         self._decode_ms += (ms - self._decode_ms) / _DECODE_MEMORY
         averages.residual_ms += (
@@ -147,7 +162,11 @@ class Estimates:
             self._set_rate(load)
 
     def _follow_p90(self, ms: float) -> None:
-        """Nine steps down undo one step up, so it settles where a tenth of the times are longer."""
+        """Track the 90th percentile without storing samples.
+
+        Nine steps down undo one step up, so the estimate settles where a tenth of the times are
+        longer.
+        """
         p90_ms = self.averages.p90_ms
         p90_ms *= 1 + _P90_STEP * (0.9 if ms > p90_ms else -0.1)
         self.averages.p90_ms = min(max(p90_ms, _LEAST_P90_MS), _MOST_P90_MS)
@@ -162,7 +181,7 @@ class Estimates:
             load.prefill_tokens_per_ms = typical * speed
 
     def _fade_stores(self) -> None:
-        """Halve them each time that half of the pool's cache has been written anew."""
+        """Halve each node's `stored_tokens`, whenever half of the pool's cache has been written."""
         for node in self._fleet.nodes.values():
             node.load.stored_tokens /= 2
         self.capacity_tokens = sum(node.load.size_tokens for node in self._fleet.nodes.values())

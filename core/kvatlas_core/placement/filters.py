@@ -22,26 +22,26 @@ class NoCandidatesError(Exception):
 
 class Eligible(NamedTuple):
     nodes: list[Node]
-    mask: bytes  # one byte per slot
-    degraded: bool  # none of their agents is heard
+    mask: bytes  # one byte per slot, 1 if it is eligible
+    degraded: bool  # the agents of all these nodes are silent
 
 
 def eligible_nodes(fleet: Fleet, request: Request, role: Role) -> Eligible:
     context = _needed_context(fleet, request)
-    # A plain tuple, since making `Needs` would cost more than finding the kept result.
+    # The cache key is a plain tuple, since building `Needs` would cost more than the lookup.
     name = (role, request.version, request.lora, request.nodes, context, request.avoid)
     return fleet.derived(name, lambda: _filter(fleet, Needs(*name[:-1]), request.avoid))
 
 
 def last_resorts(fleet: Fleet, request: Request, role: Role) -> Eligible:
-    """The eligible nodes, even those that were just busy."""
+    """The eligible nodes, including those that have just rejected a request as busy."""
     context = _needed_context(fleet, request)
     needs = Needs(role, request.version, request.lora, request.nodes, context)
     return fleet.derived(needs, lambda: _masked(fleet, _allowed(fleet, needs)))
 
 
 def exclusion_reasons(fleet: Fleet, request: Request, role: Role) -> dict[str, str]:
-    """By node id, why it may not run this part of a request, or nothing if it may."""
+    """By node id, the reason why the node is not eligible, or an empty string if it is."""
     context = _needed_context(fleet, request)
     needs = Needs(role, request.version, request.lora, request.nodes, context)
     return dict(zip(fleet.nodes, exclusions(_candidates(fleet), needs), strict=True))

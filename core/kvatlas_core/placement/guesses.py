@@ -13,12 +13,12 @@ from kvatlas_core.fleet.node import Node
 from kvatlas_core.fleet.request import Request
 from kvatlas_core.index import Match
 
-_STRIDE: Final = 4  # only every so many keys are kept
+_STRIDE: Final = 4  # only one key in this many is kept, to save memory
 _MAX_KEYS: Final = 100_000  # for each node; about 12 MB
 
 
 class Guesses:
-    """Takes each such engine for an LRU cache that has seen only our requests."""
+    """Models each such engine as an LRU cache that has seen only this pool's requests."""
 
     def __init__(self, fleet: Fleet) -> None:
         self._fleet = fleet
@@ -27,7 +27,7 @@ class Guesses:
     def record(self, request: Request, node: Node) -> None:
         if not node.info.engine.no_events or (cached := self._caches().get(node)) is None:
             return
-        # From the end, so that a key never outlives those before it.
+        # Keys are touched last to first, so that a prefix is evicted from its end.
         for key in _kept(request)[::-1]:
             cached[key] = None
             cached.move_to_end(key)
@@ -44,7 +44,10 @@ class Guesses:
         return self._fleet.derived(self, self._still_valid)
 
     def _still_valid(self) -> dict[Node, OrderedDict[int, None]]:
-        """A node starts over when it is cleared, is down, or changes its version."""
+        """The guessed caches.
+
+        A node's is reset when it is cleared, distrusted or changes version.
+        """
         nodes = self._fleet.nodes.values()
         names = [
             (node, node.slot, node.info.version)

@@ -8,8 +8,10 @@ from kvatlas_core.fleet.request import Request
 from kvatlas_core.keys import KEY_BYTES, key_at
 from kvatlas_core.placement.prefixes import Prefixes
 
-MAX_TURNS: Final = 16_384  # of each kind; about 4 MB, since only a hash of each name is kept
-_REWRITTEN_GRAINS: Final = 2  # at a prompt's end, which a chat template may change in the next turn
+# The limit of each table of last turns. That is about 4 MB, since only hashes are kept as keys.
+MAX_TURNS: Final = 16_384
+# A chat template may rewrite this many grains at a prompt's end in the next turn.
+_REWRITTEN_GRAINS: Final = 2
 
 
 class LastTurn(NamedTuple):
@@ -18,12 +20,16 @@ class LastTurn(NamedTuple):
 
 
 class History:
-    """A conversation that is forgotten still follows its cache, like any other request."""
+    """Remembers which node served each conversation's last turn.
+
+    Forgetting a conversation is harmless: it is then routed by its cached prefix, like any request.
+    """
 
     def __init__(self, grain: int) -> None:
         self.prefixes = Prefixes(grain)
         self._by_session: OrderedDict[int, LastTurn] = OrderedDict()
-        # Prompts on nodes whose index may never show them, each by one of its last keys.
+        # Prompts that were placed on incomplete nodes, where the index may never show them. Each is
+        # filed under one of its last keys.
         self._by_key: OrderedDict[int, LastTurn] = OrderedDict()
         self._keyed_at = 0
 

@@ -1,4 +1,4 @@
-"""What a placement comes to."""
+"""The results of a placement: the chosen node, its fallbacks and their costs."""
 
 from typing import NamedTuple
 
@@ -41,7 +41,8 @@ class PlacementResult:
     decode: Offer | None = None
     prestage: PrestageHint | None = None
     waited_s: float = 0.0
-    retention: int | None = None  # if any node of the pool evicts by priority
+    # The eviction priority for the prompt's blocks, if any node of the pool evicts by priority.
+    retention: int | None = None
 
     def __init__(self, chosen: Offer, reason: str, degraded: bool) -> None:
         self.chosen, self.reason, self.degraded = chosen, reason, degraded

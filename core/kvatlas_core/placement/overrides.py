@@ -7,7 +7,8 @@ from kvatlas_core.fleet.node import Node
 from kvatlas_core.placement.arrival import Arrival
 from kvatlas_core.placement.offers import Choice
 
-_HASH_MARGIN_TOKENS: Final = 64  # of prefill, by which a prompt's hashed node may be dearer
+# The node that a prompt hashes to may cost this many tokens of prefill more than the cheapest.
+_HASH_MARGIN_TOKENS: Final = 64
 _SHARE_CANDIDATES: Final = 32
 
 
@@ -18,7 +19,7 @@ def stay_with_conversation(arrival: Arrival, cheapest: Node) -> Choice | None:
     node = arrival.fleet.nodes.get(turn.node_id)
     if not node or node is cheapest or not arrival.may_take(node):
         return None
-    # Its last prompt may be cached there without any event having said so.
+    # The conversation's last prompt may be cached on that node although no event has reported it.
     unseen_tokens = max(min(turn.tokens, demand.tokens) - demand.grains * demand.grain, 0)
     margin_tokens = arrival.settings.weights.stickiness + unseen_tokens * (1 + demand.price)
     extra_ms = costs.total_ms(node.slot) - costs.total_ms(cheapest.slot)
@@ -54,7 +55,7 @@ OVERRIDES: list[Callable[[Arrival, Node], Choice | None]] = [
 
 
 def within_share(arrival: Arrival, choice: Choice) -> Choice:
-    """The last word: under load, no node takes more than `max_share` while another could."""
+    """Apply the final cap: under load, no node takes over `max_share` if another has room."""
     estimates, max_share = arrival.estimates, arrival.settings.max_share
     if estimates.over_share(choice.node, max_share):
         for node in arrival.cheapest(_SHARE_CANDIDATES):

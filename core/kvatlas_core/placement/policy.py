@@ -27,7 +27,7 @@ class Policy(Protocol):
     """Each pool has an instance of its own, in the server and in the simulator alike."""
 
     def choose(self, arrival: Arrival) -> Choice:
-        """Name one of `arrival.nodes`. It must not block, nor change what it is shown."""
+        """Choose one of `arrival.nodes`. This must not block or modify `arrival`."""
 
 
 @mypyc_attr(native_class=False)
@@ -41,7 +41,7 @@ class DefaultPolicy:
 
 
 class Placer:
-    """Books nothing, so it also serves to explain a placement."""
+    """Chooses a node without booking it, so it can also be used to explain a placement."""
 
     def __init__(self, fleet: Fleet, policy: Policy) -> None:
         self.fleet, self.policy = fleet, policy
@@ -51,7 +51,7 @@ class Placer:
         self.guesses = Guesses(fleet)
 
     def filter(self, request: Request) -> Eligible:
-        """Raises NoEligibleNodeError."""
+        """The request's eligible nodes. Raises NoCandidatesError if there are none."""
         return eligible_nodes(self.fleet, request, _role(request))
 
     def cost(
@@ -80,7 +80,7 @@ class Placer:
             choice = self.policy.choose(arrival)
             if not (isinstance(choice, Choice) and arrival.may_take(choice.node)):
                 raise TypeError("it must return a Choice of one of `arrival.nodes`")
-        except Exception as error:  # a fault in a user's policy should cost no request
+        except Exception as error:  # a bug in a user's policy must not fail the request
             self.on_fault(error)
             return DefaultPolicy().choose(arrival)
         return choice
@@ -107,7 +107,11 @@ def _role(request: Request) -> Role:
 
 
 def _next_best(arrival: Arrival, chosen: Node, count: int) -> list[Node]:
-    """A pair keeps its decode node, which must not be handed KV that other weights computed."""
+    """The fallbacks for the chosen node.
+
+    A disaggregated request keeps its decode node when it falls back, so its fallbacks must have the
+    same version: KV that other weights computed must not be transferred to that node.
+    """
     others = [node for node in arrival.cheapest(count + 1) if node is not chosen]
     version = chosen.info.version
     if arrival.request.pair and any(node.info.version != version for node in others):

@@ -15,14 +15,14 @@ from kvatlas_core.keys import KEY_BYTES, key_at
 
 MAX_RANKED: Final = 256
 TABLE_BYTES: Final = 4 << 20
-_ENTRY_BYTES: Final = 512  # beside its keys
+_ENTRY_BYTES: Final = 512  # the memory of an entry, apart from its keys
 _MEMORY_S: Final = 300.0  # hit rates are averaged over about this long
 _MEMORY_ARRIVALS: Final = 256  # and shares of the traffic over about this many requests
 
 
 @dataclass(slots=True, eq=False)
 class Prefix:
-    """The longest part of a prompt that some node had. A request counts towards only one."""
+    """The longest part of a prompt that any node had cached. Each request counts for one prefix."""
 
     keys: bytes
     tokens: int
@@ -31,20 +31,20 @@ class Prefix:
     last_seen: float
     last_arrival: int  # the number of the request that last reused it
     hits: int = 1
-    recent_hits: float = 1.0  # fading with time
-    recent_arrivals: float = 1.0  # the same, fading with the pool's traffic
+    recent_hits: float = 1.0  # a count of hits that decays with time
+    recent_arrivals: float = 1.0  # a count of hits that decays with each request to the pool
     hinted_at: float = -inf
 
     @property
     def request(self) -> Request:
-        """A prompt that could reuse all of it."""
+        """A request whose prompt is just long enough to reuse the whole prefix."""
         return Request(self.keys, self.tokens + 1, self.lora)
 
     def hits_per_s(self, now: float) -> float:
         return self.recent_hits * exp(min(self.last_seen - now, 0) / _MEMORY_S) / _MEMORY_S
 
     def share(self, arrival: int) -> float:
-        """How much of the pool's recent traffic reused it."""
+        """The share of the pool's recent requests that reused this prefix."""
         fading = exp((self.last_arrival - arrival) / _MEMORY_ARRIVALS)
         return self.recent_arrivals * fading / _MEMORY_ARRIVALS
 
@@ -111,7 +111,10 @@ class Ranking(NamedTuple):
 
 
 def rank(fleet: Fleet, prefixes: Sequence[Prefix], matches: Sequence[Match], now: float) -> Ranking:
-    """Removing a node loses what it holds of each prefix beyond the best node that stays."""
+    """Rank prefixes by the prefill that they save, and nodes by what removing them would lose.
+
+    A node's loss is the part of each prefix that it holds beyond the best node that remains.
+    """
     staying = bytearray(fleet.index.slots)
     for slot, node in fleet.by_slot.items():
         staying[slot] = not node.health.drained

@@ -7,7 +7,7 @@ from kvatlas_core.placement.arrival import Arrival
 from kvatlas_core.placement.offers import PrestageHint
 from kvatlas_core.placement.prefixes import Prefix
 
-_HOT_SHARE: Final = 0.02  # of the pool's arrivals
+_HOT_SHARE: Final = 0.02  # a prefix is hot once this share of the pool's requests reuses it
 _NEW_S: Final = 120.0
 _REPEAT_S: Final = 10.0
 
@@ -36,7 +36,7 @@ def _for_newcomer(arrival: Arrival, prefix: Prefix) -> Node | None:
 
 
 def _for_drain(arrival: Arrival, prefix: Prefix) -> Node | None:
-    """The cheapest node for a second copy, when a draining holder would leave only one."""
+    """The cheapest node for a second copy, if a drain would leave the prefix on one node only."""
     fleet = arrival.fleet
     draining = fleet.derived(
         "draining", lambda: {slot for slot, node in fleet.by_slot.items() if node.health.drained}

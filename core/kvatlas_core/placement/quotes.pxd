@@ -1,18 +1,18 @@
 from libc.stdint cimport uint64_t
 
 cdef struct Quote:
-    uint64_t tag  # its place in the consistent hash
+    uint64_t tag  # the hash of the node's id, for rendezvous hashing
     double ms_per_token
-    double waiting_ms  # the part of its queue that stays until it is reported done
-    double ready_at_ms  # when the rest should be done
-    double queued, running  # requests; the first are among the second
+    double waiting_ms  # the part of its prefill queue that counts until it is reported done
+    double ready_at_ms  # when the rest of that queue should be done
+    double queued, running  # numbers of requests; `running` includes `queued`
     double engine_waiting
-    double window  # the requests that it may have, going by its engine's last metrics
-    double held_tokens  # the whole prompts of those requests
-    double used_tokens, capacity_tokens  # of its KV; infinite room if the engine does not say
+    double window  # how many requests it may be given, judging by its engine's last metrics
+    double held_tokens  # the total prompt length of its running requests
+    double used_tokens, capacity_tokens  # KV cache; the capacity is infinite if unknown
     double used_share
     double stored_tokens
-    double size  # its cache times its speed, by which its fair share of the stored tokens goes
+    double size  # cache size times speed; its fair share of stored tokens is proportional
 
 cdef class Quotes:
     cdef Quote* rows

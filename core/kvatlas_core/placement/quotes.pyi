@@ -2,13 +2,14 @@ from kvatlas_core.fleet.load import NodeLoad
 
 class Quotes:
     def forget_speeds(self) -> None:
-        """Call it before every slot is set anew."""
+        """Reset the fastest speed. Call it before calling `set` for every slot."""
 
     def set(self, slot: int, load: NodeLoad) -> None: ...
     def soonest_ms(self, mask: bytes, tokens: int, now: float, by_engine: bool) -> float:
-        """0 if a slot could start this prompt soon, and else about how long until one could.
+        """About how long until a slot in `mask` could start this prompt, or 0 if one could soon.
 
-        `by_engine` goes by the engines' own queues, for routers that report no first tokens.
+        With `by_engine`, the engines' own queue metrics decide. That is for pools whose routers do
+        not report first tokens.
         """
 
     def emptier_than(self, mask: bytes, share: float) -> bytes:

@@ -8,11 +8,12 @@ from libc.string cimport memset
 
 from kvatlas_core.index.table cimport BANK_SLOTS
 
-cdef double FOREIGN_PROMPT_TOKENS = 1_000  # assumed of a request that bypassed kvatlas
+cdef double FOREIGN_PROMPT_TOKENS = 1_000  # the assumed length of a request that bypassed kvatlas
 # This share of a queue counts until first tokens are reported, however long it should have taken.
 cdef double UNTIL_REPORTED = 0.4
-cdef double SOON_MS = 100  # of prefill ahead, so that an engine never idles between two requests
-cdef double FULL = 0.97  # of its KV
+# A node with at most this much prefill queued is ready for more, so that it never idles.
+cdef double SOON_MS = 100
+cdef double FULL = 0.97  # the KV cache usage at which a node counts as full
 
 
 @cython.final
@@ -75,7 +76,11 @@ cdef class Quotes:
 
 
 cdef double window(engine, double foreign_waiting):
-    """One more than a full engine runs. If it has no queue, its load may double with each scrape."""
+    """How many requests a node may be given, judging by its engine's metrics.
+
+    An engine with a queue is full, so it gets one more than it runs. Otherwise its load may double
+    with each scrape.
+    """
     if not engine:
         return INFINITY
     cdef double running = engine.running
@@ -90,6 +95,7 @@ cdef double start_ms(const Quote* node, double tokens, double now_ms, bint by_en
         ms = 0
     elif by_engine:
         ms = 2 * SOON_MS if node.engine_waiting else min(ms, 2 * SOON_MS)
-    elif node.queued == 1 and not node.engine_waiting:  # the next may wait behind one that is due
+    # Only one prefill is ahead. Once it is due to end, the next request may queue behind it.
+    elif node.queued == 1 and not node.engine_waiting:
         ms = min(ms, node.waiting_ms + node.ready_at_ms - now_ms)
     return max(ms - SOON_MS, SOON_MS if lacks_room else 0.0)

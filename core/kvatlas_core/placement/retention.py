@@ -1,7 +1,8 @@
 """Tells an engine that evicts by priority how long each prompt is worth keeping.
 
-A priority is a clock less a handicap, so the engine runs an LRU in which unlikely prompts start
-out older. It is never ahead of the clock, so whatever is not used again is overtaken.
+A prompt's priority is the current time minus a handicap. The engine thus acts as an LRU cache in
+which prompts that are unlikely to recur start out older. No priority is ahead of the clock, so a
+prompt that is not used again is eventually evicted.
 """
 
 from array import array
@@ -9,30 +10,32 @@ from bisect import bisect
 from math import log
 from typing import Final
 
-_REMEMBERED: Final = 1 << 15  # arrivals
+_REMEMBERED: Final = 1 << 15  # how many recent requests are remembered
 _MOST_USES: Final = 4
-_SIZES: Final = (512, 2_048, 8_192)  # of a prompt's new part, in tokens
-_MEMORY: Final = 2_048  # requests of one kind, at which its counts are halved
+_SIZES: Final = (512, 2_048, 8_192)  # the bounds of the size classes of a prompt's new tokens
+# A class's counts are halved when it reaches this many requests, so that old traffic fades.
+_MEMORY: Final = 2_048
 _LONGEST_TURNOVER_S: Final = 3_600.0
 
 
 class Sighting:
-    """How a prompt relates to those placed before it, which are known by their numbers."""
+    """How a prompt overlaps earlier prompts. Prompts are numbered in order of arrival."""
 
     def __init__(self, number: int, seen_tokens: int, earlier: int) -> None:
         self.number = number
-        self.seen_tokens = seen_tokens  # its longest prefix that any of them had
-        self.earlier = earlier  # the last that had it
+        self.seen_tokens = seen_tokens  # its longest prefix that an earlier prompt had
+        self.earlier = earlier  # the number of the last prompt that had that prefix
 
 
 class Retention:
-    """Learns the share of prompts that come back, by their earlier uses and their size."""
+    """Learns how likely a prompt is to recur, from its number of earlier uses and its size."""
 
     def __init__(self) -> None:
         kinds = (_MOST_USES + 1) * (len(_SIZES) + 1)
         self._placed, self._returned = [2.0] * kinds, [1.0] * kinds
         self._kinds = array("B", [0]) * _REMEMBERED
-        self._tokens = array("I", [0]) * _REMEMBERED  # 0 once it has come back
+        # Each remembered prompt's length. It is set to 0 once the prompt has recurred.
+        self._tokens = array("I", [0]) * _REMEMBERED
 
     def handicap_s(
         self, tokens: int, sighting: Sighting, turnover_s: float, weight: float

@@ -9,9 +9,9 @@ from kvatlas_core.placement.weights import Weights
 
 class Admission(StrEnum):
     OFF = "off"
-    FAIR = "fair"  # hold while no eligible node could start it soon
-    AGENTS = "agents"  # also hold cold turns while the pool thrashes
-    BATCH = "batch"  # like FAIR, in the order of shared prefixes
+    FAIR = "fair"  # queue a request while no eligible node could start it soon
+    AGENTS = "agents"  # like FAIR, and also throttle uncached requests while the pool thrashes
+    BATCH = "batch"  # like FAIR, but requests that share a prefix are released together
 
 
 @dataclass(frozen=True, slots=True)

@@ -6,17 +6,28 @@ from typing import Final
 
 @dataclass(frozen=True, slots=True)
 class Weights:
-    recompute_price: float = 8.0  # what a millisecond of prefill costs everyone else, under load
-    hot_discount: float = 6.0  # off that price, for each node's worth of arrivals on the prefix
-    balance: float = 1.0  # on what a node lately stored beyond its fair share
-    decode: float = 1.0  # on the requests and prompt tokens that a node is running
-    crowding: float = 2.0  # on the square of the share of its KV that would be in use
-    sharing: float = 1.0  # on the delay to the requests that are queued there
-    tail: float = 4.0  # on the part of a first token's time that is among the pool's slowest
-    stickiness: float = 128.0  # tokens of prefill that a conversation pays to stay on its node
-    retention: float = 2.0  # cache turnovers of head start, for each e-fold chance of returning
+    # What a millisecond of prefill costs all other requests when the pool is under load.
+    recompute_price: float = 8.0
+    # How much cheaper it is to recompute a hot prefix, for each node's worth of traffic that it
+    # gets.
+    hot_discount: float = 6.0
+    # The penalty for a node that has recently stored more than its fair share.
+    balance: float = 1.0
+    # The penalty for the requests and prompt tokens that a node is already running.
+    decode: float = 1.0
+    # The penalty for KV cache pressure, which grows with the square of the node's usage.
+    crowding: float = 2.0
+    # The penalty for delaying the requests that are queued on the node.
+    sharing: float = 1.0
+    # The penalty for the part of the time to first token that exceeds the pool's 90th percentile.
+    tail: float = 4.0
+    # How many tokens of extra prefill a conversation accepts in order to stay on its node.
+    stickiness: float = 128.0
+    # How much longer to keep prompts that are likely to recur. A prompt that is e times as likely
+    # is kept for this many more turnovers of the cache.
+    retention: float = 2.0
 
 
-# Those that are set by name. The price has a setting of its own.
+# The weights that an operator sets by name. The recompute price has a setting of its own.
 WEIGHTS: Final = [field.name for field in fields(Weights) if field.name != "recompute_price"]
 MAX_WEIGHT: Final = 1e6
