@@ -20,7 +20,8 @@ from kvatlas_agent.storage.directory import DataDirectory
 
 async def run(config: AgentConfig, stop: asyncio.Event) -> None:
     """Serve until `stop` is set. Raises a KvatlasError if the agent cannot go on."""
-    # Links bear with unreadable files, as during a rotation. At the start that is a mistake.
+    # Links tolerate unreadable credential files, as during a rotation. At start-up an unreadable
+    # file is a mistake, so fail now.
     call_metadata(config.credentials)
     channel_credentials(config.credentials)
     try:
@@ -60,7 +61,7 @@ async def _serve(
 
             app, listeners = agent_app(host, attached), await bind("--http", config.http)
             await stack.enter_async_context(serve_http(app, listeners, config.http_tls))
-        # What the imports made is there to stay; collections need not walk it again and again.
+        # Objects made at start-up live for ever, so the garbage collector need not scan them.
         gc.freeze()
         parts = (host.run(), _prune(host, attached), *(engine.run() for engine in engines))
         tasks = [group.create_task(part) for part in parts]

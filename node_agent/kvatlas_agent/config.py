@@ -1,4 +1,4 @@
-"""What an agent is told, and the defaults for what it is not."""
+"""An agent's settings and their defaults."""
 
 import ipaddress
 import os
@@ -71,7 +71,7 @@ class AgentConfig:
     engine_api_key_file: Path | None = None
     engine_admin_key: str | None = field(default=None, repr=False)
     engine_admin_key_file: Path | None = None
-    engine_kind: str | None = None  # in place of the one that is discovered
+    engine_kind: str | None = None  # overrides the kind that is discovered
     engine_tls: EngineTls = field(default_factory=EngineTls)
     flush_on_change: bool = False
     allow_no_events: bool = False
@@ -80,7 +80,7 @@ class AgentConfig:
     shared_store: str | None = None
     shared_media: tuple[str, ...] = ()
     tier_ttl_s: float = TIER_TTL_S
-    rank_hosts: tuple[str, ...] = ()  # that share an engine's ranks evenly, in order
+    rank_hosts: tuple[str, ...] = ()  # the hosts that share an engine's ranks evenly, in order
 
     def __post_init__(self) -> None:
         if not self.engines:
@@ -132,7 +132,10 @@ class AgentConfig:
         return {}
 
     def _check_endpoints(self) -> None:
-        """A router on another host would send the prompts to whatever has that port there."""
+        """Reject a loopback engine URL if a server is remote.
+
+        A router on another host would send prompts to whatever listens on that port there.
+        """
         if all(is_this_host(split_address(server)[0]) for server in self.servers):
             return
         for url in (engine.url for engine in self.engines if not engine.advertise_url):
@@ -149,7 +152,7 @@ def default_data_dir(node_id: str) -> Path:
 
 
 def is_local(host: str) -> bool:
-    """Whether `host` would mean another machine to anyone else."""
+    """Whether `host` is a loopback or wildcard address, which is useless to other machines."""
     return is_loopback(host) or host in ("*", "0.0.0.0", "::")
 
 

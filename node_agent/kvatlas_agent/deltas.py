@@ -8,13 +8,16 @@ from kvatlas_agent.mirror.mirror import Change
 from kvatlas_core.keys import KEY_BYTES
 from kvatlas_proto.v1.uplink_pb2 import Delta, SnapshotChunk, SyncRequest
 
-PIECE_BYTES = 16_384 * KEY_BYTES  # of keys in one delta or snapshot chunk
+PIECE_BYTES = 16_384 * KEY_BYTES  # the most bytes of keys in one delta or snapshot chunk
 _LOG_BYTES = 2 << 20
 _DELTA_OVERHEAD = 48
 
 
 def in_pieces(changes: list[Change]) -> list[list[Change]]:
-    """At least one piece, none past PIECE_BYTES. Removals come first, so no piece over-claims."""
+    """Split changes into one or more pieces of at most PIECE_BYTES.
+
+    Removals come first, so that a server never over-claims between two pieces.
+    """
     if sum(len(change.removed) + len(change.added) for change in changes) <= PIECE_BYTES:
         return [changes]
     pieces: list[list[Change]] = [[]]
@@ -39,7 +42,7 @@ def add_changes(message: Delta | SnapshotChunk, changes: list[Change]) -> None:
 
 
 class DeltaLog:
-    """Holds each delta as a serialized SyncRequest; joined, they are a request too."""
+    """Keeps each delta as a serialized SyncRequest. Concatenated, they are a valid request too."""
 
     def __init__(self) -> None:
         self.sequence = 0

@@ -22,13 +22,14 @@ class Host:
         self.directory = data
         self._tasks = tasks
         self._loop = asyncio.get_running_loop()
-        self.nodes: list[AgentNode] = []  # those that the servers are told of
+        self.nodes: list[AgentNode] = []  # the nodes that are announced to the servers
         self._links: dict[str, ServerLink] = {}
         self._link_tasks: set[asyncio.Task[None]] = set()
         self._assignment = Assignment(config.servers)
         self._answering: list[str] = []
         self._changed: set[AgentNode] = set()
-        self._readers: dict[Callable[[], int], bool] = {}  # and whether each has a backlog
+        # The sockets' read functions for the next round, and whether each has a backlog.
+        self._readers: dict[Callable[[], int], bool] = {}
         self._round: asyncio.Handle | None = None
         self._pacer = RoundPacer()
         self._stopping = False
@@ -45,7 +46,7 @@ class Host:
         self._plan()
 
     def save_soon(self, node: AgentNode) -> None:
-        """Have the next round save and send a node. Each calls this itself when it changes."""
+        """Have the next round save and send a node. Nodes call this whenever they change."""
         self._changed.add(node)
         self._schedule_round()
 
@@ -127,7 +128,7 @@ class Host:
         return [address for address, link in self._links.items() if link.is_answering]
 
     def bookings(self, node: AgentNode) -> int | None:
-        """Of a stopping node. None until each of its servers has drained it."""
+        """A stopping node's open bookings, or None until each of its servers has drained it."""
         if node.removed:
             return 0
         links = [link for link in self._links.values() if link.sender.serves(node)]

@@ -21,9 +21,9 @@ from kvatlas_proto.v1.registry_pb2 import Registry
 from kvatlas_proto.v1.types_pb2 import ROLE_BOTH, Engine, Load, Role, Stamp
 from kvatlas_proto.v1.uplink_pb2 import Dispute, Hint, NodeInfo, Outcome, SnapshotChunk, SyncRequest
 
-DISPUTE_DELAY_S = 0.25  # for the events that were in flight when the engine answered
+DISPUTE_DELAY_S = 0.25  # how long a dispute or outcome waits for events that are in flight
 _MAX_DISPUTES = 64
-_FULL_SHARE = 0.98  # with so much of its capacity claimed, a node has little left to hide
+_FULL_SHARE = 0.98  # a node with this share of its capacity claimed no longer counts as incomplete
 _LASTING = "its connector's CPU tier", "its disk tier", "its external store"
 
 _UNPROVEN = "the engine may have restarted, so nothing is claimed until its next batch or a replay"
@@ -45,12 +45,13 @@ class NodeSpec:
     reported_version: str | None = None
     secret: bytes = field(default=b"", repr=False)
     engine: Engine = field(default_factory=Engine)
-    ranks: tuple[int, ...] = ()  # behind the endpoint, in the order that its rank header counts
+    # The data-parallel ranks at the endpoint, in the order that its rank header counts them.
+    ranks: tuple[int, ...] = ()
     tiers: Tiers = field(default_factory=Tiers)
 
 
 class AgentNode:
-    """Only its own methods change it, and each tells `on_change` if there may be news to send."""
+    """One node's state. Only its own methods change it, and they call `on_change` when they do."""
 
     def __init__(
         self,
@@ -59,7 +60,7 @@ class AgentNode:
         on_change: "Callable[[AgentNode], None]" = lambda node: None,
         ask_version: Callable[[], None] = lambda: None,
     ) -> None:
-        """`ask_version` has the engine asked for its weight version at once."""
+        """`ask_version` makes the poller ask the engine for its weight version at once."""
         self._on_change, self._ask_version = on_change, ask_version
         self.spec, self.name = spec, spec.name
         self._secret_id = stable_hash(str(root_seed(secret=spec.secret)))
@@ -91,7 +92,8 @@ class AgentNode:
         self._checkpoints = Checkpoints()
         self._disputes: deque[tuple[float, Dispute]] = deque(maxlen=_MAX_DISPUTES)
         self._aged_at: float | None = None
-        # A clear from while no agent ran may be older than a change of weights from that time.
+        # While replay catches up, a clear event does not count as a flush: it may predate a change
+        # of weights that happened while no agent ran.
         self._catching_up = spec.has_replay
         self.versions.configure(spec.configured_version)
         if spec.reported_version:
@@ -233,7 +235,7 @@ class AgentNode:
         self._on_change(self)
 
     def tick(self, now: float) -> None:
-        """Do what has come due."""
+        """Judge the disputes and adoptions that are due, and age the slower tiers."""
         changed = self.judge_disputes(now)
         changed |= not self.sequencer.repairing and self.adoptions.judge(now)
         self._aged_at = self._aged_at or now
@@ -281,7 +283,9 @@ class AgentNode:
         if hidden:
             clear, changes = not self._hidden, []
         elif self._hidden or (info_changed and sum(len(c.removed) for c in changes) > PIECE_BYTES):
-            # New info vouches for the removals that it caused, so it cannot precede any of them.
+            # New info, such as an applied invalidation, tells the server that the removals it
+            # caused are done. If those need several deltas, send a clear and all keys instead, so
+            # that the info cannot arrive first.
             clear, changes = True, self.mirror.published()
         before, after = self._engine_sequence, None if hidden else self.sequencer.position.sequence
         if not (clear or changes or info_changed or before != after):
@@ -325,7 +329,7 @@ class AgentNode:
         return self._checkpoints.next(header, self.mirror)
 
     def save_whole(self) -> None:
-        """The data directory has lost what it had of this node."""
+        """Have the next save write a full checkpoint, because the data directory lost its copy."""
         self.mirror.needs_checkpoint = True
         self._on_change(self)
 

@@ -5,11 +5,11 @@ import time
 
 _PAUSE_PER_BATCH_S = 0.02
 _LONGEST_PAUSE_S = 0.1
-_BURST_S = 1.0  # so much of the pauses is waived after a quiet spell
+_BURST_S = 1.0  # this much of the pauses is waived after a quiet period
 
 
 class RoundPacer:
-    """A batch after a quiet spell is handled at once; a steady flow, in rounds."""
+    """Handles a batch at once after a quiet period, and a steady flow of batches in rounds."""
 
     def __init__(self) -> None:
         self._paused_until = 0.0

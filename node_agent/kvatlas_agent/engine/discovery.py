@@ -22,7 +22,8 @@ class Side(Enum):
 
     CONNECT = auto()
     BIND = auto()
-    # An engine names a plain address both when it connects there and when it bound a free port.
+    # An engine reports a plain address both when it connects there and when it has bound it. So the
+    # agent tries to bind, and connects if the port is taken.
     BIND_IF_FREE = auto()
     NONE = auto()  # the engine has no socket that we know of
 
@@ -31,7 +32,7 @@ class Source(NamedTuple):
     events: str
     side: Side
     replay: str | None
-    rank: int | None = None  # None if the batches tell
+    rank: int | None = None  # None if each batch names its rank
 
 
 class Layout(NamedTuple):
@@ -40,13 +41,14 @@ class Layout(NamedTuple):
     sources: tuple[Source, ...]
     engine: Engine
     tiers: Tiers
-    ranks: tuple[int, ...] = ()  # behind the engine's URL, in the order that its header counts
-    no_events: str = ""  # why there are none, and the flag to set
+    # The data-parallel ranks at the engine's URL, in the order that its rank header counts them.
+    ranks: tuple[int, ...] = ()
+    no_events: str = ""  # if there are no KV events: why, and which flag enables them
     warnings: tuple[str, ...] = ()  # about the engine's settings
 
 
 def given_layout(config: AgentConfig, engine: EngineConfig) -> Layout:
-    """Of an engine without a URL."""
+    """The layout of an engine that has no URL, from the agent's flags alone."""
     return Layout(
         model=config.model or "",
         role=config.role or "both",
@@ -138,7 +140,7 @@ def _unknown_kind(owner: str | None) -> str:
 
 
 def _open_without_need(endpoints: list[str | None], hosts: tuple[str, ...]) -> bool:
-    """Whether a socket is beyond loopback, although all the ranks' `hosts` are this one."""
+    """Whether a socket listens beyond loopback although every rank runs on this host."""
     addresses = [
         endpoint.removeprefix("tcp://").rpartition(":")[0].strip("[]")
         for endpoint in endpoints

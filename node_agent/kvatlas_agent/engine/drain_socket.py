@@ -26,7 +26,8 @@ _log = logging.getLogger(__name__)
 
 class DrainCommand(Struct):
     action: Literal["drain", "undrain", "look"]
-    node: str | None = None  # of the engine's first rank; None if the agent has only one engine
+    # The id of the engine's first node. None will do if the agent has only one engine.
+    node: str | None = None
 
 
 class Answer(Struct):
@@ -39,7 +40,7 @@ class Answer(Struct):
 async def listening(
     data_dir: Path, handle: Callable[[DrainCommand], Answer]
 ) -> AsyncIterator[None]:
-    """The caller holds the directory's lock, so a socket that is there already is a dead one."""
+    """Serve drain commands. The caller holds the directory's lock, so any socket there is stale."""
 
     async def serve(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         with contextlib.closing(writer), contextlib.suppress(OSError):
@@ -56,7 +57,7 @@ async def listening(
             with _address(data_dir) as address:
                 address.unlink(missing_ok=True)
                 listener.bind(str(address))
-                address.chmod(0o600)  # before it listens
+                address.chmod(0o600)  # restrict access before the socket starts to listen
         except OSError as error:
             _log.warning("a local drain cannot work: no socket in %s: %s", data_dir, error.strerror)
         else:
@@ -65,7 +66,7 @@ async def listening(
 
 
 def ask(data_dir: Path, command: DrainCommand) -> Answer:
-    """Raises UnavailableError while the agent is away."""
+    """Send a command to the agent. Raises UnavailableError if it does not answer."""
     try:
         with socket.socket(socket.AF_UNIX) as connection, _address(data_dir) as address:
             connection.settimeout(_TIMEOUT_S)

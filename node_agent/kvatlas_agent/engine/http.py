@@ -19,7 +19,7 @@ from kvatlas_engines.discovery import EngineError, EngineRefusalError, EngineSlo
 T = TypeVar("T")
 
 _TIMEOUT_S, _LONG_TIMEOUT_S = 5.0, 60.0
-_SLOW_S = 3.0  # after which the log says what the agent is waiting for
+_SLOW_S = 3.0  # after this long, the log says what the agent is waiting for
 
 _log = logging.getLogger(__name__)
 
@@ -55,14 +55,15 @@ class EngineHttp:
         self.url = url.rstrip("/").removesuffix("/v1")
         self._headers = headers
         self.adapter = UNKNOWN
-        self._absent: set[str] = set()  # routes that are not asked again
+        # Routes that the engine lacks, which are not asked for again.
+        self._absent: set[str] = set()
 
     @property
     def host(self) -> str:
         return urlsplit(self.url).hostname or ""
 
     def meet(self, adapter: EngineAdapter) -> None:
-        """The engine may be a new process, with other routes than the last."""
+        """Set the engine's adapter, and retry absent routes, since this may be a new process."""
         self.adapter, self._absent = adapter, set()
 
     async def check_health(self) -> None:

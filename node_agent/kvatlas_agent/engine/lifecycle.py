@@ -27,8 +27,8 @@ _TICK_S = 0.2
 _RETRY_S = 0.25
 _CONNECT_S = 2.0  # how long an event socket may take to connect before that is a fault
 _CONNECT_POLL_S = 0.01
-# ZeroMQ's pings are all the health check that an engine without a URL has. With one, they only
-# clear away a connection whose far end vanished.
+# For an engine without a URL, ZeroMQ's pings are the only health check, so the timeout is short.
+# With a URL, they only clean up a connection whose other end has vanished.
 _PING_TIMEOUT_S, _LONG_PING_TIMEOUT_S = 2.0, 20.0
 
 _log = logging.getLogger(__name__)
@@ -54,7 +54,7 @@ class EngineSupervisor:
         self._version: str | None = None
         self._adapters: tuple[str, ...] | None = None
         self._serving = False
-        self._unchecked = ""  # why what answers at the URL may not be the engine that we attached
+        self._unchecked = ""  # why the engine now at the URL may not be the one that was attached
         self._drains = drains
         self._is_absent = False  # nothing answers at the URL, while we wait to attach
         self._seen_ends = 0
@@ -65,8 +65,8 @@ class EngineSupervisor:
         return nodes_of(self._subscribers) if self._serving else []
 
     def drain(self) -> None:
-        """Have the servers send it nothing new, until it is replaced by another process."""
-        self._follow_drain()  # what happened before now must not end this drain
+        """Have the servers send this engine no new requests, until a new process replaces it."""
+        self._follow_drain()  # so that earlier disconnections cannot end this drain
         if not self._drains.get(self.node_id):
             _log.info("node %s is drained for a shutdown", self.node_id)
             self._drains.set(self.node_id, Drain())
@@ -77,7 +77,10 @@ class EngineSupervisor:
         self._follow_drain()
 
     def waiting_for(self) -> str:
-        """What a drain waits for. The engine also counts requests that kvatlas did not place."""
+        """What a drain is still waiting for, or an empty string once the engine may stop.
+
+        The engine's own count is checked too, since it includes requests that bypassed kvatlas.
+        """
         if self._is_absent or not self._drains.get(self.node_id):
             return ""
         if not self._serving:
@@ -138,13 +141,13 @@ class EngineSupervisor:
             self._poller = poller = Poller(self._http, self._subscribers)
             await poller.poll_once()
             tasks.append(group.create_task(poller.run(flush=self._config.flush_on_change)))
-        # A saved mirror is announced once proven, so that the servers see no empty spell.
+        # Wait for a replay to confirm a saved mirror, so that the servers never see the node empty.
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(REPLAY_TIMEOUT_S):
                 for subscriber in self._subscribers:
                     if subscriber.source.replay and subscriber.ranks.first.mirror.groups:
                         await subscriber.caught_up.wait()
-        # Likewise a socket gets its time to connect, so that a sound node is first seen ready.
+        # Also give the sockets time to connect, so that a healthy node is first seen as ready.
         while time.monotonic() < connect_by and not all(s.is_connected for s in self._subscribers):
             await asyncio.sleep(_CONNECT_POLL_S)
         self._serving = True
@@ -214,7 +217,7 @@ class EngineSupervisor:
             self._poller.ask_version_now()
 
     async def _supervise(self, layout: Layout) -> None:
-        """Keep the nodes' health up to date. Returns if the engine's layout is no longer this."""
+        """Keep the nodes' health up to date. Returns when the engine's layout has changed."""
         attached_at = ticked_at = time.monotonic()
         reason, warned, was_down = "", False, False
         check: asyncio.Task[bool] | None = None

@@ -13,7 +13,7 @@ from kvatlas_agent.pace import next_tick
 from kvatlas_engines.discovery import EngineError, EngineRefusalError, EngineSlowError
 
 _INTERVAL_S = 1.0
-_SILENCE_S = 2.5  # without an answer or an event, after which the engine is taken for dead
+_SILENCE_S = 2.5  # an engine with no answer and no event for this long counts as down
 
 _log = logging.getLogger(__name__)
 
@@ -23,13 +23,15 @@ class Poller:
         self._http = http
         self._subscribers = subscribers
         self._failure = ""
-        self.is_unreachable = False  # nothing takes its health check, as between two processes
+        # Its health check gets no HTTP response at all, as while the engine restarts.
+        self.is_unreachable = False
         self.process: str | None = None  # its start time, as last scraped
-        self._halted, self._asleep = "", False  # by its routes, and by its metrics
-        self.role: str | None = None  # as it last told, if it can switch roles
+        # Why it is halted according to its routes, and whether its metrics say that it is asleep.
+        self._halted, self._asleep = "", False
+        self.role: str | None = None  # as last reported, if the engine can switch roles
         self._answered_at = time.monotonic()
         self._version_due = asyncio.Event()
-        self._asking_version = asyncio.Lock()  # answers must not overtake one another
+        self._asking_version = asyncio.Lock()  # so that answers are applied in order
         self._warned: set[str] = set()
 
     @property
@@ -47,14 +49,14 @@ class Poller:
         return max(subscriber.heard_at for subscriber in self._subscribers)
 
     def excuse_silence(self) -> None:
-        """The agent itself was held up, so the engine's answers may be waiting unread."""
+        """Reset the silence timer after the agent itself stalled, since answers may be unread."""
         self._answered_at = time.monotonic()
 
     def ask_version_now(self) -> None:
         self._version_due.set()
 
     async def run(self, *, flush: bool) -> None:
-        """Each question has a task of its own, so that one slow answer holds up no other."""
+        """Poll for ever. Each route has its own task, so that a slow one delays no other."""
 
         async def every(interval: float, ask: Callable[[], Awaitable[None]]) -> None:
             while True:
@@ -94,7 +96,7 @@ class Poller:
         self.process = process
         for subscriber, before in zip(self._subscribers, breaks, strict=True):
             for rank, node in subscriber.ranks.nodes.items():
-                # An answer from before a break may be the old process's.
+                # Metrics requested before a disconnection may be from the old process.
                 unbroken = before == subscriber.disconnections
                 node.scraped(
                     loads.get(subscriber.source.rank or rank), process if unbroken else None
@@ -104,7 +106,7 @@ class Poller:
         try:
             await ask()
         except EngineError:
-            pass  # the health check tells
+            pass  # the health check reports an engine that is down
         except SetupError as error:
             self._answered_at = time.monotonic()
             self._warn(str(error))
@@ -116,7 +118,7 @@ class Poller:
             await self._http.check_health()
             self._failure, self._answered_at, self.is_unreachable = "", time.monotonic(), False
         except EngineSlowError:
-            pass  # it counts as silence
+            pass  # `down_reason` notices if the silence lasts
         except EngineError as error:
             self._failure = str(error)
             self.is_unreachable = not isinstance(error, EngineRefusalError)

@@ -12,7 +12,7 @@ _log = logging.getLogger(__name__)
 
 
 class Ranks:
-    """`node` takes the first rank that is heard, and `open_rank` makes the node of a further one.
+    """`node` takes the first rank that is seen, and `open_rank` creates a node for each other.
 
     Without `open_rank`, the socket has only one node.
     """
@@ -25,7 +25,7 @@ class Ranks:
         self._open_rank = open_rank
         self._unheard = node.dp_rank is None and node.sequencer.position.sequence is None
         self._warned: set[str] = set()
-        # Ranks number their batches apart, unless one relay publishes for them all.
+        # Each rank numbers its own batches, unless one relay publishes for all of them.
         self._numbered_together = True
         self._last: Message | None = None
         self._run_start = 0
@@ -49,7 +49,7 @@ class Ranks:
         node.receive(message)
 
     def replayed(self, node: AgentNode, frames: Sequence[bytes]) -> bool:
-        """Take one reply to `node`'s request. False if the rest is of no use."""
+        """Apply one batch of a replay that `node` asked for. False if the rest is of no use."""
         message = self._read(frames)
         if message is None:
             return True
@@ -57,7 +57,7 @@ class Ranks:
         return owner is not node or node.replayed(message)
 
     def replay_ended(self, node: AgentNode) -> None:
-        # The socket may be another rank's, so having nothing for this one proves no restart.
+        # The replay socket may belong to another rank, so an empty replay does not prove a restart.
         node.replay_ended(whole=len(self.nodes) == 1 or node.sequencer.is_answered)
 
     def disconnected(self) -> None:
@@ -87,7 +87,7 @@ class Ranks:
         return self.nodes[rank]
 
     def _read(self, frames: Sequence[bytes]) -> Message | None:
-        # Older engines put no topic in a replay, so only the last two frames are alike in all.
+        # Older engines send no topic frame in a replay, so only the last two frames are read.
         if len(frames) < 2 or len(frames[-2]) != 8:
             self._skipped("a message", "it lacks the frames of sequence number and payload")
             return None

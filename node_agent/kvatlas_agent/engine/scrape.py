@@ -1,4 +1,4 @@
-"""Load and capacity out of an engine's /metrics. A full parse would cost 23 ms a scrape."""
+"""Reads load and capacity from /metrics by regex, since a full parse costs 23 ms a scrape."""
 
 import math
 import re

@@ -17,7 +17,7 @@ from kvatlas_agent.host import Host
 from kvatlas_agent.node import AgentNode
 
 REPLAY_TIMEOUT_S = 1.5  # between two replies; an idle engine looks for requests every 0.1 s
-_POLL_S = 1.0  # how often an idle engine is asked whether we lost its last batch
+_POLL_S = 1.0  # how often an idle engine is asked for a replay, in case its last batch was lost
 _PAUSE_S = 0.01  # between the replays of one repair
 _READ_S = 0.01  # the longest that one socket is read at a stretch
 _BIND_AGAIN_S = 2.0
@@ -46,7 +46,7 @@ class Subscriber:
         self.heard_at = 0.0
         self.disconnections = 0
         self.has_connected = False
-        self.caught_up = asyncio.Event()  # the first replay has been tried
+        self.caught_up = asyncio.Event()  # set once the first replay has been tried
         self._connections: set[int] = set()
         self._newest_connection = -1
         self._replay_due = asyncio.Event()
@@ -82,13 +82,16 @@ class Subscriber:
             self._close_dealer()
 
     def bind_if_freed(self) -> None:
-        """The port may have been taken not by the engine, but by an agent on its way out."""
+        """Try again to bind a port that was taken.
+
+        It may have been in use by an exiting agent, and not by the engine.
+        """
         if not self.has_connected and time.monotonic() > self._bind_again_at:
             self._bind_again_at = math.inf
             with contextlib.suppress(zmq.ZMQError):
                 self._socket.disconnect(self.source.events)
             self._attach()
-            self._read()  # any use of a socket may swallow its descriptor's signal
+            self._read()  # using a ZeroMQ socket can consume its descriptor's signal
 
     def _attach(self) -> None:
         endpoint, side = self.source.events, self.source.side
@@ -105,7 +108,10 @@ class Subscriber:
         _connect(self._socket, endpoint)
 
     def _listen(self, listening: bool) -> None:
-        """Wake at the next message, or else leave it to the host's next round."""
+        """Turn waking on each message on or off.
+
+        While it is off, the host's rounds do the reading.
+        """
         if listening and not self._listening:
             self._loop.add_reader(self._socket.fileno(), self._on_message)
         elif self._listening and not listening:
@@ -164,7 +170,7 @@ class Subscriber:
                 self._connections.remove(report["value"])
                 broke, returned = True, False
         if broke:
-            # With nobody back yet, all that is queued came before the break.
+            # If no publisher has reconnected, every queued message predates the disconnection.
             while not returned and self._read_events()[1]:
                 pass
             self.disconnections += 1

@@ -39,7 +39,7 @@ class Stored(Struct, gc=False):
     anonymous_lora: bool = False  # the engine gave only its own number for the adapter
     lookahead: bool = False  # each block depends on a token past its end, as with EAGLE
     medium: str | None = None  # the engine's word for the tier
-    lora_id: int | None = None  # vLLM's number, which grows each time that an adapter is loaded
+    lora_id: int | None = None  # vLLM's adapter id, which grows each time that an adapter is loaded
 
     @property
     def is_dense(self) -> bool:
@@ -65,7 +65,7 @@ class Batch(Struct, gc=False):
     events: list[Event]
     rank: int = 0
     faults: tuple[str, ...] = ()  # why each event that was left out is unreadable
-    torn: bool = False  # nothing of it could be read
+    torn: bool = False  # the whole batch is unreadable
     unread_stores: bool = False  # some of the faults were stores
 
 
@@ -127,7 +127,7 @@ _ANY_BATCH = _batch_decoder(Raw)
 
 
 def decode(payload: bytes) -> Batch:
-    """Never raises. An event that cannot be read costs no other."""
+    """Decode a batch. This never raises, and an unreadable event does not affect the others."""
     payload = merge_removals(payload)
     for decoder in _UNIFORM_BATCHES:
         try:
@@ -148,7 +148,7 @@ def tier_of(medium: str | None) -> Tier:
 
 
 def mentions_removal(payload: bytes) -> bool:
-    """Whether what is left of a torn batch shows that it took blocks away."""
+    """Whether an unreadable batch seems to contain a removal or a clear."""
     return b"BlockRemoved" in payload or b"AllBlocksCleared" in payload
 
 
@@ -160,7 +160,7 @@ def _decode_one(raw: Raw, faults: list[str]) -> object:
         return msgspec.msgpack.decode(raw, type=form)
     except (*_MALFORMED, TypeError, OverflowError) as error:
         faults.append(str(error))
-    # To skip a removal would be to over-claim, so whatever it names goes from everywhere.
+    # Skipping a removal would over-claim, so its hashes are removed from every tier and group.
     match fields:
         case ["BlockRemoved", [*hashes], *_] | {"type": "BlockRemoved", "block_hashes": [*hashes]}:
             return Removed(pack_hashes([h for h in hashes if isinstance(h, int | bytes)]), None)
@@ -226,7 +226,7 @@ def _stored(wire: _Stored) -> Stored:
 
 
 def _dense_first(events: list[Event]) -> list[Event]:
-    """Reorder each run of stores, since a window group's blocks are keyed by another group's."""
+    """Put dense stores first in each run, since window groups take their keys from those."""
     ordered: list[Event] = []
     for _, run in groupby(events, key=type):
         ordered += sorted(run, key=lambda event: isinstance(event, Stored) and not event.is_dense)

@@ -10,7 +10,7 @@ def split_hashes(hashes: bytes, pieces: int) -> bytes:
     """Hashes for `pieces` equal parts of each block. The last part keeps the block's own."""
 
 def pack_token_ids(raw: Raw | bytes) -> tuple[bytes, bool]:
-    """A msgpack array as packed tokens, and whether it held pairs, whose first items count."""
+    """A msgpack array as packed tokens, and whether it held pairs. A pair gives its first item."""
 
 def merge_removals(payload: bytes) -> bytes:
-    """The same batch, with each run of like removals of one hash as a single event."""
+    """The same batch, with consecutive removals that differ only in their hash merged."""

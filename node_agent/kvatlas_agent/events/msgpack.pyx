@@ -134,7 +134,7 @@ cdef inline long long read_token(Reader* reader) except -1:
 
 
 def merge_removals(bytes payload not None):
-    """vLLM removes one block an event. Decoding each would double what a full cache costs us."""
+    """vLLM sends an event for each removed block. Decoding each would double the agent's work."""
     if not (contains(payload, MAP_START) or contains(payload, ARRAY_START)):
         return payload
     try:

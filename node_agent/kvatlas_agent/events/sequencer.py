@@ -19,7 +19,7 @@ _MAX_BUFFERED = 20_000
 
 class Message(Struct, gc=False):
     sequence: int
-    since: int  # the numbers from here up to `sequence` were not lost, but went to other ranks
+    since: int  # The numbers from here up to `sequence` were not lost, but belong to other ranks.
     fingerprint: int
     payload: bytes
     batch: Batch
@@ -37,9 +37,10 @@ class Position(Struct):
 
 
 class Trust(Enum):
-    """What is known of the engine behind our position.
+    """Whether the engine is known to be the process that sent the last applied batch.
 
-    A batch applied makes any state PROVEN, and a restart makes any but EMPTY UNHEARD. Besides:
+    Applying a batch leads from any state to PROVEN. A restart leads from any state but EMPTY to
+    UNHEARD. The other transitions are:
 
         UNHEARD          -> EMPTY     a replay ends with nothing
         EMPTY            -> UNHEARD   the connection breaks
@@ -49,10 +50,11 @@ class Trust(Enum):
     """
 
     UNHEARD = auto()  # there is no position yet
-    EMPTY = auto()  # nor has the engine published anything
+    EMPTY = auto()  # there is no position, and the engine has published nothing
     PROVEN = auto()
-    BROKEN = auto()  # nothing is claimed, and the next batch counts as a loss
-    VOUCHED = auto()  # nothing is claimed, but the next batch in order is proof enough
+    BROKEN = auto()  # the connection broke: nothing is claimed, and the next batch counts as a loss
+    # Like BROKEN, but metrics show the same process, so the next batch in order is proof.
+    VOUCHED = auto()
 
 
 _IN_DOUBT = Trust.BROKEN, Trust.VOUCHED
@@ -81,7 +83,7 @@ class Sequencer:
         self._has_replay = has_replay
         self.position = position
         self._trust = Trust.UNHEARD if position.sequence is None else Trust.BROKEN
-        self.repairing = has_replay  # live batches are held until a replay has been tried
+        self.repairing = has_replay  # live batches are buffered until a replay has been tried
         self._buffered: deque[tuple[Message, _Round | None]] = deque()
         self._round: _Round | None = None
         last = position.sequence
@@ -122,7 +124,7 @@ class Sequencer:
         self._buffered.clear()
 
     def identify(self, process: str | None) -> bool:
-        """Take the engine's identity as just scraped, if it shows one. True if that was news."""
+        """Apply the process identity from the engine's metrics. True if the position changed."""
         known = self.position.process
         if self.unproven:
             self._trust = Trust.VOUCHED if known is not None and process == known else Trust.BROKEN
@@ -136,7 +138,11 @@ class Sequencer:
         return self.position.process != known
 
     def ask(self) -> int:
-        """Begin a replay, and say where. It starts at our last batch, to check the engine."""
+        """Begin a replay, and return the sequence number to ask for.
+
+        That is the last applied batch, whose content shows whether the engine is still the same
+        process.
+        """
         self._round = _Round()
         return self.position.sequence or 0
 
@@ -164,7 +170,7 @@ class Sequencer:
         return True
 
     def replay_ended(self, *, whole: bool) -> None:
-        """`whole` if the end marker came."""
+        """Finish a replay. `whole` says that its end marker arrived."""
         current, self._round = self._round, None
         if current is None:
             return
@@ -188,7 +194,7 @@ class Sequencer:
         return 0 if self.position.sequence is None else self.position.sequence + 1
 
     def _release(self, ended: _Round | None, cause: str) -> None:
-        """Apply the held batches. Those that came during `ended` may get a replay of their own."""
+        """Apply the buffered batches. One that came during the replay `ended` may start another."""
         buffered, self._buffered, self.repairing = self._buffered, deque(), False
         for message, during in buffered:
             if self.repairing:
@@ -200,7 +206,7 @@ class Sequencer:
     def _take_live(self, message: Message, *, may_repair: bool, cause: str = "") -> None:
         sequence = message.sequence
         if message.batch.torn and sequence != self._expected:
-            return  # its number is no more to be trusted than the rest of it
+            return  # an unreadable batch's sequence number cannot be trusted either
         if sequence < self._expected and not self._mends(message):
             if self._was_applied(message):
                 self._last_live = max(self._last_live, sequence)
@@ -217,11 +223,12 @@ class Sequencer:
         self._last_live = sequence
 
     def _mends(self, message: Message) -> bool:
-        """Whether this is a whole copy of our last batch, which was torn."""
+        """Whether this is a readable copy of the last batch, which was unreadable."""
         return message.sequence == self._torn and not message.batch.torn
 
     def _was_applied(self, message: Message) -> bool:
-        overtaken = message.sequence > self._last_live  # by a replay
+        # A replay delivered it before the live socket did.
+        overtaken = message.sequence > self._last_live
         known = self._recent.get(message.sequence)
         if known is None:
             return overtaken and not self.unproven
@@ -250,7 +257,8 @@ class Sequencer:
         self._sink.apply(message)
 
     def _restart_and_ask_again(self) -> None:
-        # What was held before we asked is of the old process, or else is in the new one's replay.
+        # Batches buffered before the replay began are dropped. They are from the old process, or
+        # else the new process will replay them.
         self._buffered = deque((m, None) for m, during in self._buffered if during is self._round)
         self._restart()
         self.repairing = True

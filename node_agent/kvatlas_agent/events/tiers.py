@@ -9,7 +9,7 @@ from kvatlas_agent.events.decode import Cleared, Event, Stored
 from kvatlas_core.index.planes import Tier
 from kvatlas_engines.discovery import Offloading
 
-# LMCache's and Mooncake's word, and the file tiers'. `CPU` is the engine's own memory.
+# The media names of LMCache, Mooncake and file tiers. Upper-case `CPU` is the engine's own memory.
 USUALLY_SHARED = frozenset({"cpu", "DISK", "STORAGE"})
 
 
@@ -22,11 +22,14 @@ class Tiers(Offloading):
         return bool(self.shared_media or self.backs_up_cpu or self.names_whole_chunks)
 
     def chunk(self, block_size: int) -> int:
-        """In tokens; 0 if the events tell."""
+        """The chunk size in tokens, or 0 if only the events give it."""
         return self.chunk_tokens or self.chunk_blocks * block_size
 
     def complete(self, events: list[Event], block_sizes: dict[int, int]) -> list[Event]:
-        """The events as they would be if they told all. `block_sizes` is by group."""
+        """The events, with what they omit filled in from the settings.
+
+        `block_sizes` is by group.
+        """
         completed: list[Event] = []
         for event in events:
             completed.append(event)

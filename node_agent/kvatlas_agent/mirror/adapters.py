@@ -1,4 +1,4 @@
-"""Notices that an engine has loaded an adapter anew, under a name that it had before."""
+"""Notices when an engine reloads a LoRA adapter under a name that it used before."""
 
 from collections.abc import Mapping
 
@@ -21,13 +21,17 @@ class Reloads:
             self._mirror.ban(unloaded)
         for name in unloaded:
             self._numbers.pop(name, None)
-        # Blocks of the new adapter may be among those that go, so they must be able to return.
+        # A changed path means a reload. The blocks are forgotten and not banned, because some may
+        # already belong to the new adapter, and must be able to be learned again.
         for name in (name for name in before.keys() & paths.keys() if before[name] != paths[name]):
             self._mirror.forget_adapter(name)
         return True
 
     def stores(self, event: Stored) -> None:
-        """Call it before the mirror takes a store. This sees a reload between two listings."""
+        """Detect a reload between two listings, by the adapter number in a store event.
+
+        Call it before the mirror applies the event.
+        """
         name, number = event.lora, event.lora_id
         if name and number is not None and number > self._numbers.setdefault(name, number):
             self._numbers[name] = number

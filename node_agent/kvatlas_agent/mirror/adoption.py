@@ -1,12 +1,13 @@
-"""Learns a warm cache from the requests that are placed on it.
+"""Learns the contents of a warm cache from the requests that are placed on it.
 
-A **hint** has the keys of a prompt that was just booked here. If the tokens of an orphaned store
-give the prompt's last keys, the store is adopted: it gets its keys, and its parent becomes an
-anchor for the prefix before it.
+An **orphan** is a store event whose parent block the agent never saw, so its keys cannot be
+computed. A **hint** from the server has the keys of a prompt that was just booked on this node. If
+an orphan's tokens produce that prompt's last keys, the orphan is **adopted**: it gets its keys, and
+its parent becomes an anchor for the prefix before it.
 
-Equal tokens could also end another prompt. But a request that ran has stored its own end. So an
-adoption is on trial until the request's outcome is known, and is undone unless the request ran,
-had something to store, and no other store fits it as well.
+The same tokens could also be the end of another prompt. But a request that ran must have stored its
+own end. So an adoption is on trial until the request's outcome is known. It is undone unless the
+request ran, had something to store, and no other store event fits it equally well.
 """
 
 from collections import deque
@@ -23,14 +24,14 @@ from kvatlas_core.index.planes import Tier
 from kvatlas_core.keys import GRAIN, KEY_BYTES, key_at
 from kvatlas_proto.v1 import uplink_pb2 as pb
 
-_LATE_STORES = 64  # so many stores may have overtaken a hint
+_LATE_STORES = 64  # how many recent stores are kept, in case their hint arrives late
 _MAX_HINTS = 512
-_LONGEST_WAIT_S = 600.0  # for an outcome
+_LONGEST_WAIT_S = 600.0  # how long a hint waits for its request's outcome
 
 
 class _Trial(NamedTuple):
     location: Location
-    roots: list[int]  # the hashes that it made anchors
+    roots: list[int]  # the block hashes that the adoption made anchors
 
 
 @dataclass(slots=True, eq=False)
@@ -38,16 +39,19 @@ class _Hint:
     keys: bytes
     tokens: int
     lora: str
-    since: int  # the last delta before its placement
+    since: int  # the node's last delta before the request was placed
     due_at: float
     ran: bool = False
     cached: int | None = None
-    spent: bool = False  # its store has been seen, or cannot be told from another
-    candidate: Stored | None = None  # the first orphan that fitted it
+    spent: bool = False  # the request's store event has been found, or is ambiguous
+    candidate: Stored | None = None  # the first orphan that fitted this prompt
     trial: _Trial | None = None
 
     def ends(self, event: Stored) -> list[int]:
-        """Its last whole block is stored at once, and the next when output has filled it."""
+        """The token positions at which this prompt's stores may end, for the event's block size.
+
+        The prompt's last whole block is stored at once, and the next when output has filled it.
+        """
         if (event.lora or "") != self.lora or event.anonymous_lora:
             return []
         whole = self.tokens // event.block_size * event.block_size
@@ -57,12 +61,13 @@ class _Hint:
 class Adoptions:
     def __init__(self, mirror: Mirror) -> None:
         self._mirror = mirror
-        self._hints: dict[str, _Hint] = {}  # by booking
+        self._hints: dict[str, _Hint] = {}  # by booking id
         self._recent: deque[tuple[int, Stored, Chain | None]] = deque(maxlen=_LATE_STORES)
         self.expects_hints = True
         self._unkept = 0  # the last delta with a store that was not kept for a late hint
         self._era = mirror.era
-        mirror.disown(mirror.state.on_trial)  # their outcomes went to an earlier agent
+        # The outcomes that would confirm these adoptions were sent to an earlier agent process.
+        mirror.disown(mirror.state.on_trial)
 
     def hint(self, message: pb.Hint, now: float) -> None:
         self._follow_era()
@@ -77,7 +82,7 @@ class Adoptions:
             self._look_back(hint)
 
     def outcome(self, message: pb.Outcome, due_at: float) -> None:
-        """It is judged at `due_at`, once the events that were in flight are in."""
+        """Record a request's outcome. It is judged at `due_at`, after events in flight arrive."""
         self._follow_era()
         if hint := self._hints.get(message.booking_id):
             hint.ran, hint.due_at = message.ran, due_at
@@ -86,7 +91,7 @@ class Adoptions:
                 self._look_back(hint)
 
     def judge(self, now: float) -> bool:
-        """True if any hint was due."""
+        """Confirm or undo the adoptions of the hints that are due. True if there were any."""
         self._follow_era()
         due = [booking_id for booking_id, hint in self._hints.items() if hint.due_at <= now]
         for booking_id in due:
@@ -94,7 +99,7 @@ class Adoptions:
         return bool(due)
 
     def stored(self, event: Stored, chain: Chain | None, delta: int) -> None:
-        """Hear of a GPU store that the mirror has taken, with its keys if it found any."""
+        """Check a GPU store event against the hints. `chain` has its keys, if they are known."""
         self._follow_era()
         if self.expects_hints or self._hints or chain is None:
             self._recent.append((delta, event, chain))
@@ -105,7 +110,7 @@ class Adoptions:
             self._examine(event, chain, list(self._hints.values()))
 
     def _follow_era(self) -> None:
-        """Hints from before a loss or a clear are void: their own stores may never come."""
+        """Drop all hints after lost events or a clear, since their stores may never arrive."""
         if self._era != self._mirror.era:
             self._era = self._mirror.era
             self._hints.clear()
@@ -130,7 +135,7 @@ class Adoptions:
             self._take_orphan(event, position, hints)
 
     def _position(self, event: Stored) -> int | None:
-        """Of the event's group, if such a store can prove a prefix."""
+        """The position of the event's attention group, or None if it cannot prove a prefix."""
         state = self._mirror.state
         for position, group in enumerate(state.groups if event.is_dense else ()):
             if (group.index, group.block_size) == (event.group, event.block_size):
@@ -138,7 +143,7 @@ class Adoptions:
         return None
 
     def _take_known(self, event: Stored, chain: Chain, position: int, hint: _Hint) -> None:
-        # A store that overtook its hint may be evicted by now, and then proves nothing.
+        # A store that arrived before its hint may have been evicted since, and then proves nothing.
         blocks, first = self._mirror.tables[position], event.hashes[:KEY_BYTES]
         for end in (end for end in hint.ends(event) if offsets_of(event, hint.keys, end)):
             key = _key_at(hint, end)
@@ -148,7 +153,9 @@ class Adoptions:
                     self._undo(hint)
                 elif event.parent and chain.named and blocks.holds(Tier.GPU, first):
                     self._mend(chain, position, hint)
-            elif self._mirror.state.on_trial:  # so the store's other keys may be the wrong ones
+            # The store's keys differ from the hint's, so an adoption on trial may have keyed it
+            # wrongly.
+            elif self._mirror.state.on_trial:
                 self._undo(hint)
 
     def _take_orphan(self, event: Stored, position: int, hints: list[_Hint]) -> None:
@@ -164,7 +171,8 @@ class Adoptions:
         ]
         if len({_key_at(hint, place.aligned) for hint, place in unexplained}) == 1:
             return self._adopt(*unexplained[0], position)
-        # A prompt that fits in several places may yet be placed by its outcome.
+        # Ambiguous hints are given up. The exception is a single prompt that fits in several
+        # places, since its outcome may yet show which is right.
         if len({hint for hint, _ in fits}) > 1 or not unexplained:
             for hint, _ in fits:
                 if not (hint.trial and any(event is e for e in hint.trial.location.path)):
@@ -174,7 +182,7 @@ class Adoptions:
     def _locate(self, event: Stored, hint: _Hint) -> list[Location]:
         for end in hint.ends(event):
             if places := self._mirror.orphans.locate(event, hint.keys, end):
-                # A prefill's stores begin at the engine's count, and end with the prompt.
+                # A prefill stores from the engine's count of cached tokens to the prompt's end.
                 span = hint.cached, hint.tokens // event.block_size * event.block_size
                 return [p for p in places if (p.start, p.stop) == span] or places
         return []
@@ -216,7 +224,7 @@ class Adoptions:
         mirror.state.on_trial += roots
 
     def _mend(self, chain: Chain, position: int, hint: _Hint) -> None:
-        """A store has a hint's very keys. Claim the prefix before it, if that has a hole."""
+        """Claim any missing part of the prefix before a store whose keys match a hint."""
         at = hint.keys.find(_packed(chain.seed))
         if at >= 0:
             end = (at // KEY_BYTES + 1) * GRAIN
@@ -248,7 +256,7 @@ class Adoptions:
 
 
 def _key_at(hint: _Hint, tokens: int) -> int:
-    """The key of the last whole grain in so many tokens."""
+    """The key of the last whole grain in the prompt's first `tokens` tokens."""
     return key_at(hint.keys, tokens // GRAIN - 1) if tokens >= GRAIN else 0
 
 

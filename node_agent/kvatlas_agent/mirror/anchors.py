@@ -1,8 +1,9 @@
 """Claims on prefixes whose blocks the agent never saw stored.
 
-A GPU store proves that its parent is resident, and all that comes before it. The parent's hash is
-known, and its ancestors' are not, so their removals cannot be recognised. But an engine evicts a
-prefix from its end. So the parent is an **anchor**: the prefix is claimed until that block goes.
+A GPU store event proves that its parent block is cached, along with every block before that. Only
+the parent's hash is known, so the removal of an earlier block cannot be recognised. But an engine
+evicts a prefix from its end. So the parent is an **anchor**: the whole prefix is claimed until that
+block is removed.
 """
 
 from array import array
@@ -15,13 +16,13 @@ from kvatlas_core.index.planes import Tier
 
 
 class Anchor(NamedTuple):
-    key: int  # the prefix's last; 0 once its adapter is banned
+    key: int  # the last key of the prefix; 0 once its adapter is banned
     adapter: int
     exact: bool  # the block ends at that key, and not a few unknown tokens later
 
 
 class _Record(IntEnum):
-    """A saved record is three 64-bit words: one of these, and the two that it names."""
+    """The kind of a saved record. A record is three 64-bit words: the kind, and two values."""
 
     LINK = 0  # a key, and the key before it
     RELEASE = 1  # a hash, and nothing
@@ -30,15 +31,18 @@ class _Record(IntEnum):
 
 
 class Anchors:
-    """Those of one attention group."""
+    """The anchors of one attention group."""
 
     def __init__(self, blocks: Blocks) -> None:
         self._blocks = blocks
         self._anchors: dict[int, Anchor] = {}
         self._before: dict[int, int] = {}  # each claimed key's parent, or 0
-        self._users: Counter[int] = Counter()  # the anchors and later keys that need a key
+        # By key, how many anchors and child keys depend on it.
+        self._users: Counter[int] = Counter()
         self._journal = array("Q")
-        self.inexact = 0  # no store under these can be keyed without a hint
+        # How many anchors are not `exact`. A store under such an anchor needs a hint to get its
+        # keys.
+        self.inexact = 0
 
     def get(self, hash_id: int) -> Anchor | None:
         return self._anchors.get(hash_id)

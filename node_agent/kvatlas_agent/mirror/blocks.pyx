@@ -15,8 +15,9 @@ from kvatlas_core.keys.chain cimport GRAIN, KEY_BYTES, TOKEN_BYTES, key_at
 
 cdef enum:
     GPU = 0
-    REMEMBERED = 4096  # removed blocks whose keys are kept, for offloads that are announced late
-    FEWEST_DOUBTS = 131072  # so many withdrawn blocks are always kept
+    # The keys of this many removed blocks are kept, for offloads that are announced late.
+    REMEMBERED = 4096
+    FEWEST_DOUBTS = 131072  # up to this many withdrawn blocks are always kept
 
 
 @cython.final
@@ -25,7 +26,7 @@ cdef class Blocks(Tree):
     cdef readonly Py_ssize_t doubts
     cdef public uint64_t clock
     cdef uint64_t doubted_at
-    cdef bint repeats  # whether a repeated block was ever removed
+    cdef bint repeats  # whether a block that was announced twice has ever been removed
     cdef Py_ssize_t most_withdrawn
     cdef uint64_t removed[REMEMBERED]
     cdef size_t removals
@@ -89,7 +90,8 @@ cdef class Blocks(Tree):
             new.key = 0 if i >= named else key_at(keys, end // GRAIN - 1) if end >= GRAIN else seed
             block = self.define(&new)
             if block.key != new.key:
-                # The hash already stands for something else, and so does all that follows it.
+                # This hash is known with another key, so it and the blocks after it cannot be given
+                # these keys.
                 named = 0
             if once and tier == GPU and block.copies[GPU]:
                 block.repeated = block.key == new.key
@@ -113,12 +115,14 @@ cdef class Blocks(Tree):
         cdef Py_ssize_t i, due, count = len(hashes) // 8
         cdef Block* block
         checked(tier)
-        # A block is fetched, then its claim, and then it is removed. The rounds below 0 only fetch.
+        # The loop is pipelined: it prefetches a block, later its claim, and later removes it. The
+        # rounds below 0 only prefetch.
         for i in range(-2 * AHEAD, count):
             if i + 2 * AHEAD < count:
                 self.table.prefetch(key_at(hashes, i + 2 * AHEAD))
             if 0 <= i + AHEAD < count:
-                due = (self.removals + 1 + min(i + AHEAD, AHEAD)) % REMEMBERED  # to be forgotten
+                # The earlier removal that will be forgotten to make room for this one.
+                due = (self.removals + 1 + min(i + AHEAD, AHEAD)) % REMEMBERED
                 self.table.prefetch(self.removed[due])
                 if block := self.find(key_at(hashes, i + AHEAD)):
                     self.claims.table.prefetch(block.key)
@@ -249,7 +253,7 @@ cdef class Blocks(Tree):
                 self.refresh(block, tier)
 
     cdef Block* define(self, Block* new) except NULL:
-        """The block of `new.hash`. What is known of one that is in use stays as it is."""
+        """Find or create the block of `new.hash`. A block that is in use is not redefined."""
         cdef Block* block = self.find(new.hash)
         if block:
             if block.key == new.key or is_held(block) or (self.paged and block.child):
@@ -302,7 +306,10 @@ cdef class Blocks(Tree):
         return self.record(block)
 
     cdef int refresh(self, Block* block, int tier) except -1:
-        """Claim or give up the block's key, or those of the pages that finish its grain."""
+        """Update the claim on a block's key.
+
+        For a page, update the later pages of its grain too.
+        """
         cdef bint whole = block.copies[tier] and block.key
         cdef Block* page
         if whole and self.continues_grain(block):
@@ -320,7 +327,10 @@ cdef class Blocks(Tree):
         return 0
 
     cdef int limit_doubts(self) except -1:
-        """Blocks whose removal was lost stay doubted for ever, so now and then all are let go."""
+        """Forget all withdrawn blocks once there are too many.
+
+        A block whose removal event was lost would otherwise be kept for ever.
+        """
         cdef size_t slot
         if self.doubts <= max(2 * self.most_withdrawn, FEWEST_DOUBTS):
             return 0

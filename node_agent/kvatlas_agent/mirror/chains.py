@@ -1,4 +1,4 @@
-"""The keys of a store event's blocks, from its tokens, its namespace and where its parent ended."""
+"""Computes the keys of a store event's blocks from its tokens, salt, adapter and parent."""
 
 from functools import lru_cache
 
@@ -19,7 +19,11 @@ class Chain(Struct, frozen=True, gc=False):
 
 
 def chain_of(event: Stored, ending: tuple[int, bytes] | None, size: int, secret: bytes) -> Chain:
-    """`ending` is the parent's, or None at the start of a prompt. `size` is the mirror's block."""
+    """The keys of a store event's blocks.
+
+    `ending` is `Blocks.ending` of the parent, or None at the start of a prompt. `size` is the
+    mirror's block size.
+    """
     salt, media, named_tokens = _extras(event)
     seed, tail = ending or (root_seed(event.lora, salt, secret), b"")
     # Another group's block may end inside one of ours.
@@ -27,7 +31,8 @@ def chain_of(event: Stored, ending: tuple[int, bytes] | None, size: int, secret:
     if not seed or event.anonymous_lora or misaligned:
         named_tokens = 0
     if media and size < GRAIN:
-        # A page inside a grain cannot hand on the media item that starts in it.
+        # Pages do not record the media items that start in them, so keys are known only up to the
+        # first item.
         named_tokens, media = min(named_tokens, min(media)[0]), []
     tokens = event.tokens if misaligned else tail + event.tokens
     keys = chain_keys(tokens, seed, media)
@@ -35,7 +40,7 @@ def chain_of(event: Stored, ending: tuple[int, bytes] | None, size: int, secret:
 
 
 def ending_of(hash_id: int, own: Blocks, tables: list[Blocks]) -> tuple[int, bytes] | None:
-    """Where a block ends, as its own group or else any other knows it."""
+    """A block's `Blocks.ending`, from its own attention group or else from any other."""
     return own.ending(hash_id) or next(filter(None, (t.ending(hash_id) for t in tables)), None)
 
 

@@ -8,7 +8,7 @@ from kvatlas_core.keys.chain cimport KEY_BYTES
 cdef struct Claim:
     uint64_t key
     uint32_t holders[TIERS]  # several engine hashes may share one key
-    uint8_t published  # a bit per tier
+    uint8_t published  # a bit for each tier on which the key was last published as cached
 
 
 @cython.final

@@ -20,7 +20,7 @@ from kvatlas_core.index import MAX_GROUPS
 from kvatlas_core.index.planes import Tier
 from kvatlas_core.keys import GRAIN, KEY_BYTES
 
-EVERY_ADAPTER = ""  # the name of none
+EVERY_ADAPTER = ""  # in a ban, stands for all adapters; no real adapter has this name
 
 _NEVER_REUSED = {"encoder_only_attention", "cross_attention"}
 
@@ -41,11 +41,11 @@ class Mirror:
         self.state = state or MirrorState()
         self._clock = 1
         self.era = 0  # grows whenever events may have been missed, or the cache was emptied
-        self.stored_adapters: set[str] = set()  # since the last `publish`
+        self.stored_adapters: set[str] = set()  # the adapters with stores since the last `publish`
         self._start_tables()
 
     def store(self, event: Stored) -> Chain | None:
-        """Returns the keys of a GPU store that continues a known block."""
+        """Apply a store event. Returns its keys if it is on the GPU and they could be computed."""
         position = self._position_for(event)
         if position is None:
             return None
@@ -53,7 +53,7 @@ class Mirror:
         if event.lora:
             self.stored_adapters.add(event.lora)
             state.adapters_seen = True
-        # A grain may end inside a block, which the engine reuses only whole.
+        # The engine reuses only whole blocks, so a match may overstate the hit by up to a block.
         if event.lookahead or blocks.size != group.block_size:
             state.slack_tokens = max(state.slack_tokens, group.block_size)
         if event.extra_keys and any(keys and keys != [event.lora] for keys in event.extra_keys):
@@ -84,7 +84,7 @@ class Mirror:
         self._start_tables()
 
     def reset(self) -> None:
-        """Forget the engine too: another process has taken its place."""
+        """Forget every block and the attention groups too, because the engine has restarted."""
         before, self.state = self.state, MirrorState()
         self.state.shared_store, self.state.shared_media = before.shared_store, before.shared_media
         self.state.lasting_tiers = {tier for tier in before.lasting_tiers if tier >= Tier.DISK}
@@ -107,7 +107,7 @@ class Mirror:
         return inferred + sum(blocks.withdraw(keys, since) for blocks in self.tables)
 
     def disown(self, roots: list[int]) -> None:
-        """Forget all that hangs from these hashes, since its keys may be another prompt's."""
+        """Forget all blocks that descend from these hashes, since their keys may be wrong."""
         for blocks, anchors in zip(self.tables, self.anchors, strict=True) if roots else ():
             below = scans.descendants(blocks, set(roots))
             for tier in Tier:
@@ -116,7 +116,7 @@ class Mirror:
         self.state.on_trial = [root for root in self.state.on_trial if root not in roots]
 
     def ban(self, adapters: Set[str]) -> None:
-        """One pass, however many they are. `EVERY_ADAPTER` may be among them."""
+        """Make these adapters' blocks unmatchable, in one pass. `EVERY_ADAPTER` stands for all."""
         ids = None if EVERY_ADAPTER in adapters else set(map(adapter_id, adapters))
         for blocks, anchors in zip(self.tables, self.anchors, strict=True) if adapters else ():
             blocks.ban(ids)
@@ -127,7 +127,10 @@ class Mirror:
         self.state.gpu_first = True
 
     def forget_adapter(self, name: str) -> None:
-        """Unlike a ban, this leaves blocks that the engine goes on using to be learned again."""
+        """Forget an adapter's blocks.
+
+        Unlike after a ban, they can be learned again from traffic.
+        """
         for blocks, anchors in zip(self.tables, self.anchors, strict=True):
             hashes = scans.of_adapter(blocks, adapter_id(name))
             for tier in Tier:
@@ -137,7 +140,7 @@ class Mirror:
         self.state.gpu_first = True
 
     def share(self, store: str, media: frozenset[str]) -> None:
-        """Say what the external tier is. Saved claims go if events now name another tier."""
+        """Set the shared store and its media. Saved claims are dropped from tiers that change."""
         state = self.state
         moved = {tier_of(medium) for medium in media ^ state.shared_media}
         if state.shared_store and (store != state.shared_store or moved):
@@ -147,7 +150,7 @@ class Mirror:
         state.shared_store, state.shared_media = store, media
 
     def age(self) -> None:
-        """Call it `AGES` times in the lifetime of a claim that no removal will end."""
+        """Age the claims on tiers that report no removals. Call it `AGES` times in each TTL."""
         self.offloads.age()
         self._orphans_age += 1
         self.state.passed_over_age += bool(self.state.passed_over)
@@ -155,13 +158,13 @@ class Mirror:
             self.state.passed_over, self.state.passed_over_age = "", 0
 
     def set_clock(self, clock: int) -> None:
-        """Name the moment of the stores that follow, for `withdraw`."""
+        """Set the delta number that later stores are stamped with, which `withdraw` compares."""
         self._clock = clock
         for blocks in self.tables:
             blocks.clock = clock
 
     def publish(self) -> tuple[bool, list[Change]]:
-        """Whether to drop every key, and then the net changes since the last call."""
+        """Returns whether the servers must first drop every key, and the changes to apply."""
         self.stored_adapters.clear()
         changes = [
             Change(tier, group, removed, added)
@@ -200,7 +203,7 @@ class Mirror:
 
     @property
     def meets_orphans(self) -> bool:
-        """Whether stores under unknown parents came lately, or are bound to."""
+        """Whether stores under unknown parents arrived recently, or are certain to arrive."""
         return self._orphans_age < 2 or any(anchors.inexact for anchors in self.anchors)
 
     def is_empty(self) -> bool:
@@ -213,7 +216,7 @@ class Mirror:
         self._layout_changed()
 
     def _start_helpers(self) -> None:
-        """All that these know holds only while no event is missed."""
+        """Reset the anchors, orphans and offloads, which are valid only if no event was missed."""
         self.era, self.era_began = self.era + 1, self._clock
         self.anchors = [Anchors(blocks) for blocks in self.tables]
         self.orphans, self._orphans_age = Orphans(), 2
@@ -226,7 +229,10 @@ class Mirror:
         self.set_clock(self._clock)
 
     def _position_for(self, event: Stored) -> int | None:
-        """The group that a store belongs to, which it may be the first to describe."""
+        """The position of a store's attention group, which is added if new.
+
+        None skips the store.
+        """
         groups, on_gpu = self.state.groups, event.tier is Tier.GPU
         position = self._positions.get(event.group)
         if position is not None:
@@ -286,11 +292,11 @@ class Mirror:
         return None
 
     def _may_repeat(self, blocks: Blocks, event: Stored, hashes: bytes) -> bool:
-        """Whether a store without a parent may only announce blocks again.
+        """Whether a store without a parent may be announcing cached blocks again, and no new copy.
 
-        vLLM does so on request, and no removal follows. Only a model with several groups has
-        reason to compute a resident prefix anew. With part of the cache unknown, blocks that
-        look new to us may be announced again as well.
+        vLLM repeats announcements on request, and sends no extra removal for them. Only a model
+        with several attention groups has reason to recompute a cached prefix. If part of the cache
+        is unknown, blocks that look new may be repeats as well.
         """
         if self.state.incomplete_reason or blocks.doubts or not event.tokens:
             return True
@@ -303,7 +309,11 @@ class Mirror:
     def _runs(
         self, event: Stored, group: GroupState, ending: tuple[int, bytes] | None
     ) -> list[tuple[bytes, Chain]]:
-        """A window group's kept blocks, if no other group has a hash for each of them."""
+        """The keys of the blocks that a sliding-window group kept, as runs of consecutive blocks.
+
+        This is needed only if the full-attention groups have larger blocks, and so lack some of the
+        hashes.
+        """
         size = group.block_size
         if group.kind not in SLIDING_WINDOW or size % GRAIN:
             return []
@@ -314,6 +324,6 @@ class Mirror:
         def key_of(hash_id: int) -> int:
             return next((found[0] for t in self.tables if (found := t.ending(hash_id))), 0)
 
-        # The extra keys are those of the kept blocks alone, so they cannot be placed.
+        # The extra keys cover only the kept blocks, so their positions are unknown.
         chain = chain_of(replace(event, extra_keys=None), ending, size, self._secret)
         return list(kept_runs(event.hashes, chain, size, group.needs.window, key_of))

@@ -1,4 +1,4 @@
-"""Stores on the slower tiers, each of which has its own sizes, hashes and omissions.
+"""Applies events of the tiers below the GPU, which differ in block size, hashes and fields.
 
 An engine's own offloading has the GPU's hashes, but may lack the tokens, or name only a chunk's
 last block. LMCache and Mooncake send chunks with their tokens, but with neither salt nor adapter.
@@ -7,6 +7,8 @@ What an event leaves out is taken from the GPU blocks that it copies.
 
 from collections import deque
 from collections.abc import Iterator
+
+from cachetools import FIFOCache
 
 from kvatlas_agent.events.decode import Stored
 from kvatlas_agent.events.msgpack import split_hashes
@@ -18,13 +20,14 @@ from kvatlas_agent.mirror.state import GroupState, MirrorState
 from kvatlas_core.index.planes import Tier
 from kvatlas_core.keys import GRAIN, KEY_BYTES, TOKEN_BYTES, chain_keys, key_at, root_seed
 
-MAX_PIECES = 4096  # of one block; an absurd block size must not cost absurd memory
-AGES = 8  # calls of `age` that a claim outlasts
+MAX_PIECES = 4096  # the most pieces of a block, so that an absurd size cannot exhaust memory
+AGES = 8  # a claim that is not renewed expires after this many calls of `age`
 
-_RECENT_BYTES = 4 << 20  # of the tokens of GPU stores
+_RECENT_BYTES = 4 << 20  # how many bytes of tokens of recent GPU stores are kept
 _RECENT_STORES = 256
-# An engine that has stored this much and offloaded nothing most likely never will. A few of its
-# steps are still kept, in case its prompts have only been too short for a chunk.
+# An engine that has stored `_PROOF_BYTES` and offloaded nothing most likely never will.
+# `_FEW_BYTES` of its stores are still kept, in case its prompts have only been too short for a
+# chunk.
 _PROOF_BYTES, _FEW_BYTES = 1 << 20, 128 << 10
 _MAX_ROOTS = 256
 _MAX_ALIASES = 16
@@ -35,10 +38,12 @@ _UNSEEN = "the agent never saw them on the GPU"
 class Offloads:
     def __init__(self, state: MirrorState, tables: list[Blocks], secret: bytes) -> None:
         self._state, self._tables, self._secret = state, tables, secret
-        self._recent: deque[tuple[Stored, Chain]] = deque()  # GPU stores
+        self._recent: deque[tuple[Stored, Chain]] = deque()  # recent GPU stores, with their keys
         self._recent_bytes = self._all_bytes = 0
-        self._roots: dict[int, int] = {}  # the seeds that prompts began with, and their adapters
-        self._stored: deque[tuple[int, bytes]] = deque(maxlen=4096)  # with the clock of each
+        # The adapter of each seed that a recent prompt began with.
+        self._roots: FIFOCache[int, int] = FIFOCache(_MAX_ROOTS)
+        # The hashes of recent stores on these tiers, each with the mirror's clock at the time.
+        self._stored: deque[tuple[int, bytes]] = deque(maxlen=4096)
 
     def note_gpu_store(self, event: Stored, chain: Chain) -> None:
         self._recent.append((event, chain))
@@ -51,9 +56,8 @@ class Offloads:
         ):
             self._recent_bytes -= len(self._recent.popleft()[0].tokens)
         if not event.parent:
+            # Inserting the seed again makes it the newest, so the least recently stored goes first.
             self._roots[chain.seed] = self._roots.pop(chain.seed, chain.adapter)
-            if len(self._roots) > _MAX_ROOTS:
-                del self._roots[next(iter(self._roots))]
 
     def forget_recent(self) -> None:
         self._recent, self._recent_bytes = deque(), 0
@@ -69,7 +73,8 @@ class Offloads:
         self._stored.append((clock, hashes))
         larger = pieces * blocks.size > group.block_size
         if event.tokens and (larger or not group.from_gpu):
-            state.lasting_tiers.add(tier)  # not the engine's own offloading
+            # Such chunks come from a connector, whose cache outlasts a flush.
+            state.lasting_tiers.add(tier)
         once = self._may_repeat(event, hashes, blocks, larger)
         ending = ending_of(event.parent, blocks, self._tables) if event.parent else None
         if event.is_dense and (ending or not event.parent) and self._tells_all(event):
@@ -106,7 +111,7 @@ class Offloads:
         return withdrawn
 
     def age(self) -> None:
-        """Let the claims expire of the tiers that announce no removals."""
+        """Expire old claims on the tiers that never report removals."""
         silent = self._state.lasting_tiers - self._state.removing_tiers
         for blocks in self._tables if silent else ():
             expired = scans.aged(blocks, blocks.claims, AGES)
@@ -118,22 +123,24 @@ class Offloads:
             blocks.drop(tier, scans.on_tier(blocks, tier))
 
     def _pieces(self, event: Stored, group: GroupState, blocks: Blocks) -> int:
-        """How many of our blocks make one of the tier's; 0 if the event's are of another size."""
+        """How many mirror blocks make one block of the event's tier; 0 if its size does not fit."""
         pieces, rest = divmod(event.block_size or group.block_size, blocks.size)
         known = group.pieces.get(event.tier, 0)
         if rest or not known <= pieces <= MAX_PIECES:
             return 0
-        if 0 < known < pieces:  # the first was only the end of a prompt
+        # The size seen earlier was only that of a partial chunk at the end of a prompt.
+        if 0 < known < pieces:
             blocks.drop(event.tier, scans.on_tier(blocks, event.tier))
         group.pieces[event.tier] = pieces
         return pieces
 
     def _may_repeat(self, event: Stored, hashes: bytes, blocks: Blocks, larger: bool) -> bool:
-        """Whether blocks that the tier already has are only announced again, and not copied.
+        """Whether the event may repeat blocks that the tier already has, without adding a copy.
 
-        A store that reports what it holds may say so more than once, and removes a block once.
-        The engine's own offloading lists the blocks of one chunk. Two prompts that part inside a
-        chunk give two chunks with hashes in common, and each chunk's removal lists them again.
+        An external store may announce a block several times, but removes it only once. The engine's
+        own offloading differs: each event lists the blocks of one chunk. Two prompts that diverge
+        inside a chunk give two chunks with hashes in common, and each chunk's removal lists those
+        hashes again.
         """
         lasting = event.tier in self._state.lasting_tiers
         if not event.tokens:
@@ -145,12 +152,13 @@ class Offloads:
         return not event.parent and len(self._tables) == 1 and blocks.holds(event.tier, hashes)
 
     def _tells_all(self, event: Stored) -> bool:
-        """Whether nothing that the event may leave out has mattered so far."""
+        """Whether keys can be computed from the event alone, which may omit salt and adapter."""
         state = self._state
         unnamed_adapter = state.adapters_seen and not event.lora
         if state.gpu_first or (unnamed_adapter and event.tier in state.lasting_tiers):
             return False
-        return bool(event.parent) or not state.incomplete_reason  # else a salt may be unseen
+        # If events were missed, a prompt's first block may have a salt that the agent never saw.
+        return bool(event.parent) or not state.incomplete_reason
 
     def _store_chunk(self, chunk: Stored, pieces: int, blocks: Blocks, has_tokens: bool) -> bytes:
         """Store the first chunk of an event. Returns the hashes that it got, if any."""
@@ -174,7 +182,7 @@ class Offloads:
         return b""
 
     def _by_tokens(self, tokens: bytes, parent: int, blocks: Blocks) -> Chain | None:
-        """The keys that the GPU has for these tokens; of several, the ones that it stored last."""
+        """The GPU's keys for these tokens. If several chains fit, the one that was stored last."""
         chains = {
             keys[-KEY_BYTES:]: Chain(0, seed, tokens, keys, len(tokens), adapter)
             for seed, adapter in self._seeds(tokens, parent, blocks)
@@ -199,7 +207,8 @@ class Offloads:
                 blocks, key_at(_aliases(parent.to_bytes(8, "little"), number), 0), 1
             )
             yield from ((key, adapter) for key in keys)
-        # LMCache names no true parent for a request's first new chunk.
+        # LMCache gives no true parent for a request's first new chunk, so search the recent GPU
+        # stores for the chunk's last block.
         block_bytes = blocks.size * TOKEN_BYTES
         last_block, count = tokens[-block_bytes:], len(tokens) // block_bytes + 1
         for event, _ in reversed(self._recent):

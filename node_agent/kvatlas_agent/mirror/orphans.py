@@ -17,11 +17,11 @@ _MAX_CANDIDATES = 8
 
 
 class Location(NamedTuple):
-    """Of a chain of orphans in a prompt. Positions are in tokens."""
+    """Where a chain of orphans lies in a prompt. Positions are in tokens."""
 
     path: list[Stored]  # each is the parent of the next
     start: int
-    aligned: int  # the first end of a block, from `start` on, that is the end of a grain too
+    aligned: int  # the first position from `start` on where both a block and a grain end
     end: int  # up to here, the prompt's keys and the orphans' tokens agree
 
     @property
@@ -30,7 +30,7 @@ class Location(NamedTuple):
 
 
 class Orphans:
-    """It keeps the removals that followed them too, so that they can be applied late."""
+    """Keeps recent orphans and the removals that followed, to replay both after an adoption."""
 
     def __init__(self) -> None:
         self._events: deque[Stored | Removed] = deque()
@@ -91,7 +91,7 @@ def offsets_of(event: Stored, keys: bytes, end: int) -> list[int]:
 
 
 def without_first(event: Stored, blocks: int) -> Stored:
-    """The rest of a store, under the last of the blocks that are left out."""
+    """The same store event without its first `blocks` blocks."""
     return replace(
         event,
         hashes=event.hashes[blocks * KEY_BYTES :],

@@ -1,4 +1,4 @@
-"""All but `lineage` read the whole table, and return packed hashes."""
+"""Searches of a table of blocks. All but `lineage` scan it whole, and return packed hashes."""
 
 from kvatlas_agent.mirror.blocks import Blocks
 from kvatlas_agent.mirror.claims import Claims
@@ -12,4 +12,7 @@ def on_tier(tree: Blocks, tier: int, keys: bytes | None = None) -> bytes:
     """The blocks that a tier holds: all, or those that end at these keys."""
 
 def aged(tree: Blocks, claims: Claims, oldest: int) -> bytes:
-    """Age the slower tiers' blocks, unless the GPU holds their keys. Those past `oldest`."""
+    """Age the slower tiers' blocks, and return those older than `oldest`.
+
+    A block whose key is also on the GPU has its age reset instead.
+    """

@@ -26,7 +26,7 @@ def lineage(Tree tree, uint64_t hash, Py_ssize_t count):
 
 
 def descendants(Tree tree, set roots):
-    """A root is among them if it lies under another."""
+    """The hashes of all blocks below `roots`. A root is included only if it is below another."""
     cdef Table verdicts = Table(sizeof(Verdict))
     cdef Buffer found = Buffer()
     cdef Verdict* verdict
@@ -40,7 +40,8 @@ def descendants(Tree tree, set roots):
     for slot in range(tree.table.slots):
         path, hash, below = [], tree.at(slot).hash, False
         while hash and not below and not verdicts.find(hash):
-            verdicts.insert(hash)  # at once, since an engine's parents could form a loop
+            # Mark the block as visited at once, since an engine's parents could form a loop.
+            verdicts.insert(hash)
             path.append(hash)
             block = tree.find(hash)
             hash = block.parent if block else 0

@@ -13,12 +13,15 @@ SLIDING_WINDOW = {"sliding_window", "sliding_window_mla"}
 
 
 class GroupState(Struct):
-    index: int  # the engine's
+    index: int  # the engine's number for this attention group
     block_size: int
     kind: str | None
     window_tokens: int | None
-    from_gpu: bool  # other tiers may store larger blocks, so their size is only a first guess
-    pieces: dict[int, int] = field(default_factory=dict)  # of our blocks in one of each tier's
+    # Whether `block_size` comes from a GPU event. Other tiers may store larger blocks, so a size
+    # from one of them is only a first guess.
+    from_gpu: bool
+    # By tier, how many of the mirror's blocks make one block of that tier.
+    pieces: dict[int, int] = field(default_factory=dict)
 
     @property
     def size(self) -> int:
@@ -43,19 +46,22 @@ class MirrorState(Struct):
     incomplete_reason: str = ""
     orphans: int = 0
     slack_tokens: int = 0
-    # Other tiers get credit only for blocks that were seen on the GPU. Their events show neither
-    # salt, media nor the age of the weights, so this is set once any of those matters.
+    # If set, other tiers get credit only for blocks that were seen on the GPU. Their events show
+    # neither salt, media nor weight version, so this is set once any of those matters.
     gpu_first: bool = False
     adapters_seen: bool = False
-    passed_over: str = ""  # why the last event that earned no claim did not
+    passed_over: str = ""  # why the last skipped store event could not be claimed
     passed_over_age: int = 0
-    # For each adoption that its request's outcome has yet to confirm, the hash that it hangs from.
+    # The anchor hashes of the adoptions that a request's outcome has yet to confirm.
     on_trial: list[int] = field(default_factory=list)
     shared_store: str = ""
     shared_media: frozenset[str] = frozenset()
-    lasting_tiers: set[int] = field(default_factory=set)  # that a flush may not reach
-    removing_tiers: set[int] = field(default_factory=set)  # that have announced a removal
-    aliases: int = 1  # the most namespaces that one chunk's hash has stood for
+    # The tiers whose contents may survive a flush of the engine.
+    lasting_tiers: set[int] = field(default_factory=set)
+    # The tiers that have ever reported a removal.
+    removing_tiers: set[int] = field(default_factory=set)
+    # The most combinations of salt and adapter that one chunk's hash has stood for.
+    aliases: int = 1
 
     def __post_init__(self) -> None:
         self.lasting_tiers |= {t for group in self.groups for t in group.pieces if t >= Tier.DISK}

@@ -26,12 +26,13 @@ cdef class Table:
         return <uint64_t*>(self.records + slot * self.width)
 
     cdef inline size_t home(self, uint64_t id) noexcept:
-        # Each size orders ids differently, or refilling from a larger table would pile them up.
+        # The hash depends on the table's size. Otherwise, copying from a larger table in slot order
+        # would cluster the ids.
         return (id ^ self.bits * 0xD6E8FEB86659FD93ULL) * 0x9E3779B97F4A7C15ULL >> (64 - self.bits)
 
     cdef inline void prefetch(self, uint64_t id) noexcept:
         fetch_line(self.at(self.home(id)))
-        fetch_line(<char*>self.at(self.home(id)) + 64)  # probes run on
+        fetch_line(<char*>self.at(self.home(id)) + 64)  # a probe may reach the next cache line
 
     cdef inline uint64_t* probe(self, uint64_t id) noexcept:
         cdef size_t slot = self.home(id)

@@ -8,7 +8,7 @@ from libc.string cimport memset
 
 cdef enum:
     FEWEST_BITS = 6
-    KEPT_ROOM = 262144  # of an emptied buffer
+    KEPT_ROOM = 262144  # an emptied buffer keeps its memory up to this many bytes
 
 
 cdef class Table:

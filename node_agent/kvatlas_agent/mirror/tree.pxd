@@ -7,16 +7,17 @@ cdef struct Block:
     uint64_t hash
     uint8_t copies[TIERS]
     uint8_t doubted  # its GPU claim was withdrawn, though it may be resident
-    uint8_t form  # whether the next record must be long
+    uint8_t form  # SHORT or LONG: the form of this block's next saved record
     uint8_t phase  # tokens past the last whole grain
     uint8_t whole  # a bit per tier that holds it and the earlier pages of its grain
     uint64_t parent  # 0 at the start of a prompt
     uint64_t key  # of the last whole grain; 0 if no router may match the block
     uint32_t adapter
     uint8_t repeated  # it was announced again on the GPU, perhaps as a real copy
-    uint8_t age  # sweeps since anything showed it to be in use
+    uint8_t age  # calls of `aged` since the block was last seen in use
     uint64_t proven_at  # the clock when the engine last showed it to be on the GPU
-    # Only pages smaller than a grain have the rest. The links stay inside one grain.
+    # Only pages, the blocks smaller than a grain, have the fields below. `child` and `sibling` link
+    # pages within one grain.
     uint64_t child
     uint64_t sibling
     uint32_t tokens[8]  # the largest page is half a grain
@@ -40,7 +41,7 @@ cdef class Tree:
     cdef Buffer journal
     cdef readonly Py_ssize_t size
     cdef bint paged
-    cdef Py_ssize_t token_bytes  # that a record holds; none unless it is a page
+    cdef Py_ssize_t token_bytes  # the bytes of tokens in a record; 0 unless blocks are pages
     cdef void link(self, Block* block) noexcept
     cdef void unlink(self, Block* block) noexcept
     cdef void forget(self, uint64_t hash) noexcept

@@ -16,7 +16,7 @@ _log = logging.getLogger(__name__)
 class VersionState(Struct):
     version: str = DEFAULT_VERSION
     configured: str | None = None  # --model-version, as last given
-    reported: str | None = None  # the engine's own last word
+    reported: str | None = None  # the version that the engine last reported
     stale_reason: str = ""
     # The engine confirmed a flush over HTTP. Stores from before it may still be on their way,
     # and only the clear event shows where they end.
@@ -25,13 +25,13 @@ class VersionState(Struct):
     revision: int = 0
     # Invalidated adapters whose old blocks a replay may still bring.
     due_bans: frozenset[str] = frozenset()
-    last_move: tuple[str, int] | None = None  # its version and revision
-    # Like `stale_reason`, but of a tier that no flush is known to reach. Only an operator ends it.
+    last_move: tuple[str, int] | None = None  # the version and revision of the last move
+    # Like `stale_reason`, but for a tier that a flush may not clear. An operator must lift it.
     uncleared_reason: str = ""
 
 
 class Versions:
-    """Methods take `current`: whether the mirror has caught up with the engine."""
+    """Tracks a node's weight version. `current` says that the mirror has caught up with events."""
 
     def __init__(
         self, node: str, mirror: Mirror, state: VersionState, lasting: Callable[[], str]
@@ -40,8 +40,9 @@ class Versions:
         self._node, self._lasting = node, lasting
         self._mirror = mirror
         self.state = state
-        # All that the mirror holds may be of weights that the engine has yet to report. The
-        # sooner it is asked, the less a later change can pass for the one that came with the flush.
+        # Whether every block in the mirror was stored after a flush and after the engine's last
+        # version report, and so may come from new weights. The agent asks for the version at once,
+        # so that a later change of weights is not mistaken for one that came with the flush.
         self.just_flushed = False
         if state.due_bans:  # the mirror may have been saved between a store and its ban
             self._ban(state.due_bans)
@@ -57,13 +58,13 @@ class Versions:
         )
 
     def configure(self, version: str | None) -> None:
-        """Take `--model-version`. A value given before does not undo the moves made since."""
+        """Apply `--model-version` if it changed. An unchanged flag does not undo later moves."""
         changed, self.state.configured = version != self.state.configured, version
         if changed and version and version != self.state.version:
             self._change(version, flushed=False)
 
     def report(self, version: str, *, current: bool) -> None:
-        """Take the engine's own word."""
+        """Apply the weight version that the engine reports."""
         state = self.state
         before, state.reported = state.reported, version
         if before is None and (state.configured or state.version != DEFAULT_VERSION):
@@ -80,10 +81,11 @@ class Versions:
             self._change(version, flushed=current and self._is_empty())
 
     def obey(self, registry: Registry, model: str, agent_id: int, *, current: bool) -> None:
-        """Apply the move and the adapter invalidations that are new to us."""
+        """Apply the registry's version move and adapter invalidations, if not yet applied."""
         state = self.state
         applied = state.revision if registry.id == state.registry_id else 0
-        # After a restart the revision may go back, to a backup's. Later changes count from there.
+        # The revision may go back if the registry was restored from a backup. Later changes count
+        # from there.
         state.registry_id, state.revision = registry.id, registry.revision
         record = registry.pools.get(model)
         if record is None or registry.revision <= applied:
@@ -111,7 +113,10 @@ class Versions:
             self._mirror.clear()
 
     def ban_adapters(self, *, caught_up: bool) -> None:
-        """Until the mirror has caught up, what it learns may be older than an invalidation."""
+        """Ban newly stored blocks of invalidated adapters, until the mirror has caught up.
+
+        Until then, replayed events may be older than the invalidation.
+        """
         stored, due = self._mirror.stored_adapters, self.state.due_bans
         if due:
             self._ban(stored if EVERY_ADAPTER in due else stored & due)
@@ -130,7 +135,7 @@ class Versions:
         self.just_flushed = True
 
     def restarted(self) -> None:
-        """What lived in the engine's own memory is gone."""
+        """The engine restarted, which empties every tier in its own memory."""
         self.cleared()
         if not self._lasting():
             self.state.uncleared_reason = ""

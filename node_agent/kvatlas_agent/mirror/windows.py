@@ -1,7 +1,8 @@
-"""Places the blocks that a window group kept, when another group's hashes name only some.
+"""Finds the positions of the blocks that a sliding-window group kept.
 
-That group's blocks are larger, so it shares a hash only at each of its own ends. An engine keeps
-the window before such an end, so the hashes just before a shared one are the blocks just before it.
+The full-attention group has larger blocks, so the two groups share a hash only where one of those
+ends. An engine keeps the window before such an end. So the hashes listed just before a shared hash
+belong to the blocks just before it.
 """
 
 from collections.abc import Callable, Iterator

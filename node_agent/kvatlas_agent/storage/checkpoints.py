@@ -16,7 +16,10 @@ _SHORTEST_LOG_BYTES = 1 << 20
 
 
 class Header(Struct):
-    """Every entry carries one, so a log that lost its tail is simply an older log."""
+    """A node's state apart from its blocks.
+
+    Every entry has one, so a log that has lost its last entries is still a valid, older state.
+    """
 
     model: str
     secret_id: int
@@ -33,14 +36,14 @@ class _SavedEntry(Struct, array_like=True):
 
 class Saved(NamedTuple):
     entries: list[bytes]
-    replaces: bool  # whether the earlier entries are to go
+    replaces: bool  # whether these entries replace all earlier ones
 
 
 _encode = msgspec.msgpack.Encoder().encode
 
 
 class Checkpoints:
-    """Decides what to write next."""
+    """Decides whether to write a full checkpoint next, or only the changes."""
 
     def __init__(self) -> None:
         self._room = 0

@@ -47,7 +47,7 @@ class DataDirectory:
         self._folder, self._mirror = folder, folder / "mirror"
         self._db: Rdict | None = None
         self._retry_at = 0.0
-        self._serials: dict[str, range] = {}  # of each node's entries
+        self._serials: dict[str, range] = {}  # the serial numbers of each node's entries
         self._unclaimed: dict[str, list[bytes]] = {}
         try:
             folder.mkdir(mode=0o700, parents=True, exist_ok=True)
@@ -101,7 +101,7 @@ class DataDirectory:
             self._retry_at = time.monotonic() + _RETRY_S
 
     def recover(self, now: float) -> bool:
-        """Start a failed database anew, now and then. If True, every node must be saved in full."""
+        """Recreate a failed database, at most every _RETRY_S. If True, save every node in full."""
         if self._db is not None or now < self._retry_at:
             return False
         self._retry_at = now + _RETRY_S
@@ -122,7 +122,7 @@ class DataDirectory:
             self.agent_id = known.agent_id if known else secrets.randbits(62) + 1
             self._epoch = max(known.epoch + 1 if known else 0, time.time_ns())
             draft = self._folder / "agent.json.new"
-            # Leave room for the epochs of this run, should the clock be behind at the next.
+            # Reserve epochs for this run, in case the clock is behind at the next start.
             identity = _Identity(FORMAT, self.agent_id, self._epoch + 1_000_000)
             draft.write_bytes(msgspec.json.encode(identity))
             if known is None:
@@ -143,7 +143,8 @@ class DataDirectory:
                 raise self._unusable(error) from None
             cause = str(error)
             _log.warning("the mirror in %s is damaged, and starts empty: %s", self._folder, cause)
-        # Only here has the error let go of its cursor, which keeps the database open.
+        # This is outside `except`, because the exception holds a cursor that keeps the database
+        # open.
         self._start_empty()
 
     def _read_identity(self) -> _Identity | None:
@@ -220,6 +221,6 @@ def _options() -> Options:
     options.set_max_manifest_file_size(1 << 20)
     options.set_max_log_file_size(1 << 20)
     options.set_keep_log_file_num(2)
-    # A torn last write is what a kill leaves. Damage before it should be told.
+    # A killed process can leave a partial last write. Damage before that should be reported.
     options.set_wal_recovery_mode(rocksdict.DBRecoveryMode.tolerate_corrupted_tail_records())
     return options

@@ -7,9 +7,10 @@ from kvatlas_agent.node import AgentNode
 from kvatlas_core.shards import HOME_SHARD, owners, shard_of
 from kvatlas_proto.v1.registry_pb2 import View
 
-SHARD_MOVE_S = 10.0  # a former owner is served so long, while the new one fills and routers move
+SHARD_MOVE_S = 10.0  # how long a shard's former owner still gets updates, while routers move
 
-Plan = dict[str, dict[AgentNode, bool]]  # by address, its nodes and whether with their keys
+# By server address: its nodes, and whether it gets each node's keys or only its load.
+Plan = dict[str, dict[AgentNode, bool]]
 
 
 class Assignment:
@@ -18,7 +19,8 @@ class Assignment:
         self.view = View()
         self._lone: str | None = None
         self._wanted: set[tuple[str, AgentNode, bool]] = set()
-        self._former: dict[tuple[str, AgentNode, bool], float] = {}  # and until when
+        # Assignments to former owners, each with the time at which it ends.
+        self._former: dict[tuple[str, AgentNode, bool], float] = {}
 
     @property
     def is_moving_shards(self) -> bool:

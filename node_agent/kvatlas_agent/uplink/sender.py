@@ -22,8 +22,9 @@ from kvatlas_proto.v1.uplink_pb2 import (
 )
 
 HEARTBEAT_S = 1.0
-CONFLICT_S = 6.0  # how long another agent may keep a node's id: its pod may be on the way out
-_REQUEST_BYTES = 384 << 10  # a request may pass this by one delta or chunk
+# How long to wait for another agent to give up a node's id, since its pod may be terminating.
+CONFLICT_S = 6.0
+_REQUEST_BYTES = 384 << 10  # a request may exceed this by one delta or chunk
 _RETRY_S = {StatusCode.ABORTED.value[0]: 0.1, StatusCode.ALREADY_EXISTS.value[0]: 0.5}
 _SLOW_RETRY_S = 5.0
 
@@ -44,11 +45,11 @@ class _Feed:
     with_keys: bool
     phase: _Phase = _Phase.OFF
     hello_at: float = 0.0
-    sent: int | None = None  # the last delta or snapshot; None if a snapshot is due
+    sent: int | None = None  # the last sequence number sent; None if a snapshot is due
     chunks: deque[SnapshotChunk] = field(default_factory=deque)
     health: tuple[str, str, bool] | None = None  # as last sent
     info: NodeInfo | None = None
-    bookings: int | None = None  # of a stopping node, once the server has drained it
+    bookings: int | None = None  # a stopping node's open bookings, once the server has drained it
 
 
 class UplinkSender:
@@ -58,7 +59,8 @@ class UplinkSender:
         self._leaving: list[AgentNode] = []
         self._heartbeat_at = 0.0
         self.has_backlog = False  # the last request had no room for all that was due
-        self._refusals: dict[str, tuple[int, float]] = {}  # each node's code, and since when
+        # By node, the status code with which the server refuses it, and since when.
+        self._refusals: dict[str, tuple[int, float]] = {}
 
     def serve(self, nodes: Mapping[AgentNode, bool]) -> None:
         """Set the nodes that this server gets, and whether with their keys."""
@@ -76,11 +78,11 @@ class UplinkSender:
         return node.name in self._feeds
 
     def bookings(self, node: AgentNode) -> int | None:
-        """What the server still holds on a stopping node. None until it has drained the node."""
+        """A stopping node's open bookings on this server, or None until it has drained the node."""
         return self._feeds[node.name].bookings
 
     def reopened(self) -> None:
-        """A new stream knows nothing of the last."""
+        """Reset every node's state for a new stream, on which each must say Hello again."""
         self._feeds = {name: _Feed(f.node, f.with_keys) for name, f in self._feeds.items()}
         self._leaving.clear()
 
@@ -101,7 +103,8 @@ class UplinkSender:
                 continue
             if feed.with_keys and room > 0 and (feed.sent != feed.node.log.sequence or feed.chunks):
                 room = self._add_keys(feed, request, room)
-                # To the back, so that one busy node cannot starve the others.
+                # Move the node to the back of the order, so that a busy one cannot starve the
+                # others.
                 self._feeds[feed.node.name] = self._feeds.pop(feed.node.name)
             self._add_heartbeat(feed, request, beat)
         self.has_backlog = room <= 0
