@@ -1,4 +1,4 @@
-"""The parts of a running server, wired together, and the upkeep that time asks of them."""
+"""The parts of a running server, wired together, and their periodic maintenance."""
 
 import asyncio
 import contextlib
@@ -36,7 +36,7 @@ from kvatlas_server.status.metrics import exposition
 
 _TICK_S = 0.05
 _REVIEW_S = 0.5
-_TIDY_ENTRIES = 100_000  # about a millisecond
+_TIDY_ENTRIES = 100_000  # about a millisecond of work
 _CLOCK_MS = 300_000
 _LONG_STALL_S = 2.0
 
@@ -107,7 +107,7 @@ class App:
                     self.uplink.limit_memory()
 
     async def store_retention_clocks(self) -> None:
-        """Store retention clocks, so that no later home starts far behind, whatever its time."""
+        """Save the retention clocks, so that a later home with a slow clock is not far behind."""
         while True:
             await asyncio.sleep(_REVIEW_S)
             for pool in list(self.pools.values()):

@@ -17,7 +17,7 @@ class Limits:
     index_bytes: int = 16 << 30
     bookings: int = 200_000  # in a pool; one router may hold a quarter of them
     queued: int = MAX_QUEUED  # in a pool; one tenant may have a quarter of them
-    forget_after_s: float = 600.0  # a node whose agent is silent for this long
+    forget_after_s: float = 600.0  # a node is forgotten once its agent is silent this long
 
 
 @dataclass(frozen=True, kw_only=True)

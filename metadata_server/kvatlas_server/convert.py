@@ -200,7 +200,7 @@ def write_node(out: router_pb2.Target, node: Node, retention: int | None = None)
 def _target(
     node: str, endpoint: str, version: str, dp_rank: int | None, engine: EngineInfo
 ) -> bytes:
-    """Copying a message in takes a fraction of the time of setting each field."""
+    """A node's serialized Target. Merging it is much faster than setting each field."""
     return router_pb2.Target(
         node=node,
         endpoint=endpoint,

@@ -54,7 +54,7 @@ async def serve(config: ServerConfig, stop: asyncio.Event) -> None:
                 [stopped, *background], return_when=asyncio.FIRST_COMPLETED
             )
             for task in done:
-                task.result()  # a chore ends only by a bug, and must not end quietly
+                task.result()  # a background task ends only through a bug, which must be raised
             await ports.set_serving(False)
     finally:
         for task in (stopped, *background):

@@ -76,7 +76,7 @@ def _parse_fingerprints(text: str) -> tuple[set[bytes], dict[int, str]]:
 
 
 def _fingerprint(token: str) -> bytes:
-    """Looking tokens up by their hash keeps the time taken from revealing them."""
+    """Tokens are looked up by their hash, so that the time of a lookup cannot reveal them."""
     return hashlib.sha256(token.encode(errors="replace")).digest()
 
 

@@ -143,13 +143,16 @@ class AdminService(Service):
         return await ask or await self.dispatcher.rank(request)
 
     async def _pool_name(self, model: str) -> str:
-        """A name that a pool's engines serve stands for it, unless it has settings of its own."""
+        """The pool that a name refers to. A name in the registry wins over an engine's alias."""
         if required_name(model, "the model") in self.call_guard.views.current.registry.pools:
             return model
         return await self.dispatcher.names.find(model)
 
     async def _pool(self, model: str) -> list[Holding]:
-        """Refuses a model that nobody has heard of, or a typing error would change nothing."""
+        """A pool's nodes.
+
+        An unknown model is an error, so that a typo does not silently do nothing.
+        """
         holdings, registry = self.holdings, self.call_guard.views.current.registry
         nodes = await holdings.nodes(required_name(model, "the model"))
         if not nodes and model not in registry.pools:

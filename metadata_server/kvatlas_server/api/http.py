@@ -16,7 +16,7 @@ from kvatlas_server.status.cluster_status import ClusterStatus
 from kvatlas_server.status.sliced_json import to_json
 from kvatlas_serving.monitoring import monitoring_app
 
-_FRESH_S = 1.0  # so that many viewers cost no more than one
+_FRESH_S = 1.0  # the status is cached this long, so that many viewers cost no more than one
 _FILES = {
     "/": ("index.html", "text/html"),
     "/page.css": ("page.css", "text/css"),

@@ -31,13 +31,16 @@ _OPTIONS = (
     # cost as much as 64 MiB. Keys are hashes, which do not compress anyway.
     ("grpc.compression_enabled_algorithms_bitset", 1 << grpc.Compression.NoCompression),
     ("grpc.per_message_decompression", 0),
-    ("grpc.max_concurrent_streams", 32_768),  # held calls must leave room for reports
+    ("grpc.max_concurrent_streams", 32_768),  # queued requests must leave room for reports
     ("grpc.keepalive_time_ms", 20_000),
     ("grpc.keepalive_timeout_ms", 10_000),
-    ("grpc.http2.ping_timeout_ms", 10_000),  # which newer gRPC obeys in its place
+    # Newer gRPC uses this in place of the keepalive timeout.
+    ("grpc.http2.ping_timeout_ms", 10_000),
     ("grpc.http2.min_ping_interval_without_data_ms", 5_000),
 )
-_RETIRING_S = 2 * 86_400.0  # longer than a request may be held; streams then open again
+# How long a replaced gRPC server may finish its calls. It is longer than a request may be queued.
+# Streams that are still open then reconnect.
+_RETIRING_S = 2 * 86_400.0
 
 log = logging.getLogger(__name__)
 
@@ -70,7 +73,7 @@ class Ports:
         await self._listen(read_certificates(tls) if (tls := self._config.tls) else None)
 
     async def follow_certificates(self, every_s: float = 0.25) -> None:
-        """gRPC's own reload frees the old certificate under handshakes that still use it.
+        """Load renewed certificates. gRPC's own reload frees the old one while handshakes use it.
 
         So new certificates get a new gRPC server on the same port. The old one takes no more
         connections, and ends with its last call.
@@ -104,7 +107,8 @@ class Ports:
         await self._http_port.aclose()
 
     async def _listen(self, certificates: Certificates | None) -> None:
-        # Only with TLS may two share the port. `check_free` keeps another process off it.
+        # With TLS, the old and the new gRPC server share the port during a renewal. `check_free`
+        # keeps another kvatlas process off it.
         shared = ("grpc.so_reuseport", int(certificates is not None))
         server = grpc.aio.server(handlers=self._handlers, options=(*_OPTIONS, shared))
         health_pb2_grpc.add_HealthServicer_to_server(self._health, server)
@@ -128,8 +132,11 @@ class Ports:
 
 
 def _handlers(name: str, service: Service) -> grpc.GenericRpcHandler:
-    """In place of the generated `add_..._to_server`, which parses a request before its token is
-    checked, and answers an unreadable one with UNKNOWN."""
+    """Build a service's handlers, in place of the generated `add_..._to_server`.
+
+    That one parses a request before its token is checked, and answers an unreadable one with
+    UNKNOWN.
+    """
     handlers: dict[str, Any] = {}
     for method in descriptor_pool.Default().FindServiceByName(name).methods:
         handle, request = getattr(service, method.name), GetMessageClass(method.input_type)

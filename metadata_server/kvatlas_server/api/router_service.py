@@ -92,7 +92,10 @@ async def serve_route(
         stream.respond().answers.append(answer)
 
     async def answer_together(queries: list[pb.Query]) -> None:
-        """A batch that is answered in parts comes back as smaller batches, which cost more."""
+        """Answer a batch in one response if possible.
+
+        Partial responses make the client send smaller batches, which cost more.
+        """
         answers = []
         for query in queries:
             if (now := time.monotonic()) > stream.turn_ends_at:
@@ -107,7 +110,8 @@ async def serve_route(
             stream.respond(len(answers)).answers.extend(answers)
 
     async def handle(request: pb.RouteRequest) -> None:
-        if not source.server:  # hearing one another is how servers come to be current again
+        # Other servers are exempt, since hearing from them is how this one becomes current again.
+        if not source.server:
             call_guard.require_current()
         clock.hear(request.clock_ms, time.monotonic())
         if request.watch_nodes and watcher not in feed.watchers:

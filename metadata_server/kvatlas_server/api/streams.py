@@ -23,14 +23,16 @@ Context = grpc.aio.ServicerContext[Any, Any]
 Handler = TypeVar("Handler", bound=Callable[..., Awaitable[Any]])
 Response = TypeVar("Response", RouteResponse, SyncResponse)
 
-_STEP_S = 0.002  # of work for one stream before the others get a turn
-_BULK_STEP_S = 0.000_5  # a query takes several passes of the loop, and may wait this long in each
-_MAX_UNSENT = 4096  # replies to a caller who is not reading them
+_STEP_S = 0.002  # how long one stream may work before the others get a turn
+# The time for agents' updates in each pass of the event loop. It is short because a query takes
+# several passes, and may wait this long in each.
+_BULK_STEP_S = 0.000_5
+_MAX_UNSENT = 4096  # the most replies buffered for a caller that is not reading
 
 
 @dataclass
 class CallGuard:
-    """What every call passes on its way in."""
+    """The checks that every call must pass: its token, its protocol, and this server's state."""
 
     access: Access
     views: Views
@@ -123,9 +125,10 @@ def header(context: Context, name: str) -> str:
 
 
 class TimeSlicer:
-    """Has many streams share one step's worth of each pass of the loop, so that queries get by.
+    """Limits the time that many streams together take in each pass of the event loop.
 
-    Work under `async with` must not wait for anything.
+    This keeps queries from waiting behind bulk work. Work under `async with` must not await
+    anything.
     """
 
     def __init__(self) -> None:
@@ -147,7 +150,7 @@ class TimeSlicer:
 
 
 class BidiStream(Generic[Response]):
-    """Reads requests and writes responses. Whatever is added during a write shares the next."""
+    """Reads requests and writes responses. Replies added during a write share the next response."""
 
     def __init__(
         self, call_guard: CallGuard, context: Context, kind: type[Response], role: AccessRole
@@ -158,9 +161,9 @@ class BidiStream(Generic[Response]):
         self._role = role
         self._next: Response | None = None
         self._unsent = 0
-        self.queued_ids: set[int] = (
-            set()
-        )  # queries whose tasks wait in a queue, which has its own bound
+        # Queries in an admission queue. They do not count as congestion, since that queue has its
+        # own limit.
+        self.queued_ids: set[int] = set()
         self.wake = asyncio.Event()
         self._written = asyncio.Event()
         self.turn_ends_at = 0.0
@@ -199,7 +202,7 @@ class BidiStream(Generic[Response]):
                 self._reader.cancel()
 
     async def next_turn(self) -> float:
-        """Returns the time at which it begins."""
+        """Yield to other streams and wait out any congestion. Returns when the new turn begins."""
         await asyncio.sleep(0)
         while self.congested:
             self._written.clear()
@@ -224,7 +227,7 @@ class BidiStream(Generic[Response]):
                     await self._context.write(response)
                     self._written.set()
             if self._token_withdrawn:
-                # Not a refusal, so that the caller comes back with its token file read anew.
+                # UNAVAILABLE makes the caller reconnect, and so read its token file again.
                 raise UnavailableError("the token of this stream was withdrawn")
             if not reader.done():
                 raise UnavailableError("the server is stopping")

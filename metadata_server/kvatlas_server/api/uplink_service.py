@@ -24,10 +24,10 @@ class UplinkService(Service):
         stream = BidiStream(self.call_guard, context, SyncResponse, AccessRole.AGENT)
 
         def send(reply: NodeReply) -> None:
-            # Routers cause these, so they would pile up for an agent that is not reading.
-            if not (
-                stream.congested and reply.WhichOneof("reply") in ("dispute", "hint", "outcome")
-            ):
+            # Routers' traffic causes these replies, so they are dropped if the agent is not
+            # reading. Otherwise they would pile up without limit.
+            droppable = reply.WhichOneof("reply") in ("dispute", "hint", "outcome")
+            if not (stream.congested and droppable):
                 stream.respond().replies.append(reply)
 
         async def handle(request: SyncRequest) -> None:

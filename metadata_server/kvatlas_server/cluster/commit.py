@@ -1,4 +1,4 @@
-"""Stores a change of the registry, and waits until no leased server can answer without it."""
+"""Stores a change of the registry, and waits until every server with a lease has applied it."""
 
 import asyncio
 import time

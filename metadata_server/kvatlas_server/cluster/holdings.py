@@ -46,7 +46,7 @@ class Holdings:
         return [self._merge(copies[name]) for name in sorted(copies)]
 
     def _merge(self, copies: dict[str, Holding]) -> Holding:
-        """Load comes from the pool's home, and keys from the server that the home would ask."""
+        """Combine the copies of a node: load from the home, and keys from the shard's owner."""
         first = next(iter(copies.values()))
         if len(copies) == 1 and first.synced:
             return first

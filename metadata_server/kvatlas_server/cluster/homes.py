@@ -1,6 +1,7 @@
 """Which server acts as a pool's home: the first, in its order, that answers and is ready.
 
-A server is ready once it hears every node that the others hear. Until then it relays.
+A server is ready once it hears from every node that the other servers hear from. Until then it
+relays queries to them.
 """
 
 import asyncio
@@ -24,7 +25,7 @@ T = TypeVar("T")
 
 _CALL_S = 5.0
 _CHECK_S = 0.05
-_LONGEST_WAIT_S = 5.0  # for agents that reach other servers and not this one
+_LONGEST_WAIT_S = 5.0  # a server is ready after this long even if some agents reach only others
 _OVERLAP_S = 6.0  # a former owner stays ready for this long; agents serve it for longer still
 _IDLE_S = 1.0
 _REPLACEMENT_WAIT_S = 8.0
@@ -38,7 +39,8 @@ class Homes:
         self._servers = servers
         self._holdings = holdings
         self._ready: dict[ServedPool, float] = {}  # when this server last owned the home
-        self._waiting: dict[ServedPool, float] = {}  # since when
+        # The pools that are not ready yet, and since when.
+        self._waiting: dict[ServedPool, float] = {}
 
     @property
     def ready_models(self) -> list[str]:
@@ -63,7 +65,7 @@ class Homes:
         return not self._servers.links or (self.ready(model) and not any(self.ahead(model)))
 
     async def ask(self, model: str, call: Callable[..., Awaitable[T]]) -> T | None:
-        """Make a call of the pool's home. None if it is for this server to answer."""
+        """Make a call on the pool's home. Returns None if this server should answer it itself."""
         for address in self.ahead(checked_name(model, "model")):
             with contextlib.suppress(UnavailableError):
                 return await self._servers.call(address, call, _CALL_S)
@@ -105,7 +107,7 @@ class Homes:
             if now - since > _LONGEST_WAIT_S or await self._hears_everyone(pool):
                 self._ready[pool] = now
                 self._waiting.pop(pool, None)
-        # Once another server places again, the finishes of these bookings go there.
+        # Drop the bookings once another server is the home, since their finishes now go there.
         if pool.bookings and now - pool.placed_at > _IDLE_S and not self.is_here(pool.model):
             pool.start_term()
 

@@ -31,7 +31,10 @@ class Membership:
 
     @property
     def leased(self) -> bool:
-        """While this holds, no change of the registry returns until this server has heard it."""
+        """Whether the lease is live.
+
+        If so, no registry change completes until this server has it.
+        """
         return time.monotonic() < self._leased_until
 
     async def join(self) -> None:
@@ -44,7 +47,8 @@ class Membership:
         """`catch_up` reads the changes that were made while this server had no lease."""
         while True:
             await asyncio.sleep(_RENEW_S)
-            with contextlib.suppress(UnavailableError):  # the watch has logged it
+            # The etcd watch has already logged the outage.
+            with contextlib.suppress(UnavailableError):
                 async with self._lock:
                     asked_at = time.monotonic()
                     await asyncio.to_thread(self._renew)
@@ -53,7 +57,7 @@ class Membership:
                 self._leased_until = asked_at + LEASE_S
 
     async def announce_leaving(self) -> bool:
-        """False if etcd is away, so that nobody will hear of it."""
+        """Tell the cluster that this server is leaving. False if etcd cannot be reached."""
         self._value = LEAVING
         try:
             await self.join()
@@ -72,7 +76,7 @@ class Membership:
         self._lease = lease
 
     def _renew(self) -> None:
-        # A lease outlives a key that someone has deleted or written over.
+        # A lease stays alive even if its key was deleted or overwritten, so check the key too.
         holder = self._etcd.lease_of(self._key) if self._etcd.renew(self._lease) else None
         if holder is None:
             log.warning("etcd no longer lists this server; joining again")

@@ -9,7 +9,7 @@ from kvatlas_server.cluster.servers import Servers
 from kvatlas_server.pools.directory import Pools
 
 _TIMEOUT_S = 0.5
-_TRUSTED_S = 5.0  # after which the other servers are asked again, while the answer still serves
+_TRUSTED_S = 5.0  # after this long, an alias is still used but is refreshed in the background
 _LEAST_GAP_S = 0.2  # so that requests for an unknown model cost the cluster little
 
 
@@ -27,7 +27,10 @@ class Names:
         return _table((name, p.model) for p in pools for name in (p.model, *p.served_names))
 
     def pool_of(self, name: str) -> str:
-        """As far as is known now. An unknown name stands for itself."""
+        """The pool that a name refers to, as far as is known now.
+
+        An unknown name is returned as is.
+        """
         if name in self._pools:
             return name
         if not self._servers.links:
@@ -45,7 +48,7 @@ class Names:
         return self.pool_of(name)
 
     def when_found(self, name: str, then: Callable[[str], None]) -> None:
-        """If a name that is new here turns out to stand for another pool, hand `then` that pool."""
+        """Look up an unknown name, and call `then` with its pool if it turns out to be an alias."""
         new = name and self._servers.links and name not in self._in_cluster
         if new and not self._ask_after(_LEAST_GAP_S).done():
             self._awaited.append((name, then))
@@ -69,5 +72,5 @@ class Names:
 
 
 def _table(pairs: Iterable[tuple[str, str]]) -> dict[str, str]:
-    """A pool's own name wins. Of several pools that serve another, the first by name has it."""
+    """Map names to pools. A pool's own name wins; a shared alias goes to the first pool by name."""
     return dict(sorted(pairs, key=lambda pair: (pair[0] != pair[1], pair[1]), reverse=True))

@@ -39,7 +39,7 @@ class NodeFeed:
         self._merged_from: dict[str, list[_Nodes]] = {}
 
     def add(self, watcher: Watcher) -> None:
-        """It gets the whole list at once, ahead of any answer to its queries."""
+        """Add a watcher, and send it the whole list at once, ahead of any answer to its queries."""
         self.watchers.add(watcher)
         self._push()
 
@@ -85,7 +85,7 @@ class NodeFeed:
 
 
 def _first_heard(copies: list[_Nodes]) -> _Nodes:
-    """Each node as the first server that hears its agent has it, usually the pool's home."""
+    """Take each node from the first server that hears its agent, usually the pool's home."""
     nodes: dict[str, NodeStatus] = {}
     for copy in copies:
         for name, node in copy.items():

@@ -12,7 +12,7 @@ from kvatlas_server.cluster.servers import PATIENCE_S, Servers
 from kvatlas_server.pools.pool import ServedPool
 
 _FRESH_S = 0.1
-_ROUNDS = 3  # primary, standby, and a former owner during a hand-over
+_ROUNDS = 3  # primary, standby, and a former owner while a shard moves
 
 
 class RemoteMatch(NamedTuple):
@@ -22,7 +22,7 @@ class RemoteMatch(NamedTuple):
 
 
 class Rematch:
-    """Matches a held request anew, with what other servers last said of it."""
+    """Matches a queued request again, reusing the other servers' last results for it."""
 
     def __init__(self, pool: ServedPool, request: Request, rows: bytes) -> None:
         self._pool, self._request = pool, request

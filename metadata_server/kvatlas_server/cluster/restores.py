@@ -16,19 +16,19 @@ from kvatlas_server.cluster.commit import Committer
 from kvatlas_server.registry.views import Views
 
 _CHECK_S = 0.25
-_MOST_MISSED = 1 << 32  # so that no agent's word can make the revision overflow
+_MOST_MISSED = 1 << 32  # a larger gap is ignored, so that no agent can make the revision overflow
 
 log = logging.getLogger(__name__)
 
 
 class _NotRestoredError(Exception):
-    """The store has that revision. This server had merely not heard of it yet."""
+    """The store already has the agent's revision. This server had merely not seen it yet."""
 
 
 class Restores:
     def __init__(self, views: Views, committer: Committer) -> None:
         self._views, self._committer = views, committer
-        self._ahead = Stamp()  # the furthest that an agent is ahead of this server
+        self._ahead = Stamp()  # the highest revision that an agent reports beyond this server's
 
     def hear(self, applied: Stamp) -> None:
         if self._is_ahead(applied) and not (
@@ -60,7 +60,10 @@ class Restores:
 
 
 def _overtake(seen: int, opened_at: int, registry: Registry) -> None:
-    """Changes made since `opened_at` move forward too, or that agent would skip them."""
+    """Move the revision past `seen`, the one that an agent has applied.
+
+    Changes made since `opened_at` move forward too, or that agent would skip them.
+    """
     if registry.revision > seen:
         raise _NotRestoredError
 

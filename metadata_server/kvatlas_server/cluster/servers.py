@@ -27,9 +27,9 @@ from kvatlas_server.registry.views import Views
 
 T = TypeVar("T")
 
-# A server that owes a response for this long is passed over, well before its lease runs out.
+# A server that leaves a request unanswered for this long is skipped, well before its lease ends.
 PATIENCE_S = 0.25
-_BUSY_S = 0.75  # the longest wait for one that goes on answering other queries
+_BUSY_S = 0.75  # the longest wait for a server that is still answering other queries
 _PING_S = 0.1
 _HEARD_S = 2.0  # well within a lease
 _MAX_ORDERS = 4096
@@ -71,7 +71,7 @@ class Servers:
         return 2 * (heard + 1) > len(self.links) + 1
 
     def unreachable(self) -> list[str]:
-        """Why each server that does not answer does not."""
+        """A reason for each server that is not answering."""
         silent = (link for address, link in self.links.items() if not self.responsive(address))
         return [str(link.error or f"{link.address} does not answer") for link in silent]
 
@@ -147,11 +147,11 @@ class Servers:
             )
 
     def _hear(self, view: View) -> None:
-        """A server that is cut off from etcd still learns of changes from the others."""
+        """Adopt another server's view, so that changes arrive even when etcd is unreachable."""
         if view.registry.id == self._views.current.registry.id:
             self._mailbox.loop.call_soon_threadsafe(self._views.adopt, view)
 
     def _hear_nodes(self, link: Link, update: NodeListUpdate, first: bool) -> None:
-        """On the link's own thread."""
+        """Apply an update of another server's node list. This runs on the link's thread."""
         before = {} if first else self._listings.get(link.address, {})
         self._listings[link.address] = updated(before, update, lambda node: node)

@@ -1,4 +1,4 @@
-"""Whether a pool that this server does not know may exist all the same."""
+"""Whether more agents may yet connect, so that an unknown pool may exist after all."""
 
 import logging
 import time

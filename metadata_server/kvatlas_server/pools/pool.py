@@ -48,7 +48,10 @@ class ServedPool(Pool):
         self.apply_view(view)
 
     def start_term(self) -> None:
-        """Routers see the new term in their next answer, and book their open requests again."""
+        """Drop all bookings and start a new term.
+
+        Routers see the new term in their next answer, and book their open requests again.
+        """
         self.drop_bookings()
         self.term = secrets.randbits(64) or 1
 
@@ -90,7 +93,7 @@ class ServedPool(Pool):
             ejected=node.health.ejected,
             on_trial=node.health.on_trial,
         )
-        # A node that has yet to store anything has only just been described, and loses nothing.
+        # A node without groups has stored nothing yet, so a change of its version loses nothing.
         if node.info.groups and (
             info.version != node.info.version or (health.stale and not node.health.stale)
         ):
@@ -100,7 +103,7 @@ class ServedPool(Pool):
             self._note_resync(replica)
 
     def dispute(self, dispute: Dispute) -> None:
-        """Tell the node's agent, and those that claim the same keys in a store that it reads."""
+        """Send a dispute to the node's agent, and to other owners of the keys in a shared store."""
         node, sequence, keys, slower_keys = dispute
         if self.fleet.nodes.get(node.id) is not node:
             return
@@ -126,9 +129,9 @@ class ServedPool(Pool):
         )
 
     def slots_by_shard(self, shards: int, synced: bool) -> dict[int, dict[int, int]]:
-        """The trusted nodes whose keys are here, or those whose keys are not, each by its tag.
+        """By shard and tag, the slots of trusted nodes whose keys are here (`synced`) or are not.
 
-        The tag covers the version, so a server that lags cannot lend old keys to new weights.
+        The tag covers the version, so a server that lags cannot credit old keys to new weights.
         """
 
         def group() -> dict[int, dict[int, int]]:
@@ -187,7 +190,7 @@ class ServedPool(Pool):
             log.error("the policy of %s failed; the default one chose", self.model, exc_info=error)
 
     def _note_invalidations(self, before: PoolRecord) -> None:
-        """Those of a version show in `refresh`, as its nodes go stale."""
+        """Tell the accounts of new invalidations. `refresh` does that for a version's nodes."""
         if self.rules.serving_versions and self.rules.serving_versions != before.serving_versions:
             self.accounts.invalidate()
         for adapter, revision in self.rules.invalidated_adapters.items():

@@ -21,7 +21,7 @@ log = logging.getLogger(__name__)
 class Keys(Enum):
     """How far a replica's keys can be trusted. A Hello or a wrong digest starts over."""
 
-    ELSEWHERE = auto()  # another server's job; only load and health come here
+    ELSEWHERE = auto()  # another server holds the keys; only load and health come here
     ASKED_FOR = auto()  # -> LOADING with a snapshot's first chunk
     LOADING = auto()  # no query sees them yet; -> BEHIND or SYNCED with the last chunk
     BEHIND = auto()  # deltas apply, but earn no credit; -> SYNCED with the newest one
@@ -29,7 +29,7 @@ class Keys(Enum):
 
 
 class Replica:
-    """What one agent has said of one node. `changed` hears when its state or health may have."""
+    """The server's copy of one node. `changed` is called when its info or health may change."""
 
     def __init__(
         self, model: str, pool: Pool, node_id: str, changed: Callable[["Replica"], None]
@@ -45,7 +45,8 @@ class Replica:
         self.orphan_blocks, self.wants_hints = 0, False
         self.heard_at, self.silent = 0.0, False
         self.send: Callable[[pb.NodeReply], None] | None = None  # while its agent is connected
-        self.last_beat, self.repeats_until = b"", 0.0  # a heartbeat that may be skipped till then
+        # An idle node's last heartbeat, and until when an identical one may be skipped.
+        self.last_beat, self.repeats_until = b"", 0.0
         self._newest = 0  # the latest sequence that the agent is known to have
         self._read_info: dict[int, NodeInfo] = {}  # by registry id
         self._pool, self._changed = pool, changed
@@ -57,7 +58,7 @@ class Replica:
         return self.keys is Keys.SYNCED or self.keys is Keys.BEHIND
 
     def read_info(self, registry_id: int) -> NodeInfo:
-        """A node may list thousands of adapters, so it is read once."""
+        """The node's info as the core's object. It is cached, since it may list many adapters."""
         if registry_id not in self._read_info:
             self._read_info = {registry_id: read_info(self.info, registry_id)}
         return self._read_info[registry_id]
@@ -185,7 +186,7 @@ class Replica:
             change_keys(self.node, change.tier, change.group, change.removed, change.added)
 
     def _follow_info(self, update: pb.Delta | pb.SnapshotChunk) -> None:
-        """It comes before the keys, since it says which store they belong to."""
+        """Apply an update's info. This comes before its keys, since it names their shared store."""
         if update.HasField("info"):
             self._take_info(update.info)
             self._changed(self)

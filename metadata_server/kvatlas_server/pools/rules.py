@@ -15,7 +15,7 @@ _NUMBERS = [field.name for field in fields(Settings) if field.type is float]
 
 
 def rules_of(registry: Registry, model: str) -> PoolRecord:
-    """Unlike indexing, this adds no entry to the registry."""
+    """A pool's record. Unlike indexing the map, this adds no entry to the registry."""
     return registry.pools.get(model) or PoolRecord()
 
 
@@ -44,7 +44,10 @@ def settings_in_force(settings: PoolSettings) -> PoolSettings:
 
 
 def invalidated_at(registry: Registry, model: str, version: str) -> int:
-    """The revision of a version's last invalidation, or a later one if it is forgotten; else 0."""
+    """The revision of a version's last invalidation, or 0.
+
+    For a forgotten invalidation this is an upper bound.
+    """
     rules = rules_of(registry, model)
     if version in rules.invalidated_versions or not rules.versions_forgotten_at:
         return rules.invalidated_versions.get(version, 0)
@@ -75,7 +78,7 @@ def is_removed(rules: PoolRecord, node_id: str, epoch: int) -> bool:
 def versions_of(
     registry: Registry, nodes: Iterable[NodeStatus], also: Iterable[tuple[str, str]] = ()
 ) -> list[Version]:
-    """The versions that these nodes run, and `also` those of some (model, version)."""
+    """The versions that these nodes run, plus the (model, version) pairs in `also`."""
     running: dict[tuple[str, str], list[NodeStatus]] = {name: [] for name in also}
     for node in nodes:
         running.setdefault((node.model, node.version), []).append(node)

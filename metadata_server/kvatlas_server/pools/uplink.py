@@ -16,7 +16,9 @@ from kvatlas_server.pools.replica import Replica
 from kvatlas_server.pools.rules import is_removed, rules_of
 
 SILENT_AFTER_S: Final = 4.0
-_RECHECK_S: Final = 15.0  # of an idle node's digest and learned speed
+# An idle node's repeated heartbeat is still applied this often, to check its digest and age its
+# speed.
+_RECHECK_S: Final = 15.0
 
 log = logging.getLogger(__name__)
 
@@ -44,7 +46,7 @@ class Uplink:
         self._streams: dict[Replica, AgentStream | None] = {}
 
     def receive(self, stream: AgentStream, update: NodeUpdate, now: float) -> None:
-        """A bad update costs its node the stream, and no other node anything."""
+        """Apply one update. A bad update drops its own node, and does not affect the others."""
         try:
             self._receive(stream, update, now)
         except (_RefusalError, KvatlasError, ValueError) as error:
@@ -64,7 +66,7 @@ class Uplink:
         return False
 
     def disconnect(self, stream: AgentStream) -> None:
-        """Its nodes stay, so that the agent can resume."""
+        """Detach a stream's nodes but keep their keys, so that the agent can resume."""
         for replica in list(stream.replicas.values()):
             self._detach(replica)
 
@@ -88,7 +90,7 @@ class Uplink:
                 self._pools[replica.model].refresh(replica)
 
     def limit_memory(self) -> None:
-        """Past the limit the largest node goes, whichever node's keys came last."""
+        """If the index is over its memory limit, drop the node with the most keys."""
         if self._streams and self._pools.index_bytes > self._limits.index_bytes:
             largest = max(self._streams, key=self._key_count)
             message = f"the index is past its {self._limits.index_bytes >> 20:,} MiB limit"
@@ -175,7 +177,7 @@ class Uplink:
         return self._pools[replica.model].fleet.key_count(replica.node)
 
     def _make_room(self) -> None:
-        """Nodes that an agent left behind must not keep live ones out."""
+        """Forget a node whose agent is disconnected, so that it cannot keep a live node out."""
         abandoned = next((replica for replica, stream in self._streams.items() if not stream), None)
         if not abandoned:
             raise LimitError(f"this server holds {self._limits.nodes:,} nodes (--max-nodes)")

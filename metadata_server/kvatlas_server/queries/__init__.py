@@ -1,1 +1,1 @@
-"""Answering routers. Start at dispatch.py."""
+"""Answering routers. Start at dispatcher.py."""

@@ -3,11 +3,11 @@
 A timeout would not do: it cannot tell how long a query lay in buffers before it was read.
 """
 
-_DRIFT = 0.001  # at most, between two clocks
+_DRIFT = 0.001  # the fastest that two clocks are assumed to drift apart, in seconds a second
 
 
 class CallerClock:
-    """The quickest message of a stream shows best how far our clock is ahead of its caller's."""
+    """Estimates how far our clock is ahead of a caller's, from its least delayed message."""
 
     def __init__(self) -> None:
         self._ahead_s = float("inf")

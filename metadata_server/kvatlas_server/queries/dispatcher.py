@@ -58,7 +58,7 @@ class QuerySource(NamedTuple):
 
 
 class _Call:
-    queued_s = 0.0  # by this server, on purpose
+    queued_s = 0.0  # time in the admission queue, which is left out of the query's duration
 
     def __init__(self, query: Query, source: QuerySource, now: float) -> None:
         self.query, self.source, self.began = query, source, now
@@ -91,7 +91,8 @@ class QueryDispatcher:
         self._secret = secret
         self._expected_agents = expected_agents
         self._answered_by: dict[str, str] = {}
-        self._matching: dict[str, Request] = {}  # by booking id, while other shards are asked
+        # By booking id, the requests that are waiting for other shards' matches.
+        self._matching: dict[str, Request] = {}
 
     def answer(self, query: Query, source: QuerySource, now: float) -> Answer | Later:
         """Never raises: a failure is an answer too. A lone server always answers at once."""
@@ -105,7 +106,7 @@ class QueryDispatcher:
         return self._finish_later(call, answer)
 
     def skip(self, query: Query) -> Answer:
-        """For a query whose caller has stopped waiting."""
+        """Answer a query with an error and no work, because its deadline has passed."""
         self.meter.skipped += 1
         return Answer(id=query.id, error=_TOO_LATE)
 
@@ -121,7 +122,8 @@ class QueryDispatcher:
         if relay and (ahead := list(self._homes.ahead(model))):
             home = self._answered_by.get(model)
             self._servers.links[home if home in ahead else ahead[0]].report(report)
-            if not report.HasField("finish"):  # which applies here too, in case we booked it
+            # A finish is also applied here, in case this server made the booking.
+            if not report.HasField("finish"):
                 return
         if pool is not None:
             self._local.report(pool, report, source.name, now)
@@ -134,14 +136,14 @@ class QueryDispatcher:
         return await rank_pool(self._pools.require(request.model), self._servers, request.limit)
 
     def _report_again(self, report: BookingReport, source: QuerySource, model: str) -> None:
-        """It was relayed under another name than the pool's own, which no server takes."""
+        """Send a report again under its pool's own name, since servers ignore a relayed alias."""
         renamed = BookingReport()
         renamed.CopyFrom(report)
         renamed.model = model
         self.report(renamed, source, time.monotonic())
 
     def _is_home(self, model: str) -> bool:
-        """Spares a lone server the call into code that is not compiled."""
+        """Like `Homes.is_here`, but spares a lone server the call into uncompiled code."""
         return not self._servers.links or self._homes.is_here(model)
 
     def _answer(self, call: _Call, now: float) -> Answer | Later:
@@ -151,7 +153,8 @@ class QueryDispatcher:
             raise InvalidRequestError("a query must be a place or an overlap request")
         model: str = call.message.model
         if call.source.server:
-            # Only under the pool's own name has the asker tried its servers in the right order.
+            # Aliases are not resolved here: the relaying server chose this one by the name that it
+            # sent, which is right only for the pool's own name.
             self._homes.require_ready(model)
             return self._answer_here(call, model, now)
         if model not in self._pools:
@@ -223,13 +226,13 @@ class QueryDispatcher:
         return here if isinstance(here, Answer) else await here
 
     def _take_back(self, address: str, place: PlaceRequest, model: str) -> None:
-        """That server may only be slow, and make the booking when nobody listens any more."""
+        """Cancel a booking on a server that did not answer, since it may still make it late."""
         if place.booking_id and (link := self._servers.links.get(address)):
             finish = {"failed": True, "cancelled": True}
             link.report(BookingReport(model=model, booking_id=place.booking_id, finish=finish))
 
     async def _finish_later(self, call: _Call, later: Later) -> Answer:
-        waited_ms = call.query.place.waited_ms  # before it came here
+        waited_ms = call.query.place.waited_ms  # time that it was already queued on another server
         try:
             answer = await later
         except KvatlasError as error:

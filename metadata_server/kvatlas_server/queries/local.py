@@ -42,7 +42,7 @@ class LocalQueries:
         rows: bytes,
         now: float,
     ) -> Pending | None:
-        """Fills `out`, at once unless the request is held. `rows` are other servers' matches."""
+        """Fill `out` now, or return Pending if the request is queued. `rows` are remote matches."""
         if limit := self._past_limit(pool, request.router):
             pool.accounts.refuse(request.booking_id)
             raise limit
@@ -128,7 +128,8 @@ class LocalQueries:
         try:
             placement = await released
         except CancelledError:
-            if not released.cancelled() and not released.exception():  # just as it was placed
+            # The caller left just as the request was placed, so the booking must be ended.
+            if not released.cancelled() and not released.exception():
                 pool.finish(request.booking_id, time.monotonic(), failed=True, cancelled=True)
             raise
         pool.placed_at = time.monotonic()

@@ -1,4 +1,4 @@
-"""Keeps the callers of held requests waiting, and runs each pool's queue while it has any."""
+"""Keeps the callers of queued requests waiting, and runs each pool's queue while it has any."""
 
 import asyncio
 import contextlib
@@ -16,8 +16,9 @@ from kvatlas_server.convert import refusal
 from kvatlas_server.pools.pool import ServedPool
 
 _TICK_S = 0.05
-_AWAY_S = 1.0  # of another server being the home, after which held requests are sent there
-_LOOK_AHEAD = 4  # requests whose matches on other shards are kept fresh
+# Once another server has been the home for this long, queued requests are sent there.
+_AWAY_S = 1.0
+_LOOK_AHEAD = 4  # how many requests at the front have their remote matches refreshed
 
 
 @dataclass
@@ -51,7 +52,7 @@ class QueueWaiters:
         return future
 
     def withdraw(self, pool: ServedPool, booking_id: str) -> None:
-        """Its router has finished it, or placed it again."""
+        """Take a request out of the queue, because its router finished it or placed it again."""
         if queued := pool.queue.cancel(booking_id, time.monotonic()):
             error = InvalidRequestError("the request was finished or placed again while held")
             _settle(self._by_pool[pool].callers[queued], error)
@@ -77,9 +78,8 @@ class QueueWaiters:
             del self._by_pool[pool]
             for queued in list(pool.queue.waiting.values()):
                 pool.queue.cancel(queued.request.booking_id, time.monotonic())
-                _settle(
-                    waiters.callers[queued], UnavailableError("another server holds the queue now")
-                )
+                error = UnavailableError("another server holds the queue now")
+                _settle(waiters.callers[queued], error)
 
     async def _release(self, pool: ServedPool) -> list[QueueResult]:
         if not has_remote_keys(pool, self._servers):

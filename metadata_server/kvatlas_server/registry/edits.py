@@ -12,7 +12,8 @@ from kvatlas_proto.v1.registry_pb2 import Move, PoolRecord, PoolSettings
 from kvatlas_server.convert import required_name
 
 MAX_SHARDS = 256
-# Of each kind of replica. Pods come and go, and a full registry would refuse an invalidation.
+# How many moves, drains and removals of absent nodes are kept, of each kind. Pods come and go, and
+# a full registry would refuse an invalidation.
 _KEPT_ABSENT_NODES = 1_000
 
 # The lowest and the highest value of each setting.
@@ -45,7 +46,7 @@ def move(
         rules.moves[holding.status.node].CopyFrom(order)
     for node in _long_gone(sorted(rules.moves, key=lambda n: rules.moves[n].revision), present):
         del rules.moves[node]
-    # A whole pool on a version that does not serve would take no traffic at all.
+    # When a whole pool moves, its new version must serve, or the pool would take no traffic.
     if not request.nodes and rules.serving_versions:
         rules.serving_versions[:] = sorted({*rules.serving_versions, request.version})
     rules.invalidated_at = revision

@@ -24,7 +24,7 @@ SERVING, LEAVING = b"serving", b"leaving"
 _REGISTRY = "registry"
 _SWAP_ATTEMPTS = 50
 _RETRY_S = 0.5
-_REJOIN_S = 8.0  # after etcd was away, for servers to take new leases
+_REJOIN_S = 8.0  # how long servers have to get new leases after an etcd outage
 
 log = logging.getLogger(__name__)
 
@@ -56,7 +56,7 @@ class EtcdRegistry:
         return registry
 
     async def replace(self, choose: Callable[[Registry | None], Registry | None]) -> None:
-        """Store what `choose` makes of the registry in etcd, if anything. It may run again."""
+        """Store what `choose` returns for etcd's registry, unless None. It may be called again."""
 
         def swap_in() -> None:
             for _ in range(_SWAP_ATTEMPTS):
@@ -144,7 +144,8 @@ class EtcdRegistry:
 
 
 def _went_back(known: View, registry: Registry, revision: int) -> bool:
-    # Whatever its id: a server that has just started knows nothing, and may have written first.
+    # A lower revision counts even under another id: a server that has just started knows no
+    # registry, and may have written an empty one first.
     if registry.revision < known.registry.revision:
         return True
     return registry.id == known.registry.id and revision < known.members_revision

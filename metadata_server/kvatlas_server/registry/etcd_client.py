@@ -40,14 +40,11 @@ class EtcdClient:
     def read_all(self) -> tuple[int, dict[str, EtcdEntry]]:
         """Every key at one revision, which is no older than any write that has returned."""
         reply = self._post("kv/range", self._whole_range())
-        entries = {
-            base64.b64decode(pair["key"])
-            .decode(errors="replace")
-            .removeprefix(self._prefix): EtcdEntry(
-                base64.b64decode(pair.get("value", "")), int(pair["mod_revision"])
-            )
-            for pair in reply.get("kvs", ())
-        }
+        entries = {}
+        for pair in reply.get("kvs", ()):
+            key = base64.b64decode(pair["key"]).decode(errors="replace").removeprefix(self._prefix)
+            value = base64.b64decode(pair.get("value", ""))
+            entries[key] = EtcdEntry(value, int(pair["mod_revision"]))
         return int(reply["header"]["revision"]), entries
 
     def put(self, key: str, value: bytes, lease: int) -> None:
@@ -105,8 +102,8 @@ class EtcdClient:
     def wait_for_change(self, revision: int) -> None:
         """Return once a key may have changed after `revision`, and after a few seconds at most.
 
-        The watch is only a bell: callers read everything again. So a compaction, a dead
-        connection or an endpoint without a leader loses nothing. etcd3gw's own watcher would
+        The watch is only a signal, after which callers read everything again. So nothing is lost by
+        a compaction, a dead connection or an endpoint without a leader. etcd3gw's own watcher would
         report none of the three.
         """
         endpoint = self._endpoints[0]

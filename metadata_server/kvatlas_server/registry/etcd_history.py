@@ -38,7 +38,8 @@ class EtcdHistory:
             began, written = _RECORD.unpack(record.value)
         if written > self._quota_bytes * _PERIOD_SHARE:
             try:
-                if began <= revision:  # or the keys were copied from another etcd
+                # A later `began` means that the keys were copied from another etcd.
+                if began <= revision:
                     etcd.compact(began)
                 began, written = revision, 0
             except UnavailableError as error:

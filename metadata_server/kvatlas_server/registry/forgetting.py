@@ -25,7 +25,7 @@ class _Invalidation(NamedTuple):
 
 
 def forget_old_invalidations(registry: Registry) -> None:
-    """Call it after each change. Once the registry is crowded, the older half goes."""
+    """Forget the older half of the invalidations if the registry is large. Call it on changes."""
     _recall_moved_versions(registry)
     while registry.ByteSize() - len(registry.forgotten_versions) > _CROWDED_BYTES:
         old = sorted(_forgettable(registry))[:-_ALWAYS_KEPT]
@@ -42,7 +42,10 @@ def is_forgotten(forgotten_versions: bytes, model: str, version: str) -> bool:
 
 
 def _recall_moved_versions(registry: Registry) -> None:
-    """A move is the way back to an invalidated version, and its agent must see that it is one."""
+    """List a forgotten invalidation again when a node is moved to that version.
+
+    The agent must see that the version was invalidated, so that it drops its old blocks.
+    """
     if not (forgotten := registry.forgotten_versions):
         return
     for model, rules in registry.pools.items():
@@ -54,7 +57,8 @@ def _recall_moved_versions(registry: Registry) -> None:
 
 def _forgettable(registry: Registry) -> Iterator[_Invalidation]:
     for model, rules in registry.pools.items():
-        moved_to = {move.version for move in rules.moves.values()}  # which came first still matters
+        # These are kept, since it still matters whether the move or the invalidation came first.
+        moved_to = {move.version for move in rules.moves.values()}
         for name, revision in rules.invalidated_versions.items():
             if name not in moved_to:
                 yield _Invalidation(revision, model, name, of_version=True)
@@ -79,7 +83,7 @@ def _forget(registry: Registry, invalidations: list[_Invalidation]) -> None:
 
 
 def _bits(model: str, version: str, size: int) -> Iterator[tuple[int, int]]:
-    """Part of the stored format."""
+    """A version's bits in the Bloom filter. This is part of the stored format."""
     digest = hashlib.sha256(f"{model}\0{version}".encode()).digest()
     for (word,) in struct.iter_unpack("<I", digest):
         yield word // 8 % size, 1 << word % 8

@@ -64,7 +64,8 @@ class LocalRegistry:
             table[_KEY] = encode(registry)
             table.finish()
             self._adopt_staged()
-            with contextlib.suppress(Exception):  # twice, as a torn manifest loses its last entry
+            # Ingest the table twice, since a partly written manifest loses its last entry.
+            with contextlib.suppress(Exception):
                 self._db.ingest_external_file([str(self._staged)])
         finally:
             self._staged.unlink(missing_ok=True)

@@ -31,6 +31,6 @@ class Views:
                 listener(view)
 
     def adopt_registry(self, registry: Registry) -> None:
-        """Only the store may replace the registry with another; a change may only extend it."""
+        """Adopt a newer revision of the same registry. Only the store may switch to another id."""
         if registry.id == self.current.registry.id:
             self.adopt(View(registry=registry))

@@ -49,7 +49,7 @@ class ClusterStatus:
         for name, nodes in groupby(statuses, attrgetter("model")):
             await asyncio.sleep(0)
             pool = response.pools.add(model=name)
-            # During a hand-over two servers may each take themselves for the home.
+            # While a home moves, two servers may each take themselves for it.
             candidates = (homes.get((name, a)) for a in self.servers.order(name, HOME_SHARD))
             if from_home := next(filter(None, candidates), None):
                 pool.MergeFrom(from_home)
@@ -63,7 +63,7 @@ class ClusterStatus:
         return response
 
     async def part(self, model: str) -> pb.StatusResponse:
-        """Of the pools whose home this server is."""
+        """The status of the pools whose home is this server."""
         response = pb.StatusResponse(stamp=self.views.stamp)
         for pool in list(self.pools.values()):
             if model in ("", pool.model) and self.homes.is_here(pool.model):

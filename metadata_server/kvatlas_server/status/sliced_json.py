@@ -13,7 +13,7 @@ _SMALL_BYTES = 1024
 
 
 async def to_json(message: Message) -> bytes:
-    """This takes the message apart."""
+    """Convert a message to JSON. This clears some of the message's fields."""
     began = time.monotonic()
 
     async def convert(part: Message) -> dict[str, Any]:
