@@ -12,11 +12,11 @@ from kvatlas_proto.v1.router_pb2 import Answer
 
 _CATCH_UP_S = 0.01
 _SPREAD_S = 2.0
-_RETURN_S = 0.2  # between looks for a server that is back
+_RETURN_S = 0.2  # how often to check whether a server is back
 
 
 class Attempts:
-    """The caller does the waiting, so that `Client` and `AsyncClient` share everything else."""
+    """The retry logic of one query. It does no I/O, so `Client` and `AsyncClient` share it."""
 
     def __init__(
         self,
@@ -26,7 +26,7 @@ class Attempts:
         hurry: bool,
         queue_wait: QueueWait | None,
     ) -> None:
-        """`hurry` skips servers that are away or too busy, for a caller who can do without."""
+        """`hurry` skips servers that are down or too busy, for a caller that has a fallback."""
         self.asked: list[Link] = []
         self.error: KvatlasError | None = None
         self.queue_wait = queue_wait
@@ -36,19 +36,20 @@ class Attempts:
         self._timeout_s = timeout_s
         self._hurry = hurry
         self._registry = directory.view.registry
-        self._late = self._behind = False  # of some server, in this round
+        # Whether, in this round, some server answered too late, or from an outdated registry.
+        self._late = self._behind = False
 
     def __iter__(self) -> Iterator[tuple[Link | None, float]]:
         """A link to ask and how long to wait for it, or no link and how long to pause."""
         yield from self._try_servers()
-        if not (self.queue_wait and self.queue_wait.due_at):
+        queue_wait = self.queue_wait
+        if not (queue_wait and queue_wait.due_at):
             return
-        # Its server is gone. Going ahead when its turn would have come spares the engines a burst.
+        # The server that queued the request is gone. Wait until about when its turn would have
+        # come, so that the engines do not get the whole queue in one burst.
         now = time.monotonic()
-        turn_at = min(
-            max(self.queue_wait.due_at, now) + random.uniform(0, _SPREAD_S),
-            self.queue_wait.deadline,
-        )
+        jitter_s = random.uniform(0, _SPREAD_S)
+        turn_at = min(max(queue_wait.due_at, now) + jitter_s, queue_wait.deadline)
         while (left_s := turn_at - time.monotonic()) > 0:
             yield None, min(left_s, _RETURN_S)
             if self._directory.best_link(self._model).responsive(PATIENCE_S):
@@ -80,12 +81,16 @@ class Attempts:
             desperate = not (self._behind or self._late)
 
     def _may_wait(self) -> bool:
-        """A request that its pool may hold must not get past the queue because others wait."""
+        """Whether the pool may queue this request.
+
+        If so, a busy server is still asked, since placing the request without it would bypass
+        admission control.
+        """
         record = self._registry.pools.get(self._model)
         return bool(self.queue_wait and record and record.settings.admission not in ("", "off"))
 
     def _worth_asking(self, link: Link) -> bool:
-        """Once no server that seemed well has answered."""
+        """Whether to try a server as a last resort, after no responsive one has answered."""
         if link.error:
             # A stream that broke under this very query may well open again at once.
             return not self._hurry or link in self.asked
@@ -94,13 +99,10 @@ class Attempts:
         return not self._hurry or link.responsive(self._timeout_s)
 
     def judge(self, link: Link, outcome: Outcome | None) -> Answer | None:
-        """The answer if it will do. Raises if asking elsewhere would not help."""
-        if (
-            self.queue_wait
-            and self.queue_wait.due_at
-            and time.monotonic() < self.queue_wait.deadline
-        ):
-            self.deadline = max(self.deadline, self.queue_wait.left_at + self._timeout_s)
+        """The answer if it is usable, or None to try again. Raises if a retry would not help."""
+        queue_wait = self.queue_wait
+        if queue_wait and queue_wait.due_at and time.monotonic() < queue_wait.deadline:
+            self.deadline = max(self.deadline, queue_wait.left_at + self._timeout_s)
         if outcome is None:
             self._late = True
             self.error = UnavailableError(f"{link.address} did not answer in time")
@@ -122,12 +124,9 @@ class Attempts:
 
     @property
     def waited_ms(self) -> int:
-        queue_wait = self.queue_wait
-        return (
-            int((time.monotonic() - queue_wait.began) * 1000)
-            if queue_wait and queue_wait.due_at
-            else 0
-        )
+        if not (self.queue_wait and self.queue_wait.due_at):
+            return 0
+        return int((time.monotonic() - self.queue_wait.began) * 1000)
 
     def failure(self) -> KvatlasError:
         error = self.error or UnavailableError("no server answered in time")

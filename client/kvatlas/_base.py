@@ -42,8 +42,9 @@ if TYPE_CHECKING:
     from opentelemetry.trace import Span
 
 _LIST_TIMEOUT_S = 5.0
-_CALM_S = 0.25  # since the last degraded placement
-_QUIET_S = 10.0  # after as long without one, the next is logged
+# Degraded placements are booked with a server only after this long without a new one.
+_CALM_S = 0.25
+_QUIET_S = 10.0  # a degraded placement is logged only after this long without one
 _BOOKED_AT_ONCE = 32
 _REPORTED_AT_ONCE = 100
 _NONE_OPEN = OpenPlacements()
@@ -130,7 +131,8 @@ class ClientBase:
         opened.add(request.booking_id, placement, booked=bool(answer))
         if answer:
             self._enter_term(request.model, response.term)
-            # Under overload, booking these would take the server's time from new requests.
+            # Degraded placements are booked only once things are calm. Under overload, booking them
+            # would take the server's time from new requests.
             if opened.unbooked and time.monotonic() - opened.degraded_at > _CALM_S:
                 for earlier in opened.take_unbooked(_BOOKED_AT_ONCE):
                     earlier._enter_term(response.term)
@@ -181,7 +183,7 @@ class ClientBase:
         return clock.read(now)
 
     def _give_up(self, query: Query, attempts: Attempts) -> None:
-        """A server that did not answer in time may still have booked the request."""
+        """Cancel the request on every server that was asked, since one may have booked it late."""
         if not attempts.asked:
             return
         request = query.place
@@ -203,7 +205,10 @@ class ClientBase:
             self._send(report, told)
 
     def _send(self, report: BookingReport, told: list[Link]) -> None:
-        """`told` lists the servers that may hold the booking. Each of them hears of its finish."""
+        """Send a report.
+
+        A finish also goes to all of `told`, the servers that may hold the booking.
+        """
         report.model = self._node_list.pool_of(report.model)
         try:
             best = self._directory.best_link(report.model)

@@ -18,8 +18,9 @@ from kvatlas_proto.v1.registry_pb2 import View
 from kvatlas_proto.v1.router_pb2 import ListNodesRequest, ListNodesResponse
 from kvatlas_proto.v1.router_pb2_grpc import RouterStub
 
-# How long a server may owe a response before another is asked. It exceeds the time that servers
-# take to give up on each other, so that the next one does not relay to the same silent server.
+# How long a server may leave a request unanswered before another is asked. It exceeds the time that
+# servers take to give up on each other, so that the next one does not relay to the same silent
+# server.
 PATIENCE_S = 0.4
 
 HEARING_S = 2.5  # links ping every second
@@ -94,7 +95,10 @@ class Directory:
             return [self._links[address] for address in dict.fromkeys(addresses)]
 
     def _renew_orders(self) -> None:
-        """A new cache, since a thread may be about to put an outdated order in the old one."""
+        """Replace the cache of link orders.
+
+        Clearing it would not do, since another thread may be about to store an outdated order.
+        """
         self._order = lru_cache(_MAX_ORDERS)(self._sort_links)
 
     def _why_unheard(self) -> str:
@@ -112,7 +116,7 @@ class Directory:
             self._renew_orders()
             retired = self._connect()
         for link in retired:
-            # Not from this thread, which may be that link's own.
+            # The link is closed from a new thread, since this may be the link's own.
             threading.Thread(target=link.close, args=(1.0,), daemon=True).start()
             self.node_list.forget(link)
 

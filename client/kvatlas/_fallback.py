@@ -16,7 +16,7 @@ from kvatlas_proto.v1.types_pb2 import EVICTION_PRIORITY
 
 _FAMILY_GRAINS = 64  # deep enough to see past most system prompts
 _LOAD_BOUND = 1.25
-_FAMILY_NODES = 2  # when these are full, a family's requests spread over the pool
+_FAMILY_NODES = 2  # prompts with one prefix go to this many nodes, and spread when those are full
 _SPREAD_NODES = 4
 
 

@@ -9,17 +9,19 @@ from kvatlas._placement import Placement
 
 
 class OpenPlacements:
-    """Of one pool. Thread-safe. One that its caller drops without finishing is forgotten."""
+    """The open placements of one pool. Thread-safe. One that is garbage collected is forgotten."""
 
     def __init__(self) -> None:
         self.term = 0  # of the server that holds their bookings
-        self.load: dict[str, int] = {}  # by node
+        self.load: dict[str, int] = {}  # open placements by node
         self.unbooked: dict[str, None] = {}  # booking ids, oldest first
         self.degraded_at = float("-inf")  # when the last one was made without a server
-        self.unreported = 0  # how many of those no server has counted
+        self.unreported = 0  # degraded placements not yet reported to a server
         self._lock = threading.Lock()
         self._open: dict[str, tuple[weakref.ref[Placement], str]] = {}
-        self._dropped: deque[str] = deque()  # the collector may run while the lock is held
+        # Ids of collected placements. They are removed later, since the garbage collector may run
+        # while the lock is held.
+        self._dropped: deque[str] = deque()
 
     def __len__(self) -> int:
         return len(self._open)
@@ -58,7 +60,7 @@ class OpenPlacements:
             return [placement for each in ids if (placement := self._open[each][0]())]
 
     def take_unbooked(self, most: int) -> list[Placement]:
-        """The caller must book them."""
+        """Take up to `most` placements that no server knows of. The caller must book them."""
         with self._lock:
             ids = list(itertools.islice(self.unbooked, most))
             for booking_id in ids:

@@ -24,7 +24,7 @@ class Placement:
     engine: str  # "vllm", "sglang" or "unknown"; empty if its agent could not ask
     headers: dict[str, str]  # to add to the engine's request
     fields: dict[str, str | int]  # to set in its JSON body
-    waited_s: float  # how long it was held
+    waited_s: float  # how long it was queued
     cost: Cost | None  # with `costs=True`
     decode: Target | None  # with `pair=True`; the fields above then name the prefill node
     fallbacks: tuple[Target, ...]
@@ -64,10 +64,11 @@ class Placement:
         self._finish(cached_tokens=_checked(cached_tokens))
 
     def fail(self, node: str | None = None, *, busy: bool = False) -> None:
-        """Finish, saying that the node was at fault. One that keeps failing is ejected.
+        """Finish, saying that the node was at fault. A node that keeps failing is ejected.
 
-        Of a pair, `node` says which; by default the decode node once there was a first token.
-        `busy` says that its queue was full (HTTP 429 or 503), so it is only passed over briefly.
+        For a prefill and decode pair, `node` says which failed. By default that is the prefill node
+        before the first token, and the decode node after it. `busy` says that the node's queue was
+        full (HTTP 429 or 503), so it is only avoided briefly.
         """
         if node not in (None, self.node, self.decode and self.decode.node):
             raise InvalidRequestError(f"{node!r} is not a node of this placement")
@@ -94,7 +95,7 @@ class Placement:
         return True
 
     def skip_prefill(self) -> None:
-        """Of a pair, move this placement to the decode node, which computes the prompt itself."""
+        """Move a disaggregated request to its decode node, which then does the prefill itself."""
         if self.decode and self.decode.node == self.node:
             self.decode = None
         elif self.decode and not self._finished:
@@ -128,7 +129,7 @@ class Placement:
         self.headers, self.fields = target.headers, target.fields
 
     def _enter_term(self, term: int) -> None:
-        """Book it with a server that has taken over the pool or was away, and never saw it."""
+        """Book the request again in a new term, since the server has lost its booking."""
         if term != self._term:
             self._term = term
             self._rebook()
@@ -154,7 +155,8 @@ class Placement:
             stream=self._request.stream,
         )
         self._report(rebook=rebook)
-        if self._finished:  # by another thread, whose report may have overtaken this one
+        # Another thread finished it meanwhile, and that report may have overtaken the rebooking.
+        if self._finished:
             self._report(finish={"cancelled": True})
 
     def _report(self, **event: object) -> None:

@@ -86,7 +86,7 @@ class NodeStatus:
     role: str  # "both", "prefill" or "decode"
     zone: str
     version: str
-    serving: bool  # its version takes requests that pin none
+    serving: bool  # its version serves the requests that pin no version
     adapters: tuple[str, ...]
     blocks: int  # keys claimed, summed over tiers and attention groups
     cached_tokens: int  # on the GPU
@@ -102,8 +102,8 @@ class NodeStatus:
     engine_release: str = ""  # such as "0.32.0", if it is known
     served_names: tuple[str, ...] = ()
     context_tokens: int = 0  # 0 if unknown
-    bootstrap_port: int | None = None  # of an SGLang prefill node
-    local_rank: int | None = None  # among the ranks behind its endpoint
+    bootstrap_port: int | None = None  # an SGLang prefill node's port for KV transfers
+    local_rank: int | None = None  # its position among the data-parallel ranks at its endpoint
 
 
 _STATES = {

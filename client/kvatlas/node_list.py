@@ -27,7 +27,7 @@ _KEPT_NEEDS = 4096
 
 
 class ListedNode(NamedTuple):
-    """One node, in the three forms that are read of it."""
+    """One node: its wire message, its public status, and its facts for eligibility."""
 
     message: wire.NodeStatus
     status: NodeStatus
@@ -65,7 +65,7 @@ class ListedPool:
 
 
 class NodeList:
-    """Thread-safe. Every server pushes every pool, and the latest word on a pool counts."""
+    """Thread-safe. Every server pushes every pool, and the latest update of a pool wins."""
 
     def __init__(self, why_unheard: Callable[[], str] = lambda: "") -> None:
         self.why_unheard = why_unheard  # empty while a server is heard
@@ -121,7 +121,10 @@ class NodeList:
                 self._wakers.remove(wake)
 
     async def wait_for_first(self) -> None:
-        """Only calls in the first second wait, so that an outage holds up no later request."""
+        """Wait for the first node list.
+
+        Only calls in the first second wait, so that an outage delays no later request.
+        """
         if not self._has_arrived:
             self._first_due_at = self._first_due_at or time.monotonic() + _FIRST_LIST_S
             await self.wait_for(lambda: self._has_arrived, self._first_due_at - time.monotonic())
@@ -145,7 +148,11 @@ class NodeList:
             self._copies.pop(server, None)
 
     def _note_missing(self, listed: Listing[ListedNode], provisional: bool) -> None:
-        """A missing pool's time runs only while the server is sure that it has heard all agents."""
+        """Note which pools the server no longer lists.
+
+        They do not start to expire while its list is provisional, since their agents may have yet
+        to connect.
+        """
         now, since = time.monotonic(), {} if self._provisional else self._missing_since
         self._missing_since = {name: since.get(name, now) for name in self._pools.keys() - listed}
         self._provisional = provisional

@@ -11,7 +11,7 @@ from kvatlas.transport.files import decode_text, read_file
 
 Keys = TypeVar("Keys")
 
-# These say that this process is short of something, and nothing about the file.
+# These errors mean that this process is short of resources, not that the file is bad.
 _OUR_OWN_LIMITS = (errno.EMFILE, errno.ENFILE, errno.ENOMEM)
 
 log = logging.getLogger(__name__)

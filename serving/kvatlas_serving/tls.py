@@ -38,7 +38,7 @@ def tls_files(
 class Certificates(NamedTuple):
     key: bytes
     cert: bytes
-    authorities: bytes | None  # of callers
+    authorities: bytes | None  # the authorities of callers' certificates
 
     def credentials(self) -> grpc.ServerCredentials:
         mutual = self.authorities is not None
@@ -46,7 +46,7 @@ class Certificates(NamedTuple):
 
 
 def read_certificates(tls: TlsFiles, known: Certificates | None = None) -> Certificates:
-    """`known` is a set that has been checked before."""
+    """Read the files, and check that they are usable unless they equal `known`."""
     authorities = read_pem(tls.client_ca) if tls.client_ca else None
     found = Certificates(read_pem(tls.key), read_pem(tls.cert), authorities)
     if found != known:

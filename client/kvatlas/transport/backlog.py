@@ -1,17 +1,18 @@
-"""How many queries a server owes us, and how fast it has been answering."""
+"""How many queries a server has yet to answer, and how fast it has been answering."""
 
 _ASSUMED_PER_S = 4_000.0
 _LEAST_QUERIES = 16
-_SHARE = 0.4  # of a query's time, which it may expect to spend behind others
+_SHARE = 0.4  # the share of its timeout that a query may expect to wait behind others
 _RETURN_SHARE = 0.1
 _MEMORY_S = 5.0
 
 
 class Backlog:
-    """A query that the pool holds on purpose is no part of it."""
+    """The unanswered queries of one link. Requests in an admission queue do not count."""
 
     def __init__(self) -> None:
-        self._pending: dict[int, tuple[float, int, float]] = {}  # when, its position, its deadline
+        # By query id: when it was asked, its position in the backlog, and its deadline.
+        self._pending: dict[int, tuple[float, int, float]] = {}
         self._per_s = _ASSUMED_PER_S
         self._slow_at = float("-inf")
 
@@ -25,12 +26,12 @@ class Backlog:
         self._pending[query_id] = now, len(self._pending) + 1, deadline
 
     def latest_start(self, query_id: int) -> float:
-        """An answer needs some of the time to get back."""
+        """The deadline to give the server, which leaves time for the answer to travel back."""
         asked_at, _, deadline = self._pending[query_id]
         return deadline - _RETURN_SHARE * (deadline - asked_at)
 
     def settle(self, query_id: int, now: float) -> None:
-        """It was answered or held.
+        """Remove a query that was answered or queued, and learn the server's rate from it.
 
         A slow answer can only lower the rate, since queries before it may have been skipped. A
         quick one can only raise it, since the server may have been idle.
@@ -44,7 +45,7 @@ class Backlog:
                 self._per_s = max(self._per_s, per_s)
 
     def give_up(self, query_id: int, now: float) -> None:
-        """A caller that leaves early shows nothing of the server."""
+        """Remove an abandoned query. It counts as a slow answer only if its deadline has passed."""
         if (pending := self._pending.get(query_id)) and now < pending[2]:
             del self._pending[query_id]
         self.settle(query_id, now)

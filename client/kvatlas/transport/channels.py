@@ -25,7 +25,7 @@ _CHANNEL_OPTIONS = (
     # Ends a stream whose other host has vanished without closing it.
     ("grpc.keepalive_time_ms", 10_000),
     ("grpc.keepalive_timeout_ms", 5_000),
-    ("grpc.http2.ping_timeout_ms", 5_000),  # which newer gRPC obeys in its place
+    ("grpc.http2.ping_timeout_ms", 5_000),  # newer gRPC uses this in place of the keepalive timeout
     ("grpc.http2.max_pings_without_data", 0),
 )
 

@@ -71,7 +71,7 @@ def read_bearer_tokens(file: File) -> list[str]:
 
 
 def parse_bearer_tokens(text: str, source: str) -> list[str]:
-    """For a caller, which presents the first. So a bad line after that one does no harm."""
+    """Parse a caller's tokens. Only the first is presented, so bad lines after it are ignored."""
     tokens, faults = split_bearer_tokens(text)
     if faults and not (tokens and min(tokens) < min(faults)):
         raise SetupError(f"{source}, line {min(faults)}: {faults[min(faults)]}")

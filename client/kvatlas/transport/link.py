@@ -33,9 +33,10 @@ OnNodes = Callable[["Link", NodeListUpdate, bool], None]
 _BATCH_QUERIES = 64
 _BATCH_REPORTS = 1024
 _BATCH_BYTES = 1 << 20
-_KEPT_REPORTS = 50_000  # while the server is away; leases cover any that are dropped
-_OPEN_BATCHES = 2  # beyond these, queries wait to share the next message
-_RIDE_ALONG_S = 0.005  # the longest that anything waits for a message to share
+# Reports are kept while the server is unreachable. Leases end the bookings of any that are dropped.
+_KEPT_REPORTS = 50_000
+_OPEN_BATCHES = 2  # with this many batches unanswered, queries wait to share the next one
+_RIDE_ALONG_S = 0.005  # the longest that a query or report waits to be batched
 
 log = logging.getLogger("kvatlas")
 
@@ -75,7 +76,7 @@ class Link:
         self._thread.start()
 
     def responsive(self, patience_s: float) -> bool:
-        """False if the stream is broken, or has owed a response for longer than that."""
+        """False if the stream is broken, or a response has been awaited for over `patience_s`."""
         since = self._awaited_since
         return self.error is None and (since is None or time.monotonic() - since < patience_s)
 
@@ -83,12 +84,15 @@ class Link:
         return self.error is None and time.monotonic() - self._heard_at < seconds
 
     def has_room(self, timeout_s: float) -> bool:
-        """False if the server already owes more answers than it can give in good time."""
+        """False if the server already has more queries than it can answer in time."""
         return self._backlog.has_room(timeout_s, time.monotonic())
 
     def more_time(self, patience_s: float, deadline: float) -> float:
-        """How much longer to wait. A server that answers others is busy, not away, and asking
-        another would only bring it the same query again."""
+        """How much longer to wait for an answer, or 0 to give up.
+
+        A server that answers other queries is busy and not down, and another server would only
+        relay the query back to it.
+        """
         left_s = min(patience_s, deadline - time.monotonic())
         return left_s if left_s > 0 and self.heard_within(patience_s) else 0.0
 
@@ -227,7 +231,7 @@ class Link:
                 if self._changed.wait_for(has_work, self._ping_s):
                     self._changed.wait_for(urgent, _RIDE_ALONG_S)
                 elif self._awaited_since is not None:
-                    continue  # one unanswered ping says all there is to say
+                    continue  # a ping is already unanswered, so another would show nothing
                 if self._channel is not channel or (self._closed and not self._reports):
                     return
                 request = self._take_batch()

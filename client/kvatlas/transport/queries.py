@@ -38,8 +38,8 @@ class PlaceOptions(OverlapOptions, total=False):
     fallbacks: int  # how many next-best nodes to name
     costs: bool  # include the cost terms
     lease_s: float | None  # how long the booking lasts without a report
-    wait_s: float  # how long the pool may hold it until a node is ready
-    priority: int  # among held requests, the lower goes first
+    wait_s: float  # how long the request may be queued until a node is ready
+    priority: int  # among queued requests, lower values go first
     tenant: str | None  # within a priority, tenants share the pool evenly
 
 

@@ -1,4 +1,4 @@
-"""A request's time in a server's queue, as the one who asked sees it."""
+"""A request's time in a server's admission queue, as its caller sees it."""
 
 import time
 from collections.abc import Callable
@@ -7,17 +7,19 @@ from kvatlas.transport.link import Link
 from kvatlas_proto.v1.router_pb2 import Held, PlaceRequest
 
 _CHECK_S = 1.0
-_SILENCE_S = 2.0  # of a server that holds it; links ping every second
-_GRACE_S = 2.0  # beyond its wait, for the refusal to arrive
+# A queued request leaves a server that is silent this long; links ping every second.
+_SILENCE_S = 2.0
+_GRACE_S = 2.0  # extra time after the request's deadline, for the rejection to arrive
 
 
 class QueueWait:
     def __init__(self, request: PlaceRequest, tell: Callable[[Held], None]) -> None:
         self.began = time.monotonic() - request.waited_ms / 1000
         self.deadline = self.began + request.wait_ms / 1000
-        self.due_at: float | None = None  # as last forecast; None if no server has held it
+        # When its turn should come, by the last forecast. None if no server has queued it.
+        self.due_at: float | None = None
         self.holder: Link | None = None
-        self.left_at = 0.0  # the last queue
+        self.left_at = 0.0  # when it last left a queue
         self._request, self._tell = request, tell
 
     def hear(self, link: Link, notice: Held) -> None:
@@ -25,7 +27,7 @@ class QueueWait:
         self._tell(notice)
 
     def leave(self) -> None:
-        """It may go to another server, which keeps its place in the order."""
+        """Leave the queue, and record the wait so far, so that the next server keeps its place."""
         if self.holder:
             self.holder, self.left_at = None, time.monotonic()
         if self.due_at is not None:
@@ -35,7 +37,7 @@ class QueueWait:
 def more_time(
     link: Link, queue_wait: QueueWait | None, patience_s: float, deadline: float
 ) -> float:
-    """How much longer to wait for an answer. A held request waits while its server lives."""
+    """How much longer to wait for an answer. A queued request waits while its server is alive."""
     if not (queue_wait and queue_wait.holder is link):
         return link.more_time(patience_s, deadline)
     left_s = min(queue_wait.deadline + _GRACE_S - time.monotonic(), _CHECK_S)

@@ -1,4 +1,4 @@
-"""Spans, made by hand with the process's own tracer provider. Nothing here installs one.
+"""OpenTelemetry spans, made with the process's own tracer provider. Nothing here installs one.
 
 A process that has not imported OpenTelemetry has no provider, so it is never imported for one.
 Attributes must never hold tokens, keys, salts or sessions.
