@@ -123,7 +123,7 @@ class AdminServicer(object):
         raise NotImplementedError('Method not implemented!')
 
     def Invalidate(self, request, context):
-        """Once this has returned, no answer credits the blocks of that version or adapter.
+        """Once this has returned, no answer counts the blocks of that version or adapter as cached.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
