@@ -15,7 +15,7 @@ from kvatlas_cli.options import Connection
 from kvatlas_proto.v1.admin_pb2 import ChangeResponse
 from kvatlas_proto.v1.admin_pb2_grpc import AdminStub
 
-_TIMEOUT_S = 40.0  # a change may have to outwait a server's lease
+_TIMEOUT_S = 40.0  # a change may have to wait for a server's lease to run out
 _CONNECT_S = 3.0
 
 
@@ -44,7 +44,7 @@ def call(
 
 
 def _probe(channel: grpc.Channel) -> None:
-    """Find out quickly that a server is frozen, since the call itself may rightly take long."""
+    """Detect a frozen server with a quick health check, since the real call may take long."""
     check: Any = channel.unary_unary("/grpc.health.v1.Health/Check")
     check(b"", timeout=_CONNECT_S)
 
@@ -88,7 +88,7 @@ def some_of(names: Sequence[str], most: int = 4) -> str:
 
 
 def printable(text: str) -> str:
-    """Names come from agents and engines, and must not steer the terminal."""
+    """Escape control characters, so that names from engines cannot steer the terminal."""
     return text if text.isprintable() else text.encode("unicode_escape").decode()
 
 

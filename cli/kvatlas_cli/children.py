@@ -37,7 +37,9 @@ def how_it_ended(process: BaseProcess) -> str:
 
 
 def _child(serve: Serve, level: Level, form: Format) -> None:
-    os.setpgid(0, 0)  # Ctrl-C is for the gateway, which first finishes its requests
+    # Leave the process group, so that Ctrl-C reaches only the gateway, which drains its requests
+    # first.
+    os.setpgid(0, 0)
     threading.Thread(target=_end_with_parent, daemon=True).start()
     try:
         run_daemon(serve, level, form)
@@ -46,7 +48,10 @@ def _child(serve: Serve, level: Level, form: Format) -> None:
 
 
 def _end_with_parent() -> None:
-    """At once, to free its ports and any store for the next gateway. Stores survive a kill."""
+    """Exit as soon as the parent does, to free the ports and data directory for the next gateway.
+
+    The data directory survives such an abrupt exit.
+    """
     if parent := multiprocessing.parent_process():
         parent.join()
         os._exit(1)

@@ -52,7 +52,7 @@ class Companions:
         )
 
     async def run(self, gateway: Serve, level: Level, form: Format, stop: asyncio.Event) -> None:
-        """Until `stop` is set, or any of the three ends."""
+        """Run the gateway, agent and server until `stop` is set or any of them ends."""
         programs: dict[str, Serve] = {"agent": partial(_run_agent, self._agent)}
         if self._server:
             programs["server"] = partial(_run_server, self._server)
@@ -88,7 +88,7 @@ class Companions:
 
 
 def _server_config(gateway: GatewayConfig) -> ServerConfig:
-    """As `kvatlas server` has it, so that its settings carry over to that."""
+    """The same defaults as `kvatlas server`, so that a standalone server can later take over."""
     given = gateway.credentials
     if given and (given.tls or given.tls_ca or given.tls_cert or given.token_file):
         raise SetupError("the --tls* and --token-file flags need --server; its own has neither")
@@ -104,7 +104,7 @@ def _secret_path() -> Path:
 
 
 def _own_secret(path: Path) -> bytes:
-    """Tenants need a fleet secret. This fleet is all ours, so we make one and keep it."""
+    """Create or read a fleet secret, which tenants need. Here the gateway runs the whole fleet."""
     folder = path.parent
     try:
         if not path.exists():
@@ -121,7 +121,7 @@ def _own_secret(path: Path) -> bytes:
 
 
 def _if_free(address: str, taken: list[str]) -> str:
-    """Or else another port."""
+    """`address` if its port is free, or else the same host with another port."""
     host, port = split_address(address)
     try:
         is_ours = any(port == split_address(each)[1] for each in taken)

@@ -54,7 +54,7 @@ class _Formatter(logging.Formatter):
 
 
 class _NotHttp(logging.Filter):
-    """aiohttp logs a traceback, with the bytes it got, for each connection that is not HTTP."""
+    """Replaces aiohttp's traceback for each connection that is not HTTP with a single warning."""
 
     _told = False
 
@@ -63,7 +63,7 @@ class _NotHttp(logging.Filter):
         from aiohttp.web import RequestPayloadError
 
         error = record.exc_info and record.exc_info[1]
-        if isinstance(error, RequestPayloadError):  # of a body that no handler wanted
+        if isinstance(error, RequestPayloadError):  # a broken body that no handler was reading
             return False
         if not isinstance(error, HttpProcessingError):
             return True

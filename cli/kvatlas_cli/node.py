@@ -34,7 +34,8 @@ DataDir = Annotated[
 InPool = Annotated[str, Option(help="Needed only if several pools have a node of that id.")]
 
 _LOOK_S = 0.25
-# An engine's counts are a heartbeat old, and a server that has just started knows of no request.
+# A node must look idle for this long. An engine's counts are one heartbeat old, and a server that
+# has just started knows of no request yet.
 _QUIET_S = 2.0
 
 app = new_app("Drain, undrain and remove nodes.")
@@ -122,7 +123,10 @@ class _LocalAgent:
         self._node, self._data_dir = node, data_dir or default_data_dir(node or "")
 
     def tell(self, action: Literal["drain", "undrain"], retry_until: float = 0) -> list[str]:
-        """Returns the engine's nodes. Retries are for an agent that is restarting."""
+        """Send a command and return the engine's nodes.
+
+        It retries in case the agent is restarting.
+        """
         while True:
             try:
                 return ask(self._data_dir, DrainCommand(action, self._node)).nodes
@@ -171,6 +175,6 @@ def _requests_left(connection: Connection, names: list[str], model: str) -> str:
 
 
 def _requests(node: NodeStatus) -> int:
-    """The engine also counts those that were not placed by kvatlas."""
+    """A node's open requests. The engine's count includes those that bypassed kvatlas."""
     counted = 0 if node.state == NODE_STATE_DOWN else node.load.running + node.load.waiting
     return max(node.bookings, counted)

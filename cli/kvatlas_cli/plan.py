@@ -75,7 +75,8 @@ def _parse_traffic(entries: list[str]) -> dict[str, float]:
 
 
 def _describe(sizing: Sizing, result: Plan) -> dict[str, str]:
-    least_mb = ceil(round(result.least_cache_gb * 1e3, 6))  # any less would hold a copy too few
+    # Round up, since any less would hold one copy too few.
+    least_mb = ceil(round(result.least_cache_gb * 1e3, 6))
     return {
         "One preamble": f"{result.prefix_mb:,g} MB",
         "Copies that fit on a node": f"{result.copies_per_node:,} in {sizing.cache_gb:g} GB",

@@ -31,7 +31,7 @@ from kvatlas_sim.replay import POLICIES, QUEUES, replay
 
 app = new_app()
 
-_PLOT_LOADS = (0.25, 0.5, 0.75, 1.0, 1.25, 1.5)  # times --speedup
+_PLOT_LOADS = (0.25, 0.5, 0.75, 1.0, 1.25, 1.5)  # multiples of --speedup
 _NAMES = (*POLICIES, *QUEUES)
 _UNLIMITED_TOKENS = 2**62
 

@@ -37,7 +37,7 @@ class SimulationFlags:
     setup: Setup
     speedup: float
     hot_share: float
-    # Where these are not given, a recording tells them.
+    # If these are not given, they are taken from a recorded trace.
     nodes: int | None
     cache_tokens: int | None
 

@@ -1,4 +1,4 @@
-"""How `kvatlas simulate` and `kvatlas tune` tell what they replayed, and what came of it."""
+"""How `kvatlas simulate` and `kvatlas tune` print what they replayed, and the results."""
 
 import sys
 from typing import Any
@@ -38,7 +38,7 @@ def understood(scenario: Scenario) -> Fields:
 
 
 def print_understood(fields: Fields, as_json: bool) -> None:
-    """Before the replay, which may take a while. Doubts are told even beside JSON."""
+    """Describe the trace before the slow replay. Its notes go to stderr, even with --json."""
     if not as_json:
         text = f"{fields['requests']:,} requests at {_rounded(fields['requests_per_s'])} a second"
         text += f" over {spoken_duration(fields['duration_s'])}"

@@ -16,7 +16,7 @@ from kvatlas_proto.v1.status_pb2 import PoolStatus, StatusRequest, StatusRespons
 from kvatlas_proto.v1.status_pb2_grpc import StatusStub
 
 _WATCH_S = 2.0
-_WATCHED_NODES = 16  # of a pool, so that it fits a screen
+_WATCHED_NODES = 16  # the most nodes of a pool that --watch shows, to fit a screen
 _CLEAR_SCREEN = "\x1b[H\x1b[2J"
 
 app = new_app()
@@ -45,7 +45,7 @@ def status(
 
 
 def _watch_once(connection: Connection, request: StatusRequest, as_json: bool) -> None:
-    """A watch outlasts a restart of the servers. Its JSON is one status a line."""
+    """Print one status. An outage does not end the watch, and JSON takes one line per status."""
     try:
         response = call(connection, "GetStatus", request, StatusStub)
     except (UnavailableError, NotFoundError) as error:

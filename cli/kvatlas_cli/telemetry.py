@@ -12,7 +12,9 @@ from kvatlas import SetupError
 if TYPE_CHECKING:
     from opentelemetry.sdk.trace.export import SpanExporter
 
-_FLUSH_S = 3.0  # an exporter keeps retrying a collector that is away for much longer
+# The longest wait for spans at exit. An exporter would retry an unreachable collector for much
+# longer.
+_FLUSH_S = 3.0
 
 log = logging.getLogger(__name__)
 

@@ -1,4 +1,4 @@
-"""`kvatlas gateway --workers N`: whole gateways that accept from one socket, and their parent.
+"""`kvatlas gateway --workers N`: several gateway processes on one socket, and their parent.
 
 The parent serves no request. It replaces a worker that ends. Workers keep their metrics in a folder
 that they share, so that any of them can serve the sum.
@@ -24,7 +24,7 @@ from kvatlas_gateway.http.server import Listeners, listen, run
 from kvatlas_gateway.metrics import SHARED_FOLDER
 
 _RESTART_S = 1.0
-_STOP_S = 10.0  # beyond the time that a worker gives its requests
+_STOP_S = 10.0  # extra time for a worker to stop, beyond its shutdown timeout
 
 log = logging.getLogger("kvatlas.gateway")
 
@@ -41,7 +41,7 @@ class Workers:
         self._failure: str | None = None
 
     async def run(self, stop: asyncio.Event) -> None:
-        """Until `stop` is set, or a worker cannot start while no other serves."""
+        """Run the workers until `stop` is set, or one cannot start while no other serves."""
         self._listeners = await listen(self._config)
         with tempfile.TemporaryDirectory(prefix="kvatlas-metrics-") as folder:
             os.environ[SHARED_FOLDER] = folder  # workers inherit it
@@ -63,7 +63,9 @@ class Workers:
                 process.kill()
 
     async def _keep_one(self, number: int, stop: asyncio.Event) -> None:
-        if number:  # so that a bad setting is told once, and a tokenizer downloaded once
+        # The other workers wait for the first, so that a bad setting is reported once, and a
+        # tokenizer is downloaded once.
+        if number:
             await self._first_serves.wait()
         while not stop.is_set():
             process, served = await self._run_one()
@@ -78,7 +80,7 @@ class Workers:
                 await asyncio.wait_for(stop.wait(), _RESTART_S)
 
     async def _run_one(self) -> tuple[BaseProcess, bool]:
-        """A worker that has ended, and whether it ever served."""
+        """Run one worker until it ends. Returns its process, and whether it ever served."""
         ours, theirs = multiprocessing.Pipe(duplex=False)
         with theirs:
             say_serving = partial(theirs.send_bytes, b"serving")
@@ -86,7 +88,7 @@ class Workers:
                 partial(run, self._config, listeners=self._listeners, on_serving=say_serving)
             )
         self._running.add(process)
-        with ours, contextlib.suppress(EOFError):  # it ended first
+        with ours, contextlib.suppress(EOFError):  # the worker ended before it served
             await until_readable(ours.fileno())
             ours.recv_bytes()
             log.info("worker %d is serving", process.pid)

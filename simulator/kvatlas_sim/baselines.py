@@ -17,7 +17,7 @@ Path = tuple[Segment, ...]
 
 
 class Pins:
-    """The distinct blocks of each node's bookings, which some routers keep count of."""
+    """The distinct blocks that each node's running requests use, which some routers count."""
 
     def __init__(self) -> None:
         self.path: Path = ()  # of the request that is being placed
@@ -108,7 +108,7 @@ class Dynamo(Baseline):
 
 
 class LlmD(Baseline):
-    """The highest 3 x matched share + 2 x free KV share + 2 x shortness of the queue."""
+    """llm-d's scorers: the highest of 3 x prefix match + 2 x free KV share + 2 x short queue."""
 
     def costs(self, arrival: Arrival) -> list[float]:
         queues = [node.load.queued for node in arrival.nodes]

@@ -10,15 +10,16 @@ from random import Random
 from kvatlas_sim.scheduler import Run
 from kvatlas_sim.trace import Job, Row, Trace, build_trace
 
-LONGEST_THINK_S = 300.0  # a caller who is away for longer has made room for another
+LONGEST_THINK_S = 300.0  # think times are capped, since an absent caller makes room for another
 _CONVERSATIONS_EACH = 3
 
 
 class Callers:
-    """With `clients`, each takes a conversation through its turns, and then the next one.
+    """Sends a trace's requests, at their own times or, with `clients`, in a closed loop.
 
-    A request of no conversation is one of a single turn, so such a trace runs as a batch.
-    `speedup` divides the arrival times, or the think times.
+    In a closed loop, each client takes one conversation through its turns, and then starts the
+    next. A request without a conversation counts as a conversation of one turn, so a trace of those
+    runs as a batch. `speedup` divides the arrival times, or the think times.
     """
 
     def __init__(self, trace: Trace, clients: int, speedup: float) -> None:
@@ -51,7 +52,7 @@ class Callers:
         return Run(number, job, now, last_turn=not later or later[-1] is job)
 
     def answered(self, job: Job, now: float) -> None:
-        """Its last token or its refusal has arrived."""
+        """Schedule the caller's next request, now that `job` has finished or been rejected."""
         if not self._closed:
             return
         if later := self._later_turns(job):

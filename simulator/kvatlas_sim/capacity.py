@@ -12,12 +12,12 @@ _LIMIT = 2.0**12
 
 
 def capacity(trace: Trace, setup: Setup, policy: str, p90_s: float, start: float = 1.0) -> float:
-    """As a speedup of the trace. The search begins at `start`."""
+    """The capacity as a speedup of the trace. The search begins at `start`."""
     return highest_speedup(lambda x: replay(trace, setup, policy, x).ttft_p90_s <= p90_s, start)
 
 
 def highest_speedup(holds: Callable[[float], bool], start: float = 1.0) -> float:
-    """Within 1%, taking latency to grow with load.
+    """The highest speedup for which `holds` is true, within 1%. Latency must grow with load.
 
     0 if even a nearly idle fleet fails, and infinite if the trace is too short to overload it.
     """

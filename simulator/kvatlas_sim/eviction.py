@@ -44,7 +44,10 @@ class Lru:
 
 
 class Ranked:
-    """The lowest score, then the least recent. `rescore` gets the old one and a use's priority."""
+    """Evicts the lowest score first, and among equal scores the least recently used.
+
+    On each use, `rescore` computes the new score from the old one and the request's priority.
+    """
 
     def __init__(self, rescore: Callable[[int, int], int]) -> None:
         self._rescore = rescore
@@ -146,5 +149,5 @@ EVICTIONS: dict[str, Callable[[int], EvictionPolicy]] = {
     "lru": lambda _: Lru(),
     "lfu": lambda _: Ranked(lambda uses, _: uses + 1),
     "arc": AdaptiveReplacement,
-    "priority": lambda _: Ranked(max),  # SGLang's: a block keeps the highest that it was given
+    "priority": lambda _: Ranked(max),  # as in SGLang, a block keeps the highest priority given
 }

@@ -17,7 +17,7 @@ class Sizing:
     cache_gb: float  # of each node
     families: int
     nodes: int
-    hot_share: float  # of the traffic, that one family takes; 0 if all are alike
+    hot_share: float  # the hottest family's share of the traffic; 0 if all are alike
     node_hour_cost: float
 
 

@@ -1,4 +1,4 @@
-"""Published routers that hold requests, written from their descriptions."""
+"""Published routers that queue requests, written from their descriptions."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -14,7 +14,7 @@ from kvatlas_sim.scheduler import Run
 class Wspt(BaselineRouter):
     """llm-d's policy behind Dynamo's queue, which releases the fewest uncached tokens first.
 
-    It holds while every node has more than `threshold` tokens queued.
+    Requests stay queued while every node has more than `threshold` tokens awaiting prefill.
     """
 
     def __init__(self, block_size: int, seed: int, threshold: int = 4_096) -> None:
@@ -100,7 +100,7 @@ class ThunderAgent(BaselineRouter):
         program = self._programs.get(_conversation(run))
         if program and not program.waiting:
             program.idle_since = now
-            if run.last_turn:  # its callers tell it when a program ends
+            if run.last_turn:  # ThunderAgent's callers tell it when a program ends
                 del self._programs[_conversation(run)]
 
     def _weight(self, program: _Program, now: float) -> float:

@@ -28,7 +28,7 @@ _PROGRESS_STEP = 256
 
 
 class Result(NamedTuple):
-    """Time held counts towards the first token. Refused requests count only as such."""
+    """Time in the queue counts towards TTFT. Rejected requests count only in `refused_share`."""
 
     hit_rate: float
     ttft_mean_s: float
@@ -50,9 +50,8 @@ def replay(
     progress: Callable[[int], None] = lambda requests: None,
 ) -> Result:
     """Every job must fit. `speedup` divides the arrival times, and leaves the engines alone."""
-    return Simulation(trace, setup, new_router(policy, trace.block_size, setup), speedup).run(
-        progress
-    )
+    router = new_router(policy, trace.block_size, setup)
+    return Simulation(trace, setup, router, speedup).run(progress)
 
 
 def new_router(policy: str, block_size: int, setup: Setup) -> SimulatedRouter:
@@ -171,7 +170,10 @@ class Simulation:
             self._events.append((now + self._event_delay_s, slot, tier, stored, removed))
 
     def _inform_pool(self, now: float) -> None:
-        """Only placements look at the pool, so events and scrapes wait for the next one."""
+        """Deliver due events and metrics to the pool.
+
+        Only placements read it, so this runs then.
+        """
         fleet, events = self._pool.fleet, self._events
         while events and events[0][0] <= now:
             _, slot, tier, stored, removed = events.popleft()

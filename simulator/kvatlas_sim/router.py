@@ -1,4 +1,4 @@
-"""A simulated router: it takes a request, and sooner or later names its node or refuses it."""
+"""A simulated router, which places each request on a node, queues it or rejects it."""
 
 import traceback
 from collections.abc import Iterator
@@ -17,7 +17,7 @@ from kvatlas_sim.setup import Setup
 
 Decision = tuple[Run, Node | None]  # None if it is refused
 
-_CLOCK_MS = 1e12  # as a server's clock reads, so that no priority is negative
+_CLOCK_MS = 1e12  # start like a server's wall clock, so that no priority is negative
 
 
 class SimulatedRouter:
@@ -44,7 +44,7 @@ class SimulatedRouter:
             self.queued[request.booking_id] = run
 
     def release(self, now: float) -> Iterator[Decision]:
-        """Called while any is held: when load has fallen, and every few hundredths of a second."""
+        """Release queued requests. Call it when load falls, and many times a second."""
         for queued, result in self.pool.queue.release(now, most=len(self.queued)):
             run = self.queued.pop(queued.request.booking_id)
             yield _decision(run, result) if isinstance(result, PlacementResult) else (run, None)
@@ -54,7 +54,7 @@ class SimulatedRouter:
 
 
 class BaselineRouter(SimulatedRouter):
-    """Sends every request on at once, with no retention, and keeps count of pinned blocks."""
+    """Places every request at once, without retention priorities, and counts pinned blocks."""
 
     def __init__(self, block_size: int, policy: Policy, pins: Pins) -> None:
         super().__init__(block_size, Setup(), policy)

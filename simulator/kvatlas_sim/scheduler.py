@@ -24,8 +24,9 @@ class Hardware:
     eviction: str = "lru"
     prefill_tokens_per_s: float = 45_000.0
     reload_tokens_per_s: float = 150_000.0
-    step_s: float = 0.007  # reading the weights
-    context_s_per_token: float = 4e-8  # reading the KV of the requests that decode
+    step_s: float = 0.007  # the fixed time of a step, for reading the weights
+    # A step's time for reading the KV of the decoding requests, per token of their context.
+    context_s_per_token: float = 4e-8
     chunk_tokens: int = 8_192
     max_running: int = 256
     doubling_tokens: float = 30_000.0  # a token this far into the context takes twice as long
@@ -59,7 +60,7 @@ class Scheduler:
         self._gpu = BlockCache(hardware.cache_tokens, block_size, hardware.eviction)
         self._cpu = BlockCache(hardware.cpu_cache_tokens, block_size, hardware.eviction)
         self._waiting: deque[Run] = deque()  # only the first can be admitted and partly prefilled
-        self._prefilled: list[Run] = []  # once the current step ends
+        self._prefilled: list[Run] = []  # requests whose prefill ends with the current step
         self._decoding: list[tuple[int, int, Run]] = []  # a heap, by the step at which each ends
         self._running = 0
         self._context_tokens = 0
@@ -68,7 +69,10 @@ class Scheduler:
         self._step_s = 0.0
 
     def load(self) -> EngineLoad:
-        """Room that is reserved for outputs is left out, since it would tell of their lengths."""
+        """The engine's metrics.
+
+        Space reserved for outputs is left out, as it reveals their lengths.
+        """
         started = bool(self._waiting and self._waiting[0].left_tokens)
         capacity = self._gpu.capacity_tokens
         usage = (self._gpu.pinned_tokens - self._reserved_tokens) / capacity

@@ -15,9 +15,10 @@ class Setup:
     event_delay_s: float = 0.02
     seed: int = 0
     settings: Settings = field(default_factory=Settings)  # of kvatlas; baselines have none
-    wait_s: float = 86_400.0  # of every request, if the pool holds any
+    wait_s: float = 86_400.0  # how long any request may be queued under admission control
     clients: int = 0  # in a closed loop; 0 keeps the trace's own times
-    release_interval_s: float = 0.05  # of held requests, if no report comes first; as in the server
+    # How often the queue is checked if no report comes first. The server uses the same interval.
+    release_interval_s: float = 0.05
 
     def fits(self, job: Job) -> bool:
         """An engine refuses a request that is larger than its whole cache."""

@@ -30,8 +30,10 @@ class Row(NamedTuple):
     tokens: int
     output_tokens: int
     conversation: int | None = None
-    think_s: float | None = None  # since the reply before; else the time between the two requests
-    reply_keys: bytes = b""  # after `keys`: of its reply, as far as a later prompt repeats that
+    # The pause after the previous reply. If None, the time between the two requests is used.
+    think_s: float | None = None
+    # The keys of the reply, which follow `keys`, as far as a later prompt repeats the reply.
+    reply_keys: bytes = b""
 
 
 class Job(NamedTuple):
@@ -40,7 +42,8 @@ class Job(NamedTuple):
     tokens: int
     output_tokens: int
     conversation: int | None = None
-    think_s: float | None = None  # since the reply before; else the time between the two requests
+    # The pause after the previous reply. If None, the time between the two requests is used.
+    think_s: float | None = None
     with_reply: tuple[Segment, ...] = ()  # `path` and its repeated reply, if it has one
 
     @property
@@ -119,7 +122,11 @@ def _insert(root: Segment, keys: bytes) -> Segment:
 
 
 def _split(segment: Segment, blocks: int) -> Segment:
-    """The segment keeps its tail, since earlier prompts are known by where they end."""
+    """Split off and return a segment's first `blocks` blocks.
+
+    The existing object keeps the tail, since earlier prompts refer to the segment in which they
+    end.
+    """
     cut = blocks * KEY_BYTES
     head = Segment(segment.keys[:cut], blocks, segment.parent)
     segment.keys, segment.blocks, segment.parent = segment.keys[cut:], segment.blocks - blocks, head

@@ -19,7 +19,7 @@ from kvatlas_sim.engine import Engine, EngineSettings
 MODEL = "demo"
 ENGINES = 4
 CACHE_TOKENS = 16_384
-# Fast enough that round-robin keeps up too. Overload would widen the gap at will.
+# This is fast enough that round-robin keeps up too. Overloading it would exaggerate the gap.
 PREFILL_TOKENS_PER_S = 10_000
 CONVERSATIONS = 48
 SEED = 0
@@ -43,8 +43,8 @@ async def run_demo(say: Callable[[str], None], stop: asyncio.Event, keep_serving
         for task in tasks:
             task.cancel()
         await asyncio.gather(*tasks, return_exceptions=True)
-    # The earlier task explains the later: Ctrl-C reaches the children too, and a child's end
-    # fails requests.
+    # Report the first finished task in list order, since it is the cause of the later ones: Ctrl-C
+    # also ends the children, and a child that ends fails requests.
     try:
         next(task for task in tasks if task in done).result()
     except* (KvatlasError, aiohttp.ClientError) as failures:
@@ -126,7 +126,7 @@ async def _all_nodes_ready(atlas: AsyncClient) -> None:
 
 
 def _free_ports() -> Iterator[int]:
-    """From below the range for outgoing connections, which could take one before it is bound."""
+    """Free ports below the ephemeral range, so that no outgoing connection takes one first."""
     candidates = range(20_000, 30_000)
     for port in random.sample(candidates, len(candidates)):
         with contextlib.suppress(OSError):

@@ -1,4 +1,4 @@
-"""vLLM's block pool: which blocks hit, which are evicted, and the events that tell of it."""
+"""vLLM's block pool: which blocks hit, which are evicted, and the KV events that result."""
 
 import hashlib
 from collections import OrderedDict

@@ -46,7 +46,7 @@ class CompletionRequest(msgspec.Struct):
     stream: bool | None = False
     stream_options: StreamOptions | None = None
     return_token_ids: bool | None = False
-    request_id: str | None = None  # of a response, as is the next
+    request_id: str | None = None  # This field and the next belong to the Responses API.
     store: bool | None = True
     kv_transfer_params: Json | None = None
 

@@ -19,7 +19,9 @@ class Vllm:
         return None
 
     def settle(self, request: CompletionRequest, *, tokenizing: bool) -> None:
-        """Leave in a request what its template gets. /tokenize knows only the newer field."""
+        """Normalize a request as the engine does before its chat template. vLLM's /tokenize reads
+        only `reasoning`, and ignores the older `reasoning_content`.
+        """
         for message in request.messages or () if not tokenizing else ():
             message.reasoning = message.reasoning or message.reasoning_content
 

@@ -1,4 +1,4 @@
-"""The APIs other than OpenAI's completions: their requests as those, and their own responses."""
+"""Each API format: how its requests become completion requests, and how it responds."""
 
 from typing import Any, Protocol
 
@@ -149,7 +149,8 @@ class Responses:
     chat = True
 
     def __init__(self) -> None:
-        self.stored: dict[str, tuple[list[Any], Json]] = {}  # each with its conversation
+        # By response id: the conversation so far, and the response.
+        self.stored: dict[str, tuple[list[Any], Json]] = {}
 
     def read(self, body: Json) -> Json:
         items = body["input"]

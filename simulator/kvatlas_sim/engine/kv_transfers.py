@@ -1,4 +1,4 @@
-"""The rules by which a prefill engine hands a prompt to a decode engine. No data moves.
+"""The protocol of a KV transfer from a prefill engine to a decode engine. No data moves.
 
 A decode engine calls its prefill engine's HTTP port, in place of a side channel.
 """
@@ -19,12 +19,14 @@ _REMOTE_FIELDS = ("remote_engine_id", "remote_request_id", "remote_host", "remot
 class KvTransfers:
     def __init__(self, settings: EngineSettings) -> None:
         self._settings = settings
-        self.pending_prompts: dict[str, int] = {}  # vLLM's prompts, by their length
-        self.rooms: dict[str, _Room] = {}  # SGLang's
+        # For vLLM: the length of each prompt that waits to be fetched.
+        self.pending_prompts: dict[str, int] = {}
+        # For SGLang: the bootstrap rooms in which its two engines meet.
+        self.rooms: dict[str, _Room] = {}
         self.received = 0
 
     async def before_prefill(self, completion: Completion, rank: int) -> bool:
-        """Whether the prompt came from another engine."""
+        """Do the KV transfer, if any. Returns whether the prompt's KV came from another engine."""
         if self._settings.role == "both":
             return False
         if self._settings.dialect == "sglang":
@@ -72,9 +74,9 @@ class KvTransfers:
             port = request.bootstrap_port or 8998
             return await self._fetch(completion, request.bootstrap_host or "", port, name)
         expected = request.disagg_prefill_dp_rank
-        if rank != (
-            request.bootstrap_room % self._settings.ranks if expected is None else expected
-        ):
+        if expected is None:
+            expected = request.bootstrap_room % self._settings.ranks
+        if rank != expected:
             raise RefusedError("The decode engine looks for this room at another rank.", 500)
         room = self.rooms.setdefault(name, _Room())
         try:

@@ -18,12 +18,13 @@ class EngineSettings:
     ranks: int = 1  # Data-parallel ranks, each with a cache and a publisher of its own.
 
     dialect: str = "vllm"  # Or "sglang". Its events and metrics stay vLLM's.
-    # What it tells of its own release. Empty is the dialect's usual one, and None tells nothing.
+    # The release that it reports. Empty means the dialect's usual one, and None reports none.
     release: str | None = ""
     role: str = "both"  # Or "prefill" or "decode".
-    kv_transfer_timeout_s: float = 30.0  # How long one of those waits for the other.
+    # How long a prefill engine and a decode engine wait for each other.
+    kv_transfer_timeout_s: float = 30.0
     render_routes: bool = False
-    tokenizer: str | None = None  # A real one's folder or hub id, in place of the toy.
+    tokenizer: str | None = None  # A real tokenizer's folder or hub id, in place of the toy one.
     keep_alive_s: float = 0.0  # How often a stream gets a comment during its prefill.
     max_requests: int = 1_000_000  # At a time; any more get 429.
 
@@ -39,7 +40,8 @@ class EngineSettings:
 
     prefill_s_per_token: float = 0.0
     decode_s_per_token: float = 0.0
-    reply_tokens: int = 16  # Where a reply ends by itself, unless the request ignores that.
+    # The length at which a reply ends, unless the request sets `ignore_eos`.
+    reply_tokens: int = 16
 
     def __post_init__(self) -> None:
         least = {"ranks": 1, "block_size": 1, "blocks": 2, "buffer_steps": 1, "reply_tokens": 1}

@@ -20,7 +20,7 @@ _MOST_WORKERS = 8
 class TuningRun(NamedTuple):
     settings: Settings
     held_out: bool = False
-    repeat: int = 0  # each breaks ties in another way
+    repeat: int = 0  # each repeat uses another seed, and so breaks ties differently
 
 
 class Bench:
@@ -42,7 +42,7 @@ class Bench:
         self._pool.shutdown(cancel_futures=True)
 
 
-_given: tuple[Parts, Setup, float]  # in a worker
+_given: tuple[Parts, Setup, float]  # set in each worker process
 
 
 def _start_worker(parts: Parts, setup: Setup, speedup: float) -> None:

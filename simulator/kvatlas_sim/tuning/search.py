@@ -23,13 +23,17 @@ from kvatlas_sim.tuning.parts import by_conversation, by_time, pace_of
 
 Progress = Callable[[str, float], None]  # the stage, and the share of the work that is done
 
-_RANGE = 8.0  # each weight is tried from its default over this to its default times this
+_RANGE = 8.0  # each weight is tried from default / _RANGE to default * _RANGE
 _CANDIDATES, _REPEATS = 3, 2
 _MANY_CLIENTS, _FEWEST_NODES = 128, 4
-_RELEASE_INTERVAL_S = 0.5  # in a closed loop; looking at the queue is most of a replay's work
-_PLAINER_WITHIN = 1.02  # of the best admission mode, an earlier one is taken in its place
-_HELD_UP_SHARE = 0.1  # of the time between turns; a longer wait would move the next turn
-# What a change must gain in every repeat, and what it may lose.
+# A closed loop checks the queue less often, since that is most of a replay's work.
+_RELEASE_INTERVAL_S = 0.5
+# A simpler admission mode is preferred if its cost is within this factor of the best.
+_PLAINER_WITHIN = 1.02
+# A fleet is too busy for a trace's own times if the median TTFT is this share of the time between
+# turns.
+_HELD_UP_SHARE = 0.1
+# What new settings must gain in every repeat, and how much they may worsen the 99th percentile.
 _LEAST_GAIN = 1.05
 _FASTER, _FASTER_S = 1.1, 0.01
 _SLOWER_P99 = 1.25
@@ -38,16 +42,18 @@ _SLOWER_P99 = 1.25
 @dataclass(frozen=True)
 class TuningBudget:
     trials: int = 48
-    seconds: float = 180  # in all, though the modes are always tried and judged
+    # The total time. The admission modes are tried and judged even if it runs out.
+    seconds: float = 180
     requests: int = 4000  # in each part
 
 
 class Verdict(NamedTuple):
     settings: Settings  # the defaults, if nothing is clearly better
-    result: Result  # on the held-out part, as is the next
+    result: Result  # this and `by_default` are measured on the held-out part
     by_default: Result
     clients: int
-    nodes: int  # simulated: of a large closed loop only some, with their share of the clients
+    # How many nodes were simulated. A large closed loop is scaled down, along with its clients.
+    nodes: int
     trials: int
 
 
@@ -75,12 +81,13 @@ def tune(
         parts = by_time(trace, budget.requests)
 
     with Bench(parts, setup, speedup) as bench:
-        # A batch's order is for requests that do not follow one another.
+        # Batch mode suits independent requests, not the turns of conversations.
         unsuited = Admission.BATCH if pace_of(trace) else None
         modes = [Settings(admission=mode) for mode in Admission if mode is not unsuited]
         began = time.monotonic()
         costs = [_cost(result, closed) for result in bench.results(map(TuningRun, modes))]
-        deadline -= (time.monotonic() - began) / len(modes) * _CANDIDATES * _REPEATS  # to judge
+        # Reserve time for judging the candidates.
+        deadline -= (time.monotonic() - began) / len(modes) * _CANDIDATES * _REPEATS
         mode, cost = next(
             each
             for each in zip(modes, costs, strict=True)
@@ -89,7 +96,7 @@ def tune(
         weights, trials = _search(bench, setup, mode, cost, budget.trials, deadline, progress)
 
         progress("Judging on held-out requests", 0.9)
-        # From the plainest on, each must clearly beat the best before it.
+        # Candidates go from simple to complex, and each must clearly beat the best before it.
         candidates = [Settings()]
         for settings in mode, replace(mode, weights=weights):
             if settings not in candidates:
@@ -107,7 +114,7 @@ def tune(
 
 
 def is_clearly_better(ours: list[Result], theirs: list[Result], closed_loop: bool) -> bool:
-    """By a margin in each repeat, and with our worst repeat ahead of their best."""
+    """Whether `ours` wins by a margin in every repeat, and its worst beats the best of `theirs`."""
     if max(_cost(r, closed_loop) for r in ours) >= min(_cost(r, closed_loop) for r in theirs):
         return False
     pairs = list(zip(ours, theirs, strict=True))
@@ -119,17 +126,21 @@ def is_clearly_better(ours: list[Result], theirs: list[Result], closed_loop: boo
 
 
 def _waiting_clients(trace: Trace, setup: Setup, speedup: float, budget: TuningBudget) -> int:
-    """0 if the trace's own times can stand. In a busy fleet, turns would outrun their replies."""
+    """How many closed-loop clients to replay with, or 0 to keep the trace's own times.
+
+    In a busy fleet, those times would send a turn before the previous reply has arrived.
+    """
     if not (pace := pace_of(trace)):
         return 0
     result = replay(by_time(trace, budget.requests).search, setup, OURS, speedup)
     if result.ttft_p50_s < _HELD_UP_SHARE * pace.gap_s:
         return 0
-    return max(round(pace.at_once * speedup), 1)  # more traffic is more callers, not hastier ones
+    # A speedup means more callers, not callers who think faster.
+    return max(round(pace.at_once * speedup), 1)
 
 
 def _affordable(setup: Setup) -> Setup:
-    """Each client needs several conversations, so many are tried on a part of the fleet."""
+    """Scale down a fleet with many clients, since each needs several conversations to replay."""
     nodes = max(setup.nodes * _MANY_CLIENTS // setup.clients, _FEWEST_NODES, len(setup.speeds))
     if nodes >= setup.nodes:
         return setup
@@ -170,7 +181,7 @@ def _search(
 
 
 def _rounded(weights: dict[str, float]) -> Weights:
-    """As they will be printed."""
+    """Round the weights as they will be printed, so that the printed ones are those tested."""
     return Weights(**{name: float(f"{value:.2g}") for name, value in weights.items()})
 
 
