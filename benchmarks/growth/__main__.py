@@ -10,8 +10,8 @@ from contextlib import ExitStack
 from pathlib import Path
 from statistics import median
 
+from benchmarks.growth.agent import measure_agent
 from benchmarks.growth.pools import MODEL, NODE_BLOCKS, fill, make_prompts
-from benchmarks.growth.release import measure_agents, measure_release
 from benchmarks.growth.stalls import measure_stalls
 from benchmarks.harness.meters import cpu_s, resident_bytes
 from benchmarks.harness.processes import scratch_folder
@@ -20,6 +20,7 @@ from tests.support.processes import Server
 
 PLACEMENTS = 3000
 RUNS = 5
+IDLE_S = 15
 
 
 def measure_scale(stack, folder):
@@ -31,6 +32,10 @@ def measure_scale(stack, folder):
         empty = resident_bytes(server)
         fill(stack, server, nodes, prompts, rng)
         memory[nodes] = (resident_bytes(server) - empty) / (nodes * NODE_BLOCKS)
+
+    before = cpu_s(servers[640])
+    time.sleep(IDLE_S)
+    yield "Idle server CPU at 640 nodes", f"{(cpu_s(servers[640]) - before) / IDLE_S:.1%}"
 
     def cpu_us(server):
         before = cpu_s(server)
@@ -70,8 +75,7 @@ def measure_start(*_):
 PARTS = {
     "scale": measure_scale,
     "stalls": measure_stalls,
-    "release": measure_release,
-    "agent": measure_agents,
+    "agent": measure_agent,
     "start": measure_start,
 }
 

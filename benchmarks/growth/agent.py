@@ -64,22 +64,19 @@ def _batches(sizes):
         yield payload(*evictions, stored(hashes, rng.choices(range(128_000), k=blocks * 16)))
 
 
-def agent_use(stack, builds):
-    """Each build's share of a core, and its peak memory in MB. All follow the same engines."""
+def measure_agent(stack, _):
     publishers = [stack.enter_context(Publisher()) for _ in range(ENGINES)]
     https = [_start_http(stack) for _ in publishers]
     engines = []
     for publisher, http in zip(publishers, https, strict=True):
         engines += ["--engine-url", f"http://127.0.0.1:{http.server_port}", *publisher.flags]
-    agents, clients = [], []
-    for build in builds:
-        processes = stack.enter_context(running())
-        address = build.server(processes).address
-        flags = ["--server", address, "--model", MODEL, "--data-dir", processes.folder / "agent"]
-        agents.append(build.agent(processes, *flags, *engines))
-        clients.append(stack.enter_context(Client(address)))
-        for publisher in publishers:
-            publisher.wait_for_subscriber()
+    processes = stack.enter_context(running())
+    address = processes.server().address
+    flags = ["--server", address, "--model", MODEL, "--data-dir", processes.folder / "agent"]
+    agent = processes.kvatlas("agent", *flags, *engines)
+    client = stack.enter_context(Client(address))
+    for publisher in publishers:
+        publisher.wait_for_subscriber()
 
     def play(batches):
         """The engines step out of phase."""
@@ -91,17 +88,17 @@ def agent_use(stack, builds):
                 publisher.send_payload(batch)
 
     def caught_up():
-        held = [(node.blocks, node.engine_sequence) for c in clients for node in c.nodes(MODEL)]
-        return held == [(NODE_BLOCKS, publishers[0].sequence)] * ENGINES * len(builds)
+        held = [(node.blocks, node.engine_sequence) for node in client.nodes(MODEL)]
+        return held == [(NODE_BLOCKS, publishers[0].sequence)] * ENGINES
 
     sizes = [1000] * (NODE_BLOCKS // 1000) + [STEP_BLOCKS] * STEPS_PER_S * (WARM_UP_S + MEASURED_S)
     batches = list(_batches(sizes))
     play(batches[: -STEPS_PER_S * MEASURED_S])
     scrapes = sum(http.scrapes for http in https)
-    before, started = [cpu_s(agent) for agent in agents], time.monotonic()
+    before, started = cpu_s(agent), time.monotonic()
     play(batches[-STEPS_PER_S * MEASURED_S :])
-    elapsed_s = time.monotonic() - started
-    shares = [(cpu_s(agent) - was) / elapsed_s for agent, was in zip(agents, before, strict=True)]
-    assert sum(http.scrapes for http in https) - scrapes >= ENGINES * len(builds) * (MEASURED_S - 1)
+    share = (cpu_s(agent) - before) / (time.monotonic() - started)
+    assert sum(http.scrapes for http in https) - scrapes >= ENGINES * (MEASURED_S - 1)
     wait_until(caught_up)
-    return shares, [resident_bytes(agent, peak=True) / 1e6 for agent in agents]
+    yield "CPU of an agent for 8 busy engines", f"{share:.1%}"
+    yield "Its peak memory", f"{resident_bytes(agent, peak=True) / 1e6:.0f} MB"

@@ -1,7 +1,7 @@
-"""Compares kvatlas's placement with its last release and with published policies.
+"""Compares kvatlas's placement with published policies.
 
-It runs in simulated time, so the result is the same on any machine. Load is a share of the last
-release's capacity, and on a mixed fleet of that times the fleet's mean speed.
+It runs in simulated time, so the result is the same on any machine. Load is a share of the best
+baseline's capacity, and on a mixed fleet of that times the fleet's mean speed.
 """
 
 import sys
@@ -11,7 +11,6 @@ from statistics import fmean, geometric_mean
 
 from benchmarks.harness.tables import print_table
 from benchmarks.harness.workloads import cases, load, parser
-from benchmarks.placement import released
 from kvatlas_sim.baselines import BASELINES
 from kvatlas_sim.capacity import highest_speedup
 from kvatlas_sim.eviction import EVICTIONS
@@ -19,7 +18,6 @@ from kvatlas_sim.replay import OURS, Simulation, new_router
 from kvatlas_sim.scheduler import Hardware
 from kvatlas_sim.setup import Setup
 
-RELEASED = "released"
 MIXED_SPEEDS = [(1.0, 0.4), (1.0, 0.25)]
 MIXED_LOAD = 0.7
 
@@ -30,26 +28,24 @@ def measure(case, seed):
     @cache
     def run(policy, speedup, speeds=(1.0,), eviction="lru"):
         setup = Setup(case.nodes, Hardware(case.cache_tokens, eviction=eviction), speeds, seed=seed)
-        if policy == RELEASED:
-            router = released.ReleasedRouter(trace.block_size)
-        else:
-            router = new_router(policy, trace.block_size, setup)
+        router = new_router(policy, trace.block_size, setup)
         return Simulation(trace, setup, router, speedup).run()
 
-    def capacity(policy, start):
-        return highest_speedup(lambda x: run(policy, x).ttft_p90_s <= case.p90_s, start)
+    def capacity(policies, start):
+        """Of the best of them."""
+        return highest_speedup(
+            lambda x: any(run(policy, x).ttft_p90_s <= case.p90_s for policy in policies), start
+        )
 
     def against_best(speedup, speeds=(1.0,)):
         best = min(run(policy, speedup, speeds).ttft_mean_s for policy in BASELINES)
         return run(OURS, speedup, speeds).ttft_mean_s / best
 
-    full = capacity(RELEASED, case.start)
+    full = capacity(BASELINES, case.start)
     assert full, f"{case.title}: even an idle fleet has a p90 over {case.p90_s} s"
     ratios = {
-        "Capacity, to the release": capacity(OURS, full) / full,
-        "Mean at 90%, to the release": run(OURS, 0.9 * full, (1.0,)).ttft_mean_s
-        / run(RELEASED, 0.9 * full).ttft_mean_s,
-        "To the best baseline": against_best(0.9 * full),
+        "Capacity": capacity([OURS], full) / full,
+        "Mean time at 90% load": against_best(0.9 * full),
     }
     for speeds in MIXED_SPEEDS:
         ratios[f"At speeds 1 and {speeds[1]}"] = against_best(
@@ -62,7 +58,6 @@ def measure(case, seed):
 
 def main():
     flags = parser(__doc__).parse_args()
-    released.build()
     with ProcessPoolExecutor(flags.workers) as workers:
         found = {
             c: [workers.submit(measure, c, seed) for seed in flags.seeds] for c in cases(flags)

@@ -1,10 +1,12 @@
 """Stores that a release wrote, each beside what that release answered from it.
 
-At a release, run `python -m tests.released.stores VERSION` to add a folder. Old ones never change.
+At a release, run `python -m tests.released.stores VERSION-COMMIT` to add a folder. What is in an
+old folder never changes.
 """
 
 import base64
 import json
+import lzma
 import sys
 import tarfile
 import tempfile
@@ -14,10 +16,14 @@ import grpc
 from google.protobuf.json_format import MessageToDict
 
 from kvatlas import Client
+from kvatlas_proto.v1.admin_pb2 import InvalidateRequest
+from kvatlas_proto.v1.admin_pb2_grpc import AdminStub
 from kvatlas_proto.v1.router_pb2 import RouteRequest
 from kvatlas_proto.v1.router_pb2_grpc import RouterStub
+from kvatlas_sim.readers import Reading, read
 from tests.support.cluster import Etcd
-from tests.support.processes import Processes, run_kvatlas, wait_until
+from tests.support.engines import Fleet, fetch
+from tests.support.processes import Processes, free_address, run_kvatlas, wait_until
 from tests.support.publisher import Publisher, payload, removed, stored
 
 STORES = Path(__file__).parent / "stores"
@@ -26,6 +32,8 @@ SECRET = "the fleet's secret"
 NODES = ["tiers", "scoped", "hybrid", "paged", "moved", "stale", "away", "removed"]
 TOKENS = list(range(100, 100 + 10 * 16 + 1))  # block N has the hash N, from 1
 REGISTRY_KEY = base64.b64encode(b"/kvatlas/registry").decode()
+# So many long names crowd the registry, which then keeps the oldest only in a Bloom filter.
+RETIRED_VERSIONS = [f"{number:01000}" for number in range(270)]
 
 # Replay has only one empty batch. It proves the engine the same, and retells no block.
 _LAST_SEQUENCE = 2
@@ -97,6 +105,26 @@ def operate(server, line):
     return json.loads(ended.stdout)
 
 
+def understood(recording):
+    """What the simulator makes of a recording. Blocks are numbered as they first appear."""
+    trace, numbers = read(recording, reading := Reading()), {}
+    jobs = [
+        [round(job.time_s, 3), job.tokens, job.output_tokens, job.conversation]
+        + [[numbers.setdefault(part, len(numbers)), part.blocks] for part in job.path]
+        for job in trace.jobs
+    ]
+    fleet = {
+        name: getattr(reading, name) for name in ("model", "nodes", "cache_tokens", "hit_rate")
+    }
+    return fleet | {"block_size": trace.block_size, "jobs": jobs}
+
+
+def noted(path):
+    return json.loads(
+        lzma.decompress(path.read_bytes()) if path.suffix == ".xz" else path.read_text()
+    )
+
+
 def unpack(archive, folder):
     with tarfile.open(archive) as files:
         for member in files:
@@ -143,6 +171,9 @@ def _live(processes, server, data_dir):
             "paged": [stored(range(1, 41), TOKENS[:40], block_size=1)],
         }
     )
+    with grpc.insecure_channel(server.address) as channel:
+        for version in RETIRED_VERSIONS:
+            AdminStub(channel).Invalidate(InvalidateRequest(model=MODEL, version=version), 30)
     for line in (
         "version move v2 --node moved --flushed",
         "version move v2 --node stale",
@@ -152,7 +183,7 @@ def _live(processes, server, data_dir):
         "node drain hybrid",
         "pool set --shards 2 --max-share 0.6 --recompute-price 0.7 --cpu-tokens-per-s 11000"
         " --disk-tokens-per-s 12000 --external-tokens-per-s 13000 --cross-zone-ms 3"
-        " --zone-latency east,west=40",
+        " --zone-latency east,west=40 --admission fair --weight tail=2",
     ):
         operate(server, line)
     publish(
@@ -173,17 +204,35 @@ def _live(processes, server, data_dir):
     return answers
 
 
+def _record(processes, path):
+    """Three conversations of three turns, under one system prompt."""
+    with Fleet(processes) as fleet:
+        url = f"http://{(address := free_address())}"
+        flags = ["--server", fleet.server.address, "--listen", address, "--record", path]
+        gateway = processes.kvatlas("gateway", *flags)
+        wait_until(lambda: fetch(f"{url}/readyz")[0] == 200, 60, OSError)
+        for session in "abc":
+            messages = [{"role": "system", "content": "Be brief. " * 50}]
+            for turn in range(3):
+                messages.append({"role": "user", "content": f"{session}{turn} " * 40})
+                body = {"model": fleet.model, "messages": messages, "max_tokens": 3 + turn}
+                _, reply = fetch(f"{url}/v1/chat/completions", body, {"X-Kvatlas-Session": session})
+                messages.append(json.loads(reply)["choices"][0]["message"])
+        gateway.stop()
+
+
 def main(version):
     target = STORES / version
     target.mkdir(parents=True)
 
     def note(name, value):
-        (target / name).write_text(json.dumps(value, indent=1, sort_keys=True) + "\n")
+        text = (json.dumps(value, indent=1, sort_keys=True) + "\n").encode()
+        (target / name).write_bytes(lzma.compress(text) if name.endswith(".xz") else text)
 
     with tempfile.TemporaryDirectory() as scratch, Processes(Path(scratch), True) as processes:
         server, agent_dir = processes.server(), processes.folder / "agent"
         note("agent.json", _live(processes, server, agent_dir))
-        note("server.json", registry_of(server))
+        note("server.json.xz", registry_of(server))
         server.stop()
         _pack(agent_dir, target / "agent.tar.xz")
         _pack(server.data_dir, target / "server.tar.xz")
@@ -191,9 +240,13 @@ def main(version):
         etcd = Etcd(processes)
         member = processes.server("--etcd", etcd.url)
         _live(processes, member, processes.folder / "other-agent")
-        note("etcd.json", registry_of(member))
+        note("etcd.json.xz", registry_of(member))
         reply = json.loads(etcd.fetch("/v3/kv/range", json.dumps({"key": REGISTRY_KEY}).encode()))
-        (target / "etcd.bin").write_bytes(base64.b64decode(reply["kvs"][0]["value"]))
+        value = base64.b64decode(reply["kvs"][0]["value"])
+        (target / "etcd.bin.xz").write_bytes(lzma.compress(value))
+
+        _record(processes, target / "recording.jsonl")
+        note("recording.json", understood(target / "recording.jsonl"))
 
 
 if __name__ == "__main__":

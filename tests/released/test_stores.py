@@ -1,19 +1,25 @@
 import base64
 import contextlib
 import json
+import lzma
 
 import pytest
 
 from kvatlas import KvatlasError
+from kvatlas_server.registry.forgetting import is_forgotten
+from kvatlas_server.registry.format import decode
 from tests.released.stores import (
     MODEL,
     REGISTRY_KEY,
+    RETIRED_VERSIONS,
     STORES,
     TOKENS,
     Host,
     blocks,
+    noted,
     operate,
     registry_of,
+    understood,
     unpack,
 )
 from tests.support.cluster import Etcd
@@ -24,10 +30,6 @@ from tests.support.publisher import removed, stored
 @pytest.fixture(params=sorted(STORES.iterdir()), ids=lambda folder: folder.name)
 def saved(request):
     return request.param
-
-
-def noted(path):
-    return json.loads(path.read_text())
 
 
 def without_additions(found, before):
@@ -70,7 +72,7 @@ def test_an_agents_store_gives_the_same_answers_and_takes_further_events(process
 
 
 def test_a_lone_servers_registry_opens_whole_and_is_obeyed(processes, saved):
-    server, before = saved_server(processes, saved), noted(saved / "server.json")
+    server, before = saved_server(processes, saved), noted(saved / "server.json.xz")
     assert without_additions(registry_of(server), before) == before
     settings = before["pools"][MODEL]["settings"]
     assert without_additions(operate(server, "pool show"), settings) == settings
@@ -83,8 +85,8 @@ def test_a_lone_servers_registry_opens_whole_and_is_obeyed(processes, saved):
 
 
 def test_the_value_in_etcd_opens_whole_and_takes_a_change(processes, saved):
-    etcd, before = Etcd(processes), noted(saved / "etcd.json")
-    value = base64.b64encode((saved / "etcd.bin").read_bytes()).decode()
+    etcd, before = Etcd(processes), noted(saved / "etcd.json.xz")
+    value = base64.b64encode(lzma.decompress((saved / "etcd.bin.xz").read_bytes())).decode()
     etcd.fetch("/v3/kv/put", json.dumps({"key": REGISTRY_KEY, "value": value}).encode())
     member = processes.server("--etcd", etcd.url)
     assert without_additions(registry_of(member), before) == before
@@ -93,3 +95,19 @@ def test_the_value_in_etcd_opens_whole_and_takes_a_change(processes, saved):
     before["revision"] = str(int(before["revision"]) + 1)
     before["pools"][MODEL]["serving_versions"] = ["v2"]
     assert without_additions(registry_of(member), before) == before
+
+
+def test_versions_that_a_registry_of_format_2_has_forgotten_stay_invalidated():
+    stored = lzma.decompress((STORES / "0.1.0-3fc5f3b" / "etcd.bin.xz").read_bytes())
+    registry = decode(stored, "etcd")
+    forgotten = set(RETIRED_VERSIONS) - set(registry.pools[MODEL].invalidated_versions)
+    assert stored.startswith(b"kvatlas registry 2\n") and len(forgotten) > 50
+    assert all(is_forgotten(registry.forgotten_versions, MODEL, v) for v in forgotten)
+    assert not is_forgotten(registry.forgotten_versions, MODEL, "new")
+
+
+@pytest.mark.parametrize(
+    "recording", sorted(STORES.glob("*/recording.jsonl")), ids=lambda path: path.parent.name
+)
+def test_a_recording_is_read_as_the_same_traffic(recording):
+    assert understood(recording) == noted(recording.with_suffix(".json"))

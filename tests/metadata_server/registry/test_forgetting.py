@@ -83,8 +83,3 @@ def test_a_node_behind_a_forgotten_adapter_invalidation_gets_no_credit_for_adapt
         return expected
 
     assert (credit(""), credit(step(0))) == (64, 0)
-
-
-def test_only_a_registry_that_has_forgotten_is_closed_to_older_releases(registry):
-    assert encode(registry).startswith(b"kvatlas registry 2\n")
-    assert encode(invalidated(Registry(id=1), range(100))).startswith(b"kvatlas registry 1\n")

@@ -1,7 +1,6 @@
 """A lone server's registry moves to a real etcd."""
 
 import contextlib
-import json
 
 import pytest
 
@@ -13,7 +12,7 @@ from kvatlas_server.registry.etcd import EtcdRegistry
 from kvatlas_server.registry.migration import move_to_etcd, refuse_if_moved
 from kvatlas_server.registry.rocksdb import LocalRegistry
 from kvatlas_server.registry.views import Views
-from tests.released.stores import STORES, registry_of, unpack
+from tests.released.stores import STORES, noted, registry_of, unpack
 from tests.support.cluster import Etcd, call
 from tests.support.nodes import MODEL, Nodes, prompt
 from tests.support.processes import free_address, run_kvatlas, wait_until
@@ -84,7 +83,7 @@ def test_released_registry_reaches_a_server_that_started_first(processes, etcd, 
     first = processes.server("--etcd", etcd.url)
     folder = unpack(saved / "server.tar.xz", processes.folder / "lone")
     mover = processes.server("--etcd", etcd.url, "--data-dir", folder)
-    before = json.loads((saved / "server.json").read_text())
+    before = noted(saved / "server.json.xz")
     assert before.items() <= registry_of(mover).items()
     wait_until(lambda: registry_of(first) == registry_of(mover))
     assert not first.data_dir.exists()
