@@ -75,6 +75,7 @@ class Catalog:
         return {n: model for n in sorted(names | self.pools.keys()) if (model := self._find(n))}
 
     async def resolve(self, name: str | None) -> Model:
+        await self.node_list.wait_for_first()
         if name is None:
             self.require_listing()
             if len(pools := self.pools) != 1:

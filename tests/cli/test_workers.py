@@ -6,6 +6,9 @@ import os
 import re
 import signal
 import socket
+from functools import partial
+
+import openai
 
 from tests.cli.test_companions import children, runs, start
 from tests.gateway.rig import Caller, new_text, user
@@ -88,7 +91,8 @@ def test_a_stopping_gateway_frees_its_port_and_lets_its_workers_finish(processes
         flags = ["--server", fleet.server.address, "--listen", caller.address, "--workers", 2]
         process = processes.kvatlas("gateway", *flags)
         pids = workers(process, 2)
-        _, stream = caller.chat(new_text(), stream=True, max_tokens=50)
+        chat = partial(caller.chat, new_text(), stream=True, max_tokens=50)
+        _, stream = wait_until(chat, retry_on=openai.InternalServerError)  # until it knows the pool
         process.popen.terminate()
         wait_until(lambda: not accepts_connections(caller.address))
         assert list(stream)[-1].choices[0].finish_reason == "length"

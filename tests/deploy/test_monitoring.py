@@ -109,7 +109,7 @@ def test_prometheus_scrapes_every_program_and_has_all_that_rules_and_panels_name
 
     wait_until(scraped, timeout=60, retry_on=(OSError, AssertionError))
     assert values('kvatlas_prompt_tokens_total{bucket="index_error"}') == [32]
-    assert values('kvatlas_query_duration_seconds_count{kind="place"}') == [1]
+    assert values('sum(kvatlas_query_duration_seconds_count{kind="place"})') == [1]
 
     (group,) = yaml.safe_load(ALERTS.read_text())["groups"]
     panels = json.loads(DASHBOARD.read_text())["panels"]

@@ -7,25 +7,12 @@ import pytest
 from tests.support.nodes import block_hashes, prompt
 from tests.support.processes import wait_until
 from tests.support.publisher import stored
-from tests.support.scripted import ScriptedPool, cards
+from tests.support.scripted import ScriptedPool
 
 
 @pytest.fixture
 def pool(processes):
     return ScriptedPool(processes, processes.server().address)
-
-
-def sglang(pool, **info):
-    engine = pool.engine()
-    sockets = engine.publishers[0]
-    events = {"publisher": "zmq", "endpoint": sockets.events, "replay_endpoint": sockets.replay}
-    engine.routes |= {
-        "/v1/models": cards("m", owner="sglang"),
-        "/server_info": {"kv_events_config": json.dumps(events)} | info,
-        "/model_info": {"weight_version": "v1", "disaggregation_mode": "null"},
-        "/flush_cache": 200,
-    }
-    return engine
 
 
 @pytest.fixture
@@ -38,7 +25,7 @@ def keys(tmp_path):
 
 
 def test_a_switch_of_roles_is_followed(pool):
-    engine = sglang(pool, disaggregation_mode="decode", disaggregation_bootstrap_port=8998)
+    engine = pool.sglang(disaggregation_mode="decode", disaggregation_bootstrap_port=8998)
     engine.routes["/model_info"]["disaggregation_mode"] = "decode"
     pool.attach(node=engine)
     pool.wait("node", role="decode", bootstrap_port=None)
@@ -47,7 +34,7 @@ def test_a_switch_of_roles_is_followed(pool):
 
 
 def test_a_flush_presents_the_admin_key(pool, keys):
-    engine = sglang(pool)
+    engine = pool.sglang()
     engine.keys = {"/flush_cache": "the-admin-key", "/server_info": "the-api-key"}
     pool.attach("--flush-on-change", *keys, node=engine)
     pool.wait("node", state="ready")
@@ -62,7 +49,7 @@ def test_a_store_whose_settings_are_hidden_is_found_with_the_admin_key(pool, key
         "hicache_storage_backend": "mooncake",
         "hicache_storage_backend_extra_config": "<redacted>",
     }
-    engines = {name: sglang(pool, **hidden) for name in ("writer", "reader", "keyless")}
+    engines = {name: pool.sglang(**hidden) for name in ("writer", "reader", "keyless")}
     for engine in engines.values():
         settings = json.dumps({"master_server_address": "10.0.0.9:50051"})
         engine.routes["/hicache/storage-backend"] = {
@@ -82,8 +69,8 @@ def test_a_store_whose_settings_are_hidden_is_found_with_the_admin_key(pool, key
 
 def test_an_engine_that_aborts_on_a_priority_is_sent_none(pool):
     settings = {"radix_eviction_policy": "priority"}
-    aborting = sglang(pool, abort_on_priority_when_disabled=True, **settings)
-    agent = pool.attach(aborting=aborting, taking=sglang(pool, **settings))
+    aborting = pool.sglang(abort_on_priority_when_disabled=True, **settings)
+    agent = pool.attach(aborting=aborting, taking=pool.sglang(**settings))
     for name, gets_one in {"aborting": False, "taking": True}.items():
         pool.wait(name, state="ready")
         assert ("priority" in pool.client.place("m", prompt(1), nodes=[name]).fields) == gets_one
@@ -95,7 +82,7 @@ def test_a_linked_store_outlasts_a_flush(pool):
         "enable_unified_cache_external_linker": True,
         "unified_cache_external_linker_backend": "mori",
     }
-    engine = sglang(pool, **linked)
+    engine = pool.sglang(**linked)
     pool.attach("--flush-on-change", node=engine)
     pool.wait("node", state="ready")
     engine.routes["/model_info"]["weight_version"] = "v2"

@@ -1,4 +1,4 @@
-"""The tests run on the build that users get."""
+"""In CI, the tests run on the build that users get."""
 
 import importlib
 import os
@@ -9,7 +9,7 @@ import pytest
 CHECKOUT = Path(__file__).parents[2]
 
 
-@pytest.mark.skipif(bool(os.environ.get("KVATLAS_INTERPRETED")), reason="built without mypyc")
+@pytest.mark.skipif(not os.environ.get("COMPILED"), reason="needs `make test COMPILED=1`")
 def test_the_decision_path_is_compiled():
     patterns = (CHECKOUT / "compiled.txt").read_text().split()
     sources = [

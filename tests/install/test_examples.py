@@ -2,6 +2,7 @@
 
 import ast
 import asyncio
+import json
 import os
 import re
 import shlex
@@ -106,8 +107,8 @@ async def test_the_openai_client_at_a_gateway(fleet, capsys):
 
 async def test_a_router_that_reads_text(fleet, tmp_path):
     async def send(placement, body):
-        assert fetch(f"{placement.endpoint}/v1/chat/completions", body)[0] == 200
-        return SimpleNamespace(prompt_tokens=placement.tokens, cached_tokens=0)
+        _, reply = fetch(f"{placement.endpoint}/v1/chat/completions", body)
+        return SimpleNamespace(**json.loads(reply)["usage"], cached_tokens=0)
 
     body = {"model": "llama", "messages": [{"role": "user", "content": "Hello"}]}
     replacing = {"Qwen/Qwen3-8B": str(write_tokenizer(tmp_path / "model")), '"qwen"': '"llama"'}
@@ -115,7 +116,7 @@ async def test_a_router_that_reads_text(fleet, tmp_path):
         given = {"session": http, "engine_url": fleet.engines[0].url, "atlas": atlas}
         names = await run_python("docs/text.md", replacing, body=body, send=send, **given)
         await names["reader"].close()
-    assert names["prompt"].complete and names["prompt"].tokens
+    assert len(names["prompt"].tokens) == names["usage"].prompt_tokens
 
 
 def test_a_policy_of_ones_own_is_simulated(tmp_path):

@@ -84,6 +84,19 @@ class ScriptedPool:
     def engine(self, *names, **options):
         return self._processes.closing(ScriptedEngine(*names or [self.model], **options))
 
+    def sglang(self, **info):
+        """`info` goes into its /server_info."""
+        engine = self.engine()
+        sockets = engine.publishers[0]
+        events = {"publisher": "zmq", "endpoint": sockets.events, "replay_endpoint": sockets.replay}
+        engine.routes |= {
+            "/v1/models": cards(self.model, owner="sglang"),
+            "/server_info": {"kv_events_config": json.dumps(events)} | info,
+            "/model_info": {"weight_version": "v1", "disaggregation_mode": "null"},
+            "/flush_cache": 200,
+        }
+        return engine
+
     def attach(self, *flags, **engines):
         """Start one agent for these engines, each under its node id."""
         named = [f for node, e in engines.items() for f in ("--node", node, "--engine-url", e.url)]

@@ -168,6 +168,10 @@ class Fleet:
             found = self._derived[name] = compute()
         return cast(T, found)
 
+    def forget_derived(self, name: Hashable) -> None:
+        """For a result that also depends on something else, which has changed."""
+        self._derived.pop(name, None)
+
     def _describe(self, node: Node, info: NodeInfo, health: Health) -> None:
         self._derived.clear()
         visible = health.synced and health.trusted

@@ -12,7 +12,7 @@ from kvatlas_core.fleet.node import Health, NodeInfo, State
 from kvatlas_core.placement.filters import barred
 from kvatlas_core.pool import Pool
 from kvatlas_proto.v1 import uplink_pb2 as pb
-from kvatlas_proto.v1.types_pb2 import NodeStatus
+from kvatlas_proto.v1.types_pb2 import Load, NodeStatus
 from kvatlas_server.convert import MAX_NAME, read_info, read_load
 
 log = logging.getLogger(__name__)
@@ -52,6 +52,7 @@ class Replica:
         self._pool, self._changed = pool, changed
         self._listing = NodeStatus()
         self._listed: object = None  # what `_listing` was made from
+        self._capacity_tokens = 0
 
     @property
     def takes_deltas(self) -> bool:
@@ -67,8 +68,8 @@ class Replica:
         """What routers must know of the node. It is the same object until any of that changes."""
         info, health = self.node.info, self.node.health
         serving = self._pool.fleet.serves(self.node, "")
-        if self._listed != (info, health, serving):
-            self._listed = info, health, serving
+        if self._listed != (info, health, serving, self._capacity_tokens):
+            self._listed = info, health, serving, self._capacity_tokens
             state, reason = health.describe()
             listing = NodeStatus(
                 node=self.node.id,
@@ -86,6 +87,7 @@ class Replica:
                 also_barred=state is State.SILENT and bool(barred(health)),
                 also_ejected=state is State.SILENT and bool(health.ejected),
                 engine=self.info.engine,
+                load=Load(capacity_tokens=self._capacity_tokens) if self._capacity_tokens else None,
             )
             if listing != self._listing:
                 self._listing = listing
@@ -133,6 +135,9 @@ class Replica:
     def apply_heartbeat(self, heartbeat: pb.Heartbeat, now: float) -> pb.Resume | None:
         node, load = self.node, read_load(heartbeat.load) if heartbeat.HasField("load") else None
         self._pool.scraped(node, load, now)
+        if load and load.capacity_tokens != self._capacity_tokens:
+            self._capacity_tokens = load.capacity_tokens
+            self._pool.fleet.forget_derived("listing")
         down: str = heartbeat.down_reason
         incomplete: str = heartbeat.incomplete_reason
         changed = self.silent or down != self.down_reason or incomplete != self.incomplete_reason

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import re
 from collections.abc import Iterator
 from itertools import takewhile
 from typing import Any
@@ -11,6 +12,7 @@ from kvatlas_routing.apis import APIS
 
 _AFFINITY_CHARACTERS = 65_536  # of each text, so that a long one costs no more
 _TEXT_PARTS = ("text", "input_text", "output_text", "refusal", "thinking", "tool_reference")
+_MEDIA_TYPE = re.compile("image|video|audio|file|document|None")  # a part may have no type
 # With one of these, the engine runs other tokens than the request spells out.
 _OPAQUE_FIELDS = (
     "prompt_embeds",
@@ -80,7 +82,9 @@ def affinity_of(body: Json) -> str | None:
         return None
     # Callers move `cache_control` from turn to turn, so only the words count.
     opening = [_words(turn.get("content")) for turn in turns[: turns.index(first) + 1]]
-    return digest(next(media_of(turns), opening))
+    # Unlike a chat's, the turns of other APIs also have parts for tool calls and reasoning.
+    pictures = (part for part in media_of(turns) if _MEDIA_TYPE.search(str(part.get("type"))))
+    return digest(next(pictures, opening))
 
 
 def _words(content: Any) -> Any:

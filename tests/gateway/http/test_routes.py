@@ -138,7 +138,7 @@ def test_hanging_up_aborts_the_engines_request_and_frees_the_booking(fleet, gate
         (CHAT, b'{"model": "\xff"}', 400, "not a JSON object"),
         (CHAT, b'{"a":' + b"[" * 100_000, 400, "nested too deeply"),
         (CHAT, b" " * (2 << 20), 413, "1,048,576 bytes"),
-        (CHAT, {"messages": user("hi")}, 400, "`model` is required"),
+        (CHAT, {"model": "sim"}, 400, "`messages` is required"),
         (CHAT, {"model": "sim", "messages": ["hi"]}, 400, "must be an object"),
         (CHAT, {"model": "sim", "messages": user("hi"), "cache_salt": 1}, 400, "must be a string"),
         (CHAT, {"model": "sim", "messages": user("hi"), "stream": "no"}, 400, "true or false"),

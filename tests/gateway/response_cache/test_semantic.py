@@ -21,7 +21,7 @@ def test_every_vector_keeps_its_own_response_through_evictions():
         number = int(200 * chance.random() ** 2)
         question = Question(str(number), bytes([number % 3]))
         if found := cache.find(question, vectors[number], FRESH):
-            assert found[0].answer.node == question.text
+            assert found[0].response.node == question.text
             hits += 1
         else:
             cache.put(question, vectors[number], stored(question.text, pool=str(number % 3)))
@@ -38,6 +38,6 @@ def test_the_nearest_fresh_question_above_the_threshold_wins():
     cache.put(Question("far", b""), [3, 3], stored("far"))
     cache.put(Question("near", b""), [4, 3], stored("near"))
     found, similarity = cache.find(asked, [2, 0], FRESH)
-    assert (found.answer.node, similarity) == ("near", pytest.approx(0.8, abs=1e-4))
+    assert (found.response.node, similarity) == ("near", pytest.approx(0.8, abs=1e-4))
     assert cache.find(asked, [-1, 1], FRESH) is None
     assert cache.find(asked, [1, 0, 0], FRESH) is None

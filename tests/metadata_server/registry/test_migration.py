@@ -56,6 +56,7 @@ def test_drain_moves_once_under_a_running_agent_and_client(processes, etcd):
         server.kill()
         server.start()
         wait_until(lambda: len(states()) == 2, retry_on=KvatlasError)
+        wait_until(lambda: client.overlap(MODEL, prompt(1)), retry_on=KvatlasError)  # its stream
 
     server = processes.server()
     client = processes.closing(Client(server.address, timeout_s=30))

@@ -45,7 +45,7 @@ def test_locked_store_names_the_cause(tmp_path):
 
 def test_newer_format_is_refused(tmp_path):
     database = Rdict(str(tmp_path / "registry"), Options(raw_mode=True))
-    database[b"registry"] = encode(Registry(id=1)).replace(b"registry 1", b"registry 3")
+    database[b"registry"] = encode(Registry(id=1)).replace(b"registry 2", b"registry 3")
     database.close()
     with pytest.raises(SetupError, match=r"format 3.*newer kvatlas"):
         LocalRegistry(tmp_path)

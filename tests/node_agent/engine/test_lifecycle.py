@@ -118,7 +118,7 @@ HALTS = {
 
 
 def test_an_engine_that_is_asleep_or_paused_takes_no_traffic(pool):
-    engines = {node: pool.engine() for node in HALTS}
+    engines = {node: pool.sglang() if node == "sglang" else pool.engine() for node in HALTS}
     for node, (route, halted, _, _) in HALTS.items():
         engines[node].routes[route] = halted
     pool.attach(**engines)

@@ -174,6 +174,8 @@ def overlapping(**fields):
 @pytest.mark.parametrize("restarts", [False, True])
 def test_a_hash_that_two_chunks_list_stays_until_both_are_gone(medium, tier, seen_on_gpu, restarts):
     rig = Rig().send(*overlapping() if seen_on_gpu else ()).send(*overlapping(medium=medium))
+    if seen_on_gpu:
+        rig.send(removed(ONE_HASHES), removed(OTHER_HASHES))
     if restarts:
         rig = rig.restarted(has_replay=True)
         rig.replay()
@@ -184,7 +186,8 @@ def test_a_hash_that_two_chunks_list_stays_until_both_are_gone(medium, tier, see
 
 def test_salted_chunks_that_overlap_are_counted_too():
     rig = Rig().send(*overlapping(extra_keys=[["a"], None, None, None]))
-    rig.send(*overlapping(medium="CPU")).send(removed(ONE_HASHES, medium="CPU"))
+    rig.send(*overlapping(medium="CPU"), removed(ONE_HASHES), removed(OTHER_HASHES))
+    rig.send(removed(ONE_HASHES, medium="CPU"))
     assert rig.cached(OTHER, Tier.CPU, salt="a") == 64
     assert rig.send(removed(OTHER_HASHES, medium="CPU")).cached(OTHER, Tier.CPU, salt="a") == 0
 
@@ -195,6 +198,7 @@ def test_the_tail_of_a_hybrid_models_prompt_is_a_chunk_of_its_own():
 
     rig = Rig().send(*in_both_groups(chain, 1, 4))
     rig.send(*in_both_groups(chain, 1, 4, medium="CPU"), *in_both_groups(chain, 1, 2, medium="CPU"))
+    rig.send(*in_both_groups(removed, ONE_HASHES))
     assert rig.send(*in_both_groups(removed, [1, 2], medium="CPU")).cached(ONE, Tier.CPU) == 64
     assert rig.send(*in_both_groups(removed, ONE_HASHES, medium="CPU")).cached(ONE, Tier.CPU) == 0
 
@@ -205,4 +209,5 @@ def test_the_tail_of_a_hybrid_models_prompt_is_a_chunk_of_its_own():
 )
 def test_blocks_that_are_only_announced_again_go_with_one_removal(medium, tier, first_blocks):
     rig = Rig().send(chain(1, 4), chain(1, first_blocks, medium=medium), chain(1, 4, medium=medium))
+    assert rig.send(removed(ONE_HASHES)).cached(ONE, tier) == 64
     assert rig.send(removed(ONE_HASHES, medium=medium)).cached(ONE, tier) == 0

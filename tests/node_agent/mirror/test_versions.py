@@ -129,7 +129,7 @@ def test_a_clear_from_before_the_change_does_not(rig):
 
 def test_the_engine_is_asked_at_once_when_stores_follow_a_flush(rig):
     asked = []
-    rig.node.ask_version = lambda: asked.append(rig.sequence)
+    rig.node._ask_version = lambda: asked.append(rig.sequence)
     rig.send().send(CLEARED).send(chain(1, 1)).node.report_version("a")
     rig.send(chain(2, 2))
     assert asked == [2, 3]
