@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import gc
 import logging
 import resource
 import sys
@@ -63,6 +64,7 @@ async def open_runtime(
 
         upkeep = [reload_keys, key.reload, _outage_logger(pipeline.catalog.node_list)]
         opened.callback(asyncio.create_task(_repeat(upkeep)).cancel)
+        gc.freeze()  # a body of many objects starts collections, which need not walk all of this
         yield Runtime(pipeline, tenants, key, metrics, upkeep)
 
 

@@ -2,7 +2,9 @@
 
 Each kind of work has its own lane, so a quick job never waits behind a slow one. In a lane, each
 tenant runs one job at a time. A long job also takes Python's interpreter lock from the event
-loop, so while other callers are active, its tenant must rest afterwards.
+loop, so while other callers are active, its tenant must rest afterwards. Some steps, such as
+parsing a body, cannot hand that lock back at all. After one, the tenant's jobs in all lanes pause,
+so that another caller's request waits for one such step and not for several in a row.
 """
 
 import asyncio
@@ -23,6 +25,8 @@ _SLOW_S = 1.0  # after which it is placed without tokens
 _CHECK_EVERY_S = 0.0005
 _FREE_S = 0.01  # the part of a job that needs no rest
 _REST = 3  # times the remainder, which leaves a tenant a quarter of a core
+_LONG_STEP_S = 0.015  # of CPU between two checkpoints
+_PAUSE_S = 0.05
 _ACTIVE_S = 1.0  # how long a caller counts as active after a request
 
 _running = threading.local()
@@ -33,8 +37,8 @@ class StoppedError(BaseException):
 
 
 class _Job:
-    def __init__(self, limit_s: float) -> None:
-        self.limit_s = limit_s
+    def __init__(self, tenant: str, activity: "Activity", limit_s: float) -> None:
+        self._tenant, self._activity, self._limit_s = tenant, activity, limit_s
         self.abandoned = False
         self.cpu_s = 0.0
         self._began = self._next_check = 0.0
@@ -42,20 +46,30 @@ class _Job:
     def run(self, work: Callable[[], T]) -> T:
         self._began, _running.job = time.thread_time(), self
         try:
+            if pause_s := self._activity.pause_s(self._tenant):
+                time.sleep(pause_s)
             self.check(0)
             return work()
         finally:
-            self.cpu_s, _running.job = time.thread_time() - self._began, None
+            self._end_step()
+            _running.job = None
 
     def check(self, ahead_s: float) -> None:
-        if ahead_s > self.limit_s:
+        if ahead_s > self._limit_s:
             raise StoppedError
         if time.monotonic() >= self._next_check:
-            if self.abandoned or time.thread_time() - self._began > self.limit_s:
+            self._end_step()
+            if self.abandoned or self.cpu_s > self._limit_s:
                 raise StoppedError
             if self._next_check:
-                time.sleep(0)  # hands the interpreter lock to the event loop, if that waits
+                # Even a sleep of 0 hands the interpreter lock to the event loop, if that waits.
+                time.sleep(self._activity.pause_s(self._tenant))
             self._next_check = time.monotonic() + _CHECK_EVERY_S
+
+    def _end_step(self) -> None:
+        before, self.cpu_s = self.cpu_s, time.thread_time() - self._began
+        if self.cpu_s - before > _LONG_STEP_S:
+            self._activity.note_long_step(self._tenant)
 
 
 def checkpoint(ahead_s: float = 0) -> None:
@@ -71,7 +85,7 @@ class Activity:
     """Which tenants have sent requests lately."""
 
     def __init__(self) -> None:
-        self._latest = self._latest_other = ("", -math.inf)
+        self._latest = self._latest_other = self._last_long_step = ("", -math.inf)
 
     def note(self, tenant: str) -> None:
         if tenant != self._latest[0]:
@@ -85,6 +99,14 @@ class Activity:
             _, at = self._latest_other
         return time.monotonic() - at < _ACTIVE_S
 
+    def note_long_step(self, tenant: str) -> None:
+        if self.has_others(tenant):
+            self._last_long_step = tenant, time.monotonic()
+
+    def pause_s(self, tenant: str) -> float:
+        name, at = self._last_long_step
+        return max(at + _PAUSE_S - time.monotonic(), 0) if name == tenant else 0
+
 
 class Lane:
     """For one event loop. A job is stopped at its first `checkpoint` after `limit_s` of CPU."""
@@ -97,7 +119,7 @@ class Lane:
 
     async def run(self, tenant: str, work: Callable[[], T]) -> T:
         """Cancelling this stops the job. The tenant's turn lasts until its thread is free."""
-        loop, job = asyncio.get_running_loop(), _Job(self._limit_s)
+        loop, job = asyncio.get_running_loop(), _Job(tenant, self._activity, self._limit_s)
         turn = self._turns.setdefault(tenant, asyncio.Lock())
         await turn.acquire()
 

@@ -73,6 +73,8 @@ def test_predictions_equal_the_engines_counts_through_two_whole_sessions(fleet, 
     nodes = {"Fix the parser.": [], "Add a flag for dry runs.": []}
     for turns in zip(*(agent(task, TURNS) for task in nodes), strict=True):
         for task, (route, body) in zip(nodes, turns, strict=True):
+            if agent is codex and isinstance(fleet.engines[0], Vllm):  # 0.32 refuses a grammar
+                body["tools"][1]["format"] = {"type": "text"}
             fleet.settle()
             (prompt, predicted), (ran, cached), node = stream(gateway, route, body)
             # SGLang's pages are single tokens, and kvatlas counts in whole grains.

@@ -40,6 +40,8 @@ def test_a_flush_presents_the_admin_key(pool, keys):
     pool.wait("node", state="ready")
     engine.send(stored(block_hashes(prompt(1)), prompt(1)[:128]))
     pool.wait("node", blocks=8)
+    polls = engine.asked.count("/model_info")  # after two more, the blocks are known to be v1's
+    wait_until(lambda: engine.asked.count("/model_info") >= polls + 2)
     engine.routes["/model_info"]["weight_version"] = "v2"
     pool.wait("node", version="v2", state="ready", blocks=0)
 

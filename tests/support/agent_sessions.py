@@ -47,7 +47,7 @@ def claude_code(task, turns):
             {"role": "user", "content": [result, *texts("Go on.")[: turn % 4 == 2]]},
         ]
         if turn % 3 != 2:
-            reminder = f" {9 - turn} steps are left. "
+            reminder = f" Only {9 - turn} steps are left. "
             messages.append(
                 {"role": "system", "content": texts(reminder) if turn % 2 else reminder}
             )

@@ -1,1 +1,1 @@
-"""StoredResponse responses, by the exact request or by its meaning."""
+"""Stored responses, by the exact request or by its meaning."""

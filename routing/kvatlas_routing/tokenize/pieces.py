@@ -12,6 +12,7 @@ from kvatlas_routing.lanes import checkpoint
 
 _ENTRY_BYTES = 400  # about what the objects around a piece's text and ids take
 CHARACTERS_PER_S = 4_000_000  # about what a tokenizer gets through
+_LONGEST_PIECE = 4_000_000  # that a lane has time for, so a longer one is not worth looking up
 _DEPEND_ON_CONTEXT = ("lstrip", "single_word", "normalized")
 
 
@@ -54,10 +55,12 @@ class Pieces:
 
     def encode(self, text: str, owner: Hashable) -> "array[int]":
         """An owner finds only its own pieces, so its speed tells nothing of another's text."""
+        checkpoint()
         # A piece begins with its token. Some tokenizers treat the very start of a text specially.
         starts = [0, *(match.start() for match in self._cut.finditer(text, 1))]
         tokens = array("I")
         for start, end in zip(starts, [*starts[1:], len(text)], strict=True):
+            checkpoint((end - start) / CHARACTERS_PER_S if end - start > _LONGEST_PIECE else 0)
             tokens += self._piece(text[start:end], owner)
         return tokens
 

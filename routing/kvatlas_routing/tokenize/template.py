@@ -21,7 +21,7 @@ class Template:
             self._template = environment.from_string(_with_checkpoints(tree), special_tokens)
         except TemplateSyntaxError as error:
             raise ValueError(f"line {error.lineno} of its chat template: {error.message}") from None
-        # EngineClient pass content as a list of parts only to a template that loops over it.
+        # Engines pass content as a list of parts only to a template that loops over it.
         self.reads_parts = _loops_over_content(tree)
         self.knows_developers = "'developer'" in source or '"developer"' in source
 

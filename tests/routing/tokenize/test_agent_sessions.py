@@ -48,7 +48,8 @@ async def test_every_turn_is_tokenized_whatever_the_template_wants(tmp_path, kin
 def test_vllm_appends_later_system_messages_to_the_first():
     first, *rest = last_chat("vllm", claude_code("Fix it.", 3))["messages"]
     assert (
-        first["content"] == f"You are a coding agent.{RULES} 9 steps are left.  8 steps are left. "
+        first["content"]
+        == f"You are a coding agent.{RULES} Only 9 steps are left.  Only 8 steps are left. "
     )
     assert [message["role"] for message in rest] == ["user", *["assistant", "tool"] * 2]
 
@@ -56,14 +57,14 @@ def test_vllm_appends_later_system_messages_to_the_first():
 def test_sglang_adds_a_later_system_message_to_the_message_before_it():
     messages = last_chat("sglang", claude_code("Fix it.", 3))["messages"]
     as_text, as_parts = (message["content"] for message in messages if message["role"] == "tool")
-    assert as_text == "line 0\n\n<system>9 steps are left.</system>"
-    assert as_parts[-1] == {"type": "text", "text": "<system>8 steps are left.</system>"}
+    assert as_text == "line 0\n\n<system>Only 9 steps are left.</system>"
+    assert as_parts[-1] == {"type": "text", "text": "<system>Only 8 steps are left.</system>"}
 
 
 @pytest.mark.parametrize("kind", ENGINES)
 def test_a_template_that_takes_later_system_messages_gets_them_in_place(kind):
     messages = last_chat(kind, claude_code("Fix it.", 2), system_first=False)["messages"]
-    assert messages[-1] == {"role": "system", "content": " 9 steps are left. "}
+    assert messages[-1] == {"role": "system", "content": " Only 9 steps are left. "}
 
 
 @pytest.mark.parametrize(
