@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 
 from kvatlas_cli.main import SUBCOMMANDS
+from tests.support.engines import Fleet
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(900)]
 
@@ -49,3 +50,18 @@ def test_the_demo_runs(kvatlas, tmp_path):
 def test_every_subcommand_loads_without_extras(kvatlas, tmp_path):
     for name in SUBCOMMANDS:
         assert "Usage:" in run(kvatlas, name, "--help", cwd=tmp_path)
+
+
+def test_the_client_alone_is_small_and_places_a_request(processes, tmp_path):
+    run("git", "clone", "--quiet", CHECKOUT, "clone", cwd=tmp_path)
+    run(sys.executable, "-m", "venv", "venv", cwd=tmp_path)
+    run("../venv/bin/pip", "install", "--quiet", "./client", cwd=tmp_path / "clone")
+    installed = run("venv/bin/pip", "freeze", cwd=tmp_path).splitlines()
+    assert len(installed) <= 8, installed
+    with Fleet(processes, 1) as fleet:
+        script = (
+            "import kvatlas, kvatlas.text\n"
+            f"with kvatlas.Client({fleet.server.address!r}, timeout_s=30) as atlas:\n"
+            f"    print(atlas.place({fleet.model!r}, range(100)).endpoint)"
+        )
+        assert run("venv/bin/python", "-c", script, cwd=tmp_path).strip() == fleet.engines[0].url
