@@ -2,7 +2,7 @@
 
 import os
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from functools import lru_cache
 
 import grpc
@@ -34,7 +34,7 @@ class Directory:
 
     def __init__(self, seeds: list[str], credentials: Credentials) -> None:
         self.view = View()
-        self.node_list = NodeList(self._why_unheard)
+        self.node_list = NodeList(self._why_unheard, self._removed_nodes)
         self._seeds = seeds
         self._credentials = credentials
         self._lock = threading.Lock()
@@ -100,6 +100,10 @@ class Directory:
         Clearing it would not do, since another thread may be about to store an outdated order.
         """
         self._order = lru_cache(_MAX_ORDERS)(self._sort_links)
+
+    def _removed_nodes(self, model: str) -> Container[str]:
+        record = self.view.registry.pools.get(model)
+        return record.removed_nodes if record else ()
 
     def _why_unheard(self) -> str:
         links = list(self._links.values())

@@ -8,7 +8,7 @@ import contextlib
 import threading
 import time
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Container, Hashable, Mapping
 from functools import cached_property, lru_cache, partial
 from typing import NamedTuple
 from urllib.parse import urlsplit
@@ -67,7 +67,12 @@ class ListedPool:
 class NodeList:
     """Thread-safe. Every server pushes every pool, and the latest update of a pool wins."""
 
-    def __init__(self, why_unheard: Callable[[], str] = lambda: "") -> None:
+    def __init__(
+        self,
+        why_unheard: Callable[[], str] = lambda: "",
+        removed_nodes: Callable[[str], Container[str]] = lambda _: (),
+    ) -> None:
+        self._removed_nodes = removed_nodes  # of a pool, by an operator
         self.why_unheard = why_unheard  # empty while a server is heard
         self._has_arrived, self._first_due_at = False, 0.0
         self._pools: Mapping[str, ListedPool] = {}
@@ -136,7 +141,10 @@ class NodeList:
         changed = {m: ListedPool(nodes) for m, nodes in after.items() if nodes is not before.get(m)}
         with self._lock:
             self._copies[server] = after
-            self._pools = {**self._pools, **changed}
+            pools = {**self._pools, **changed}
+            for name in pools.keys() - after:
+                self._drop_removed_nodes(pools, name)
+            self._pools = pools
             self._note_missing(after, update.provisional)
             self._has_arrived = True
             for wake in self._wakers:
@@ -146,6 +154,14 @@ class NodeList:
     def forget(self, server: Hashable) -> None:
         with self._lock:
             self._copies.pop(server, None)
+
+    def _drop_removed_nodes(self, pools: dict[str, ListedPool], name: str) -> None:
+        """A pool that is no longer listed is remembered, but not with nodes that were removed."""
+        nodes, removed = pools[name].nodes, self._removed_nodes(name)
+        if not (kept := {each: node for each, node in nodes.items() if each not in removed}):
+            del pools[name]
+        elif len(kept) < len(nodes):
+            pools[name] = ListedPool(kept)
 
     def _note_missing(self, listed: Listing[ListedNode], provisional: bool) -> None:
         """Note which pools the server no longer lists.

@@ -10,6 +10,10 @@ TEXT = "/v1/completions"
 MESSAGES = "/v1/messages"
 RESPONSES = "/v1/responses"
 COUNT_TOKENS = "/v1/messages/count_tokens"
+POOLING = (
+    *("/v1/embeddings", "/v1/score", "/v1/rerank", "/v1/classify", "/v2/rerank"),
+    *("/score", "/rerank", "/classify", "/pooling"),
+)
 
 
 class RouteSupport(NamedTuple):

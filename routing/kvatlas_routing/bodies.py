@@ -1,5 +1,6 @@
 """Reading a request's body. Only the fields that we act on are checked; engines judge the rest."""
 
+import re
 from codecs import BOM_UTF8
 from collections.abc import Iterable
 
@@ -16,6 +17,7 @@ _MAX_STRINGS = 250_000
 _MAX_VALUES = 2_000_000
 _LARGE_BYTES = 256 << 10
 _MANY_ELEMENTS = 4_000
+_HALF_A_CHARACTER = re.compile(rb"\\u[dD][89abAB]..(?!\\u)")
 
 _TYPES = {
     "model": (str, "a string"),
@@ -40,7 +42,14 @@ def parse_json(content: bytes) -> Json:
     try:
         return msgspec.json.decode(content.removeprefix(BOM_UTF8), type=Json)
     except ValueError as error:
-        raise ApiError(400, f"The body is not a JSON object: {error}") from None
+        raise ApiError(400, f"The body is not a JSON object: {_cause(error, content)}") from None
+
+
+def _cause(error: ValueError, content: bytes) -> str:
+    """msgspec takes a string that ends in half a surrogate pair for the end of its input."""
+    if "truncated" in str(error) and _HALF_A_CHARACTER.search(content):
+        return "a string ends in half a character (a lone surrogate)"
+    return str(error)
 
 
 def check_body(body: Json, required: Iterable[str], tenant: str) -> None:

@@ -31,6 +31,8 @@ def capable_nodes(
     if request.holder:
         if request.holder not in pool.listed:
             raise ApiError(400, "The previous response is another model's.", param="model")
+        if (state := pool.listed[request.holder].state) in ("draining", "stale", "down"):
+            raise ApiError(503, f"The node that has the previous response is {state}.")
         limits.append({request.holder})
     if pool.is_disaggregated and not adapter_for(pool.engine).unsplit_nodes_transfer_kv:
         limits.append({node.node for node in pool.listed.values() if node.role != "both"})

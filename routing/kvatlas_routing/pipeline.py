@@ -6,9 +6,14 @@
     4. send       carry the request to that node or a fallback, and the response back
     5. report     tell the server how it ended, and what the engine found cached
 
-The gateway calls `parse` and then `serve`, which does the rest. Envoy and LiteLLM send requests
-themselves, so the picker and the LiteLLM callback call the steps one by one, and in place of step 4
-tell the `Exchange` what they see of the response.
+The gateway calls `parse` and then, unless its response cache has the answer, `serve`, which does
+the rest. Envoy and LiteLLM send requests themselves, so the picker and the LiteLLM callback call
+the steps one by one, and in place of step 4 tell the `Exchange` what they see of the response.
+
+The `Exchange` that step 3 returns follows the response. It reports the first token to the server as
+soon as it sees one, and keeps the request's `Stage` (progress.py) for step 5.
+
+Work that grows with a request's size runs in `Lanes`: threads on which tenants take turns.
 
 Each step may raise ApiError, which is the response for the caller.
 """
@@ -127,7 +132,7 @@ class Pipeline:
         self, caller: Caller, path: str, headers: Mapping[str, str], body: Json, model: Model
     ) -> ApiRequest:
         """The end of `parse`, where a router starts that has already read the body."""
-        holder = None
+        holder = None  # the node with the stored response that this request continues
         if APIS[path].stores_responses and (earlier := body.get("previous_response_id")):
             holder = self.response_ids.holder(caller.tenant, earlier).node
         return ApiRequest(
@@ -146,9 +151,8 @@ class Pipeline:
 
     async def _model_of(self, body: Json) -> Model:
         model = await self.catalog.resolve(body.get("model") or None)
-        for name in {
-            adapter_for(kind).lora_field for kind in self.catalog.pool(model.pool).engines
-        }:
+        engines = self.catalog.pool(model.pool).engines
+        for name in {adapter_for(kind).lora_field for kind in engines}:
             if name and not model.lora and (lora := body.get(name)):
                 if not isinstance(lora, str):
                     raise ApiError(400, f"`{name}` must name one adapter.", param=name)
@@ -215,13 +219,9 @@ class Pipeline:
                 response_ids=self.response_ids,
                 counters=self._counters,
             )
-            node = pool.listed.get(placement.node)
-            if (
-                request.tenant
-                and node
-                and prompt.complete
-                and not (prompt.media or placement.degraded)
-            ):
+            # A tenant's first prompts on a node show whether that node honours cache salts.
+            is_exact = prompt.complete and not (prompt.media or placement.degraded)
+            if request.tenant and is_exact and (node := pool.listed.get(placement.node)):
                 exchange.salt_probe = await self._salts.probe(node, request, prompt.tokens)
             unless_returned.pop_all()
         return exchange
@@ -229,7 +229,11 @@ class Pipeline:
     # 4. Send
 
     async def send(self, exchange: Exchange, relay: Relay) -> None:
-        """`relay` gets a stream's events as they come. A failure is left in `exchange.error`."""
+        """`relay` gets a stream's events as they come.
+
+        If a node turns the request away without running it, the next fallback is tried. A failure
+        is left in `exchange.error`, and the node to blame for it, if any, in `exchange.culprit`.
+        """
         while True:
             await self._sender.attempt(exchange, relay)
             if exchange.error and exchange.culprit:
@@ -248,11 +252,9 @@ class Pipeline:
             return []
         others = [n for n in self.catalog.nodes(exchange.request.pool) if n.node != culprit.node]
         was_decoding = exchange.transfer or culprit.role == "decode"
-        return (
-            [n.node for n in others]
-            if was_decoding and any(n.role == "decode" for n in others)
-            else []
-        )
+        if was_decoding and any(node.role == "decode" for node in others):
+            return [node.node for node in others]
+        return []
 
     # 5. Report
 
@@ -265,7 +267,7 @@ class Pipeline:
             placement.finish(cached_tokens=self._count_for_the_audit(exchange))
             self._counters.count_response(request, exchange.response)
             if exchange.salt_probe:
-                self._salts.check(exchange.salt_probe)
+                self._salts.check(exchange.salt_probe, exchange.prefill_usage.cached_tokens or 0)
         else:
             placement.cancel()
         if self._settings.recorder and stage in (Stage.GENERATING, Stage.COMPLETE, Stage.GAVE_UP):

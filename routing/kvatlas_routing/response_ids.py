@@ -1,6 +1,6 @@
 """Ids of stored responses. A response lives on one engine, and its id says on which, and for whom.
 
-EngineClient let a request choose its response's id. So any router can follow one, with no table.
+Engines let a request choose its response's id. So any router can follow one, with no table.
 """
 
 import hashlib

@@ -15,6 +15,7 @@ from typing import NamedTuple
 import msgspec
 
 from kvatlas import AsyncClient, KvatlasError, NodeStatus
+from kvatlas_core.keys import GRAIN
 from kvatlas_engines import adapter_for
 from kvatlas_engines.requests import Release, RouteSupport
 from kvatlas_routing.apis import Work
@@ -45,7 +46,9 @@ class SaltProbe(NamedTuple):
     node: NodeStatus
     request: ApiRequest
     tokens: Sequence[int]
-    unsalted_before: int  # of its tokens, how many the node had cached without a salt
+    # Of its tokens, how many the node had cached before it, under its salt and without one.
+    salted_before: int = 0
+    unsalted_before: int = 0
 
 
 class SaltChecks:
@@ -75,15 +78,20 @@ class SaltChecks:
             return None
         if _is_older(node, adapter_for(node.engine).events_show_salt_since):
             return None
-        probe = SaltProbe(node, request, tokens, 0)
+        probe = SaltProbe(node, request, tokens)
         try:
-            return probe._replace(unsalted_before=await self._cached(probe, None))
+            salted, unsalted = (
+                await self._cached(probe, request.salt),
+                await self._cached(probe, None),
+            )
+            return probe._replace(salted_before=salted, unsalted_before=unsalted)
         except KvatlasError:
             return None
 
-    def check(self, probe: SaltProbe) -> None:
+    def check(self, probe: SaltProbe, cached_tokens: int) -> None:
+        """`cached_tokens` is the engine's own count for the request, or 0."""
         if (key := _key(probe.node, probe.request)) not in self._checks:
-            self._checks[key] = asyncio.create_task(self._check(key, probe))
+            self._checks[key] = asyncio.create_task(self._check(key, probe, cached_tokens))
 
     async def close(self) -> None:
         for task in self._checks.values():
@@ -99,14 +107,18 @@ class SaltChecks:
                 return True
         return self._honoured.get(_key(node, request)) is False
 
-    async def _check(self, key: _Key, probe: SaltProbe) -> None:
+    async def _check(self, key: _Key, probe: SaltProbe, cached_tokens: int) -> None:
+        """Only what this request stored or found is evidence. Without any, the next is probed."""
         with contextlib.suppress(KvatlasError):
             await asyncio.sleep(_INDEXING_S)
             # In this order, events that arrive between the two questions convict nobody.
-            unsalted = await self._cached(probe, None)
-            if await self._cached(probe, probe.request.salt):
-                self._honoured[key] = True
-            elif unsalted > probe.unsalted_before:
+            stored_unsalted = await self._cached(probe, None) > probe.unsalted_before
+            stored_salted = await self._cached(probe, probe.request.salt) > probe.salted_before
+            hit = cached_tokens // GRAIN * GRAIN
+            if stored_salted:
+                if not stored_unsalted:
+                    self._honoured[key] = True
+            elif stored_unsalted or probe.salted_before < hit <= probe.unsalted_before:
                 self._honoured[key] = False
                 log.error(
                     "%s ignores cache_salt on %s, so it gets no tenant's requests there",
@@ -116,7 +128,7 @@ class SaltChecks:
         del self._checks[key]
 
     async def _cached(self, probe: SaltProbe, salt: str | None) -> int:
-        node, request, tokens, _ = probe
+        node, request, tokens, *_ = probe
         found = await self._atlas.overlap(request.pool, tokens, lora=request.lora, salt=salt)
         return found[node.node].cached_tokens if node.node in found else 0
 

@@ -2,8 +2,10 @@
 
 import time
 
+import pytest
+
 from benchmarks.harness.feeder import Feeder
-from kvatlas import Client
+from kvatlas import Client, UnavailableError
 from kvatlas.node_list import NodeList
 from kvatlas_proto.v1.router_pb2 import NodeListUpdate
 from tests.support.cluster import Cluster
@@ -30,6 +32,18 @@ def test_each_change_arrives_unasked_and_leaves_the_other_nodes_alone(processes)
     feeder.drop("b")
     wait_until(lambda: states(node_list) == {"a": "ready"})
     assert node_list.pools[MODEL].nodes["a"] is first
+
+
+def test_a_pools_last_node_is_not_remembered_once_it_is_removed(processes):
+    server = processes.server()
+    Nodes(processes, server.address, ["a"])
+    client = processes.closing(Client(server.address))
+    wait_until(lambda: states(client.watch_nodes()))
+    assert run_kvatlas("node", "remove", "a", "--server", server.address).returncode == 0
+    wait_until(lambda: not client.watch_nodes().pools)
+    server.kill()
+    with pytest.raises(UnavailableError):
+        client.place(MODEL, range(100))
 
 
 def test_every_server_of_a_cluster_pushes_a_pool_that_it_does_not_hold(processes):

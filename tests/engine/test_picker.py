@@ -3,6 +3,7 @@
 import uuid
 from concurrent.futures import ThreadPoolExecutor
 
+import openai
 import pytest
 
 from tests.client.integrations.rig import LiteLlm
@@ -58,7 +59,8 @@ def test_through_envoy(real_fleet, processes, mode):
 
     if mode == "bypass":
         picker.process.kill()
-        assert envoy.chat("Name a colour.", **GREEDY)[1].choices[0].message.content == said
+        with pytest.raises(openai.InternalServerError):  # the shipped file fails closed
+            envoy.chat("Name a colour.", **GREEDY)
 
 
 def test_through_litellm(real_fleet, processes):

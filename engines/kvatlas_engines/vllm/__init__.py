@@ -11,6 +11,7 @@ from kvatlas_engines.requests import (
     CHAT,
     COUNT_TOKENS,
     MESSAGES,
+    POOLING,
     RESPONSES,
     TEXT,
     Json,
@@ -22,10 +23,6 @@ from kvatlas_engines.vllm import discovery
 from kvatlas_engines.vllm.rendering import VllmRenderer
 
 _GENERATING = (CHAT, TEXT, RESPONSES, "/inference/v1/generate")
-_POOLING = (
-    *("/v1/embeddings", "/v1/score", "/v1/rerank", "/v1/classify", "/v2/rerank"),
-    *("/score", "/rerank", "/classify", "/pooling"),
-)
 _UNSALTED = (
     COUNT_TOKENS,
     "/tokenize",
@@ -36,7 +33,7 @@ _UNSALTED = (
 _ROUTES = {
     **dict.fromkeys(_GENERATING, RouteSupport(salt_since=(0, 10, 2))),
     MESSAGES: RouteSupport(salt_since=(0, 27)),
-    **dict.fromkeys(_POOLING, RouteSupport(salt_since=(0, 16))),
+    **dict.fromkeys(POOLING, RouteSupport(salt_since=(0, 16))),
     **dict.fromkeys(_UNSALTED, RouteSupport()),
 }
 

@@ -1,7 +1,7 @@
 """Speech to text. The body is a multipart form, which passes byte for byte but for its `model`."""
 
 import re
-from email.message import EmailMessage
+from email.message import Message
 from typing import NamedTuple
 
 from kvatlas_engines.requests import Json
@@ -21,7 +21,7 @@ class _Form(NamedTuple):
 
 class _Audio(Api):
     def decode(self, content: bytes, content_type: str) -> Json:
-        header = EmailMessage()
+        header = Message()
         header["content-type"] = content_type if content_type.isprintable() else ""
         if header.get_content_type() != "multipart/form-data" or not header.get_boundary():
             raise ApiError(400, "The body must be multipart/form-data.")

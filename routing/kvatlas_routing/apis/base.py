@@ -64,10 +64,15 @@ def without_attribution(content: object) -> object:
 
     Nothing after it could be reused. Some engines drop it by themselves, and we drop it for all.
     """
+    if isinstance(content, str):
+        # A proxy may have joined the blocks, so only that block's own line goes.
+        return content.partition("\n")[2] if content.startswith(ATTRIBUTION) else content
     if not isinstance(content, list):
         return content
-    return [
-        part
-        for part in content
-        if not (isinstance(part, dict) and str(part.get("text", "")).startswith(ATTRIBUTION))
-    ]
+    parts = []
+    for part in content:
+        if not (isinstance(part, dict) and str(part.get("text")).startswith(ATTRIBUTION)):
+            parts.append(part)
+        elif rest := without_attribution(part["text"]):
+            parts.append(part | {"text": rest})
+    return parts

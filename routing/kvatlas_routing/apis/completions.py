@@ -8,7 +8,7 @@ class _Chat(Api):
     def clean(self, body: Json) -> Json:
         """A proxy in front of us may have made this chat of a request from Claude Code."""
         first, *rest = body["messages"]
-        if first.get("role") != "system" or not isinstance(first.get("content"), list):
+        if first.get("role") != "system" or "content" not in first:
             return body
         return body | {
             "messages": [first | {"content": without_attribution(first["content"])}, *rest]

@@ -1,7 +1,5 @@
 """What can be told of a prompt from its request alone, whichever route that came by."""
 
-import hashlib
-import json
 import re
 from collections.abc import Iterator
 from itertools import takewhile
@@ -9,6 +7,7 @@ from typing import Any
 
 from kvatlas_engines.requests import Json
 from kvatlas_routing.apis import APIS
+from kvatlas_routing.request import digest
 
 _AFFINITY_CHARACTERS = 65_536  # of each text, so that a long one costs no more
 _TEXT_PARTS = ("text", "input_text", "output_text", "refusal", "thinking", "tool_reference")
@@ -84,7 +83,7 @@ def affinity_of(body: Json) -> str | None:
     opening = [_words(turn.get("content")) for turn in turns[: turns.index(first) + 1]]
     # Unlike a chat's, the turns of other APIs also have parts for tool calls and reasoning.
     pictures = (part for part in media_of(turns) if _MEDIA_TYPE.search(str(part.get("type"))))
-    return digest(next(pictures, opening))
+    return affinity_for(next(pictures, opening))
 
 
 def _words(content: Any) -> Any:
@@ -92,5 +91,5 @@ def _words(content: Any) -> Any:
     return [text[:_AFFINITY_CHARACTERS] for text in texts if isinstance(text, str)]
 
 
-def digest(value: object) -> str | None:
-    return hashlib.sha256(json.dumps(value).encode()).hexdigest()[:32] if value else None
+def affinity_for(value: object) -> str | None:
+    return digest(value)[:16].hex() if value else None

@@ -16,8 +16,8 @@ from kvatlas_routing.apis import APIS
 from kvatlas_routing.lanes import Lanes, StoppedError
 from kvatlas_routing.tokenize.asking import Ask, EngineTokenizer
 from kvatlas_routing.tokenize.contents import (
+    affinity_for,
     affinity_of,
-    digest,
     has_later_system,
     is_opaque,
     plain_prompt,
@@ -90,7 +90,9 @@ class PromptReader:
                 return Prompt()
             if is_opaque(body):
                 image = body.get("image_data")
-                return Prompt(affinity=await examine(lambda: digest(image) or affinity_of(body)))
+                return Prompt(
+                    affinity=await examine(lambda: affinity_for(image) or affinity_of(body))
+                )
             if api.is_conversation:
                 asking = partial(self._engine.chat, ask, route, body, renderer, examine)
             elif isinstance(given := plain_prompt(route, body), str):

@@ -144,7 +144,7 @@ class Messages:
 
 
 class Responses:
-    """OpenAI's, with messages as the only input items. Replies are always text."""
+    """OpenAI's. Input items other than messages are shown as their JSON. Replies are text."""
 
     chat = True
 
@@ -154,14 +154,22 @@ class Responses:
 
     def read(self, body: Json) -> Json:
         items = body["input"]
-        messages = [{"role": "user", "content": items}] if isinstance(items, str) else items
+        messages = [
+            item
+            if "role" in item
+            else {"role": "user", "content": msgspec.json.encode(item).decode()}
+            for item in ([{"role": "user", "content": items}] if isinstance(items, str) else items)
+        ]
         if earlier := body.get("previous_response_id"):
             messages = self.find(earlier)[0] + messages
         if body.get("instructions"):
             messages = [{"role": "system", "content": body["instructions"]}, *messages]
         tools = [
-            _function(t["name"], description=t.get("description"), parameters=t["parameters"])
+            _function(
+                t["name"], description=t.get("description"), parameters=t.get("parameters", {})
+            )
             for t in body.get("tools") or ()
+            if "name" in t
         ]
         choice = "none" if body.get("tool_choice") == "none" else None
         limit = body.get("max_output_tokens")

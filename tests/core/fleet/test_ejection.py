@@ -275,9 +275,9 @@ def rounding(traffic, name):
 def test_long_replies_are_no_hang(stream, metrics, seconds):
     traffic = Traffic(per_s=10, metrics=metrics)
     traffic.run(300, well)
-    for _ in range(6):
+    for router in "ababab":  # one router's failures alone would be excused
         fate = failing("n1", fault=[(seconds, "finish")])
-        traffic.send(traffic.text(256), fate, stream=stream, **only("n1"))
+        traffic.send(traffic.text(256), fate, router, stream=stream, **only("n1"))
     for _ in range(10 * seconds + 20):
         traffic.wait(0.1)
         traffic.send(traffic.text(256), well, **only("n0", "n2", "n3"))
@@ -290,8 +290,10 @@ def test_a_long_reply_of_a_pair_is_no_hang_of_its_idle_prefill_node():
     traffic.add("d", role=Role.DECODE)
     traffic.add("spare", role=Role.PREFILL)
     traffic.run(300, well)
-    for _ in range(6):
-        traffic.send(traffic.text(256), lambda *_: [(20, "finish")], pair=True, **only("p", "d"))
+    for router in "ababab":
+        traffic.send(
+            traffic.text(256), lambda *_: [(20, "finish")], router, pair=True, **only("p", "d")
+        )
     traffic.run(250, well)
     assert not traffic.pool.ejection.count
 

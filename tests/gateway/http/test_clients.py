@@ -10,7 +10,7 @@ from aiohttp import web
 
 from tests.gateway.rig import Gateway, new_text, user
 from tests.routing.rig import Rig
-from tests.support.agent_sessions import attribution
+from tests.support.agent_sessions import attribution, codex
 from tests.support.engines import Fleet, fetch
 from tests.support.processes import Processes
 from tests.support.status import status_of
@@ -55,6 +55,21 @@ def test_claude_codes_attribution_block_does_not_spoil_the_prefix(fleet, gateway
     assert cached == [0, 96]
     gateway.chat([{"role": "system", "content": [attribution(), *texts(rules)]}, *user("Hi")])
     assert "billing" not in str(list(fleet.engines[0].requests))
+
+
+@pytest.mark.parametrize("shape", [str, texts])
+def test_a_system_prompt_that_was_joined_to_the_block_stays(fleet, gateway, shape):
+    system = shape(f"{attribution()['text']}\nBe brief.")
+    gateway.anthropic().messages.create(
+        model="sim", system=system, messages=user("Hi"), max_tokens=1
+    )
+    assert fleet.engines[0].requests[-1].body["system"] == shape("Be brief.")
+
+
+def test_the_simulated_engine_takes_a_session_of_codex(gateway):
+    for route, body in codex("Fix it.", 4):
+        status, reply = fetch(gateway.url + route, body)
+        assert status == 200, reply
 
 
 @pytest.mark.parametrize(
@@ -154,7 +169,11 @@ def test_a_recording_reaches_the_engine_whole(gateway, answer_with):
 
 
 @pytest.mark.parametrize(
-    "kind", ["application/json", "multipart/form-data", "multipart/form-data; boundary=a"]
+    "kind",
+    [
+        "application/json",
+        *(f"multipart/form-data{rest}" for rest in ("", "; boundary=a", '; boundary="a"; b*')),
+    ],
 )
 def test_a_recording_that_is_no_whole_form_is_refused(gateway, kind):
     status, text = fetch(

@@ -75,3 +75,24 @@ def test_an_engine_that_hides_its_release_is_found_out_by_its_events(processes, 
         wait_until(lambda: post(gateway, "/v1/chat/completions", new_text())[0] == 400)
         with pytest.raises(openai.BadRequestError, match="no cache salt"):
             gateway.chat(new_text(), key=BLUE)
+
+
+def test_an_engine_is_found_out_also_by_prompts_that_it_has_cached(processes, keys):
+    """Once under the salt, by a route that honours it, and once without."""
+
+    async def drop_the_salt(seen, request):
+        if seen.path == "/v1/messages":
+            request._read_bytes = json.dumps(seen.body | {"cache_salt": None}).encode()
+
+    text = new_text()
+    with (
+        Fleet(processes, 1, secret=SECRET, release=None) as fleet,
+        Gateway(fleet, api_keys_file=keys) as gateway,
+    ):
+        fleet.engines[0].before = drop_the_salt
+        assert post(fleet.engines[0], "/v1/chat/completions", text)[0] == 200
+        assert post(gateway, "/v1/chat/completions", text, RED)[0] == 200
+        fleet.settle()
+        assert post(gateway, "/v1/messages", text, RED)[0] == 200
+        wait_until(lambda: post(gateway, "/v1/messages", text, BLUE)[0] == 400)
+        assert post(gateway, "/v1/chat/completions", text, BLUE)[0] == 200

@@ -136,6 +136,7 @@ def test_hanging_up_aborts_the_engines_request_and_frees_the_booking(fleet, gate
         (CHAT, b"{", 400, "not a JSON object"),
         (CHAT, b"[]", 400, "not a JSON object"),
         (CHAT, b'{"model": "\xff"}', 400, "not a JSON object"),
+        (CHAT, b'{"model": "\\ud83d"}', 400, "half a character"),
         (CHAT, b'{"a":' + b"[" * 100_000, 400, "nested too deeply"),
         (CHAT, b" " * (2 << 20), 413, "1,048,576 bytes"),
         (CHAT, {"model": "sim"}, 400, "`messages` is required"),
