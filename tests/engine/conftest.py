@@ -14,6 +14,7 @@ class RealFleet:
     """A server, and an agent for each of `engines`."""
 
     def __init__(self, processes, engines, *agent_flags, model=MODEL, states=("ready",)):
+        self.env = {}
         self.engines, self.model, self._states = engines, model, states
         self.server = processes.server()
         self.agents = [
