@@ -31,9 +31,12 @@ def engine_request(deployment: Json, messages: list[Json], arguments: Json) -> t
     chat: Json = copy.deepcopy(_given(arguments, _CHAT_FIELDS) | {"messages": messages})
     path = urlsplit(received.get("url") or "").path
     if path.endswith(MESSAGES) or (not path and "litellm_metadata" in arguments):
+        # Imported here, so that only these requests are lost to us if LiteLLM moves it again.
+        from litellm.llms.anthropic.pass_through.adapters.transformation import AnthropicAdapter
+
         anthropic = copy.deepcopy(_given(arguments, _ANTHROPIC_FIELDS))
         anthropic |= {"model": model, "messages": chat["messages"]}
-        chat = litellm.AnthropicAdapter().translate_completion_input_params(anthropic)
+        chat = AnthropicAdapter().translate_completion_input_params(anthropic)
     options = get_optional_params(
         model=model, custom_llm_provider=provider, drop_params=True, **_given(chat, _CHAT_FIELDS)
     )

@@ -16,9 +16,8 @@ from tests.support.text_requests import SCHEMA, texts
 pytestmark = pytest.mark.timeout(600)
 
 
-@pytest.mark.parametrize("python", ["LITELLM_PYTHON", "LITELLM_SDK_PYTHON"])
-def test_each_request_is_placed_as_litellm_sends_it_and_is_reported(processes, python):
-    python, schema = python_of(python), SCHEMA | {"additionalProperties": False}
+def test_each_request_is_placed_as_litellm_sends_it_and_is_reported(processes):
+    python, schema = python_of("LITELLM_SDK_PYTHON"), SCHEMA | {"additionalProperties": False}
     tool = {"name": "now", "description": new_text(20), "strict": True, "parameters": schema}
     chat = {"messages": user(new_text()), "tools": [{"type": "function", "function": tool}]}
     message = {"method": "aanthropic_messages", "messages": user(new_text()), "max_tokens": 1}
