@@ -13,7 +13,8 @@ def trace(tmp_path):
         {"timestamp": 500 * n, "input_length": 1025, "output_length": 9, "hash_ids": [0, n % 5, n]}
         for n in range(50)
     ]
-    rows.append({"timestamp": 9, "input_length": 10**6, "output_length": 1, "hash_ids": []})
+    ids = list(range(100, 100 + 10**6 // 512))
+    rows.append({"timestamp": 9, "input_length": 10**6, "output_length": 1, "hash_ids": ids})
     path = tmp_path / "trace.jsonl"
     path.write_text("".join(json.dumps(row) + "\n" for row in rows))
     return path
