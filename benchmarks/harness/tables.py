@@ -1,6 +1,8 @@
 """Results as Markdown tables."""
 
+from itertools import chain
+
 
 def print_table(header, rows):
-    for cells in (header, ["---"] * len(header), *rows):
-        print(f"| {' | '.join(cells)} |")
+    for cells in chain([header, ["---"] * len(header)], rows):
+        print(f"| {' | '.join(cells)} |", flush=True)

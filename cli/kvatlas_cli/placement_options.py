@@ -14,7 +14,7 @@ WeightFlags = Annotated[
 RecomputePrice = Annotated[
     float | None, Option(help="What a recomputed millisecond costs other requests.")
 ]
-ADMISSION_HELP = "Whether and how requests are held until a node is ready."
+ADMISSION_HELP = "Whether and how requests are queued until a node is ready."
 
 
 def parse_weights(flags: list[str] | None) -> dict[str, float]:

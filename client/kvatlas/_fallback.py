@@ -44,7 +44,7 @@ def place_by_hashing(
         request.version,
         request.prompt.lora,
         frozenset(request.nodes),
-        needed_context(pool.context_sizes, request.prompt.length),
+        needed_context(pool.context_sizes, request.prompt.length, request.max_tokens),
     )
     if not (nodes := pool.eligible(needs)):
         return None

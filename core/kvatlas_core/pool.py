@@ -48,11 +48,13 @@ class Pool:
         self, request: Request, match: Match, rematch: Callable[[], Match], now: float
     ) -> PlacementResult | QueuedRequest:
         """Like `place`, but admission control may queue the request or raise QueueRejectedError."""
-        arrival = self._arrive(request, match, now)
         if not request.wait_s or self.placer.settings.admission is Admission.OFF:
-            return self._book(arrival)
+            return self.place(request, match, now)
         try:
-            return self.queue.admit(arrival, rematch)
+            if self.queue.is_out:
+                self._begin(request, now)
+                return self.queue.await_node(request, rematch, now)
+            return self.queue.admit(self._arrive(request, match, now), rematch)
         except QueueRejectedError:
             self.accounts.refuse(request.booking_id)
             raise
@@ -72,14 +74,22 @@ class Pool:
     def first_token(self, booking_id: str, now: float, elapsed_ms: float | None = None) -> None:
         booking = self.bookings.get(booking_id)
         if booking and not booking.decoding:
-            if booking.timed:
-                self.estimates.first_token(
-                    booking, elapsed_ms or (now - booking.placed_at) * 1000, now
+            if not booking.prefilled:
+                together = [*self.bookings.dequeue_before(booking, now), booking]
+                self.estimates.prefilled(
+                    together, elapsed_ms or (now - booking.placed_at) * 1000, now
                 )
-            booking.first_token_at = now
+            booking.first_token_at, booking.prefilled = now, True
             self.ejection.answered(booking, now)
             self.bookings.start_decoding(booking, now)
             self.estimates.requote(booking.node)
+
+    def stored(self, node: Node, now: float) -> None:
+        """Call it when a node has stored keys, which may show that a prefill is over."""
+        if bookings := self.bookings.dequeue_stored(node, now):
+            elapsed_ms = (now - bookings[-1].placed_at) * 1000
+            self.estimates.prefilled(bookings, elapsed_ms, now, by_event=True)
+            self.estimates.requote(node)
 
     def report_cached(self, booking_id: str, cached_tokens: int, now: float) -> Dispute | None:
         """Record the engine's count of cached tokens, and audit the node's claims against it.
@@ -114,12 +124,19 @@ class Pool:
             else:
                 booking.served = True
                 self.ejection.served(booking, now)
-        if failed:
-            self.accounts.settle_unobserved(booking_id, failed=True)
+        if failed and busy:
+            if self.bookings.get(booking_id):
+                self.accounts.turn_away(booking_id)
+                self.queue.demand.refused(now)
+        elif failed:
+            self.accounts.discard(booking_id)
         else:
             self.accounts.served(booking_id, None, now)
             if booking := self.bookings.get(booking_id):
                 self.estimates.finished(booking)
+                self.queue.demand.served(now)
+                if booking.sighting:
+                    self.queue.pacing.finished(booking, now)
         self._end(booking_id, now)
 
     def abandon(self, booking_id: str, now: float) -> None:
@@ -171,11 +188,17 @@ class Pool:
     def warnings(self, now: float) -> list[PoolWarning]:
         hit_rate = diagnose(self.fleet, self.accounts, self.placer.settings.max_share, now)
         recent = self.accounts.recent()
-        return outages(self.fleet, recent) + overload(self.fleet, self.queue, recent) + hit_rate
+        return (
+            outages(self.fleet, recent) + overload(self.fleet, self.queue, recent, now) + hit_rate
+        )
+
+    def _begin(self, request: Request, now: float) -> None:
+        self._end(request.booking_id, now)
+        request.arrived_at = now - request.waited_s
+        self.ejection.steer(request, now)
 
     def _arrive(self, request: Request, match: Match, now: float) -> Arrival:
-        self._end(request.booking_id, now)
-        self.ejection.steer(request, now)
+        self._begin(request, now)
         try:
             eligible = self.placer.filter(request)
         except NoCandidatesError:
@@ -201,7 +224,10 @@ class Pool:
         capacity_tokens = self.estimates.capacity_tokens
         thrash_control = self.queue.thrash_control
         thrash_control.observe(booking.prefill_tokens, recomputed_tokens, capacity_tokens)
-        self.queue.forecast.offered(booking.work, now)
+        if self.placer.settings.admission is Admission.AUTO:
+            booking.sighting = sighting.number
+            self.queue.pacing.observe(arrival, sighting)
+        self.queue.demand.offered(booking.work, now)
         if self.evicts_by_priority():
             placement.retention = self._retain(request, sighting, now)
         return placement

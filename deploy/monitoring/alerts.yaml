@@ -69,6 +69,7 @@ groups:
         expr: >
           sum by (model) (rate(kvatlas_refused_placements_total[2m]))
             > sum by (model) (rate(kvatlas_placements_total[2m]))
+              - sum by (model) (rate(kvatlas_engine_refusals_total[2m]))
         for: 1m
         labels:
           severity: critical

@@ -74,7 +74,7 @@ def read_place(place: router_pb2.PlaceRequest, secret: bytes, router: str) -> Re
     request.pair, request.stream, request.costs = place.pair, place.stream, place.costs
     request.sketch = prompt.sketch or _sketch_of(prompt, secret)
     request.fallbacks = min(place.fallbacks, MAX_FALLBACKS)
-    request.router = router
+    request.router, request.max_tokens = router, place.max_tokens
     if place.wait_ms:
         request.wait_s = min(place.wait_ms / 1000, MAX_WAIT_S)
         request.waited_s = min(place.waited_ms / 1000, request.wait_s)

@@ -197,6 +197,7 @@ class Pipeline:
                 session=tokenized.session,
                 nodes=nodes,
                 pair=pool.is_disaggregated and handling.sends_pairs,
+                max_tokens=request.max_tokens,
                 fallbacks=_FALLBACKS,
                 stream=request.streams and handling.sees_stream,
                 wait_s=0 if request.api.work is Work.COUNTS else self._settings.max_wait_s,

@@ -62,6 +62,16 @@ class ApiRequest:
         return bool(asked) or not self.api.usage_on_request
 
     @property
+    def max_tokens(self) -> int | None:
+        """Its limit on the output, if it sets one that makes sense. The engine judges any other."""
+        outer, _, name = self.api.length_field.rpartition(".")
+        fields = self.body.get(outer) if outer else self.body
+        limit = self.body.get("max_completion_tokens") or (
+            isinstance(fields, dict) and fields.get(name)
+        )
+        return limit if isinstance(limit, int) and 0 < limit < 2**32 else None
+
+    @property
     def reads_prefix_cache(self) -> bool:
         """To give the log probabilities of a prompt, an engine computes all of it."""
         sampling = self.body.get("sampling_params")

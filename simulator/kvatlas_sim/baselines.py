@@ -7,6 +7,7 @@ earlier bookings are about to store, and ties are broken at random.
 from collections import Counter, defaultdict
 from collections.abc import Callable
 from functools import partial
+from math import inf
 from random import Random
 
 from kvatlas.policy import Arrival, Choice, Node
@@ -108,7 +109,7 @@ class Dynamo(Baseline):
 
 
 class LlmD(Baseline):
-    """llm-d's scorers: the highest of 3 x prefix match + 2 x free KV share + 2 x short queue."""
+    """llm-d's earlier scorers: highest 3 x prefix match + 2 x free KV share + 2 x short queue."""
 
     def costs(self, arrival: Arrival) -> list[float]:
         queues = [node.load.queued for node in arrival.nodes]
@@ -120,6 +121,25 @@ class LlmD(Baseline):
             shortness = (longest - queue) / spread if spread else 1.0
             costs.append(-(3 * matched + 2 * max(1 - used, 0) + 2 * shortness))
         return costs
+
+
+class LlmDAffinity(Baseline):
+    """llm-d's default since August 2026: the least prefill in flight, among the warm nodes.
+
+    A node is warm if it has 80% of the prompt. Cold nodes count too once the best of them would
+    start 18 s sooner. Operators calibrate its prefill rate, so it gets the one that we learn.
+    """
+
+    def costs(self, arrival: Arrival) -> list[float]:
+        tokens, patience = arrival.request.tokens, 18_000 * arrival.estimates.averages.tokens_per_ms
+        queues = {node: node.load.queued_tokens for node in arrival.nodes}
+        warm = {node for node in queues if arrival.cached_tokens(node) >= 0.8 * tokens}
+        best_cold = min((queues[node] for node in queues.keys() - warm), default=inf)
+        stays_warm = warm and min(queues[node] for node in warm) <= best_cold + patience
+        return [
+            inf if stays_warm and node not in warm else queue + tokens - arrival.cached_tokens(node)
+            for node, queue in queues.items()
+        ]
 
 
 class SgLang(Baseline):
@@ -156,6 +176,7 @@ BASELINES: dict[str, Callable[[int, Pins], Baseline]] = {
     "dynamo": partial(Dynamo, scale=1),
     "dynamo-s100": partial(Dynamo, scale=100),
     "llm-d": LlmD,
+    "llm-d-affinity": LlmDAffinity,
     "sglang": SgLang,
     "lmetric": LMetric,
 }

@@ -71,6 +71,11 @@ class Callers:
         heappush(self._due, (at, next(self._numbers), job))
 
 
+def is_streamed(run: Run, streamed_share: float) -> bool:
+    """Spreads that share evenly over the requests."""
+    return int((run.number + 1) * streamed_share) > int(run.number * streamed_share)
+
+
 def enough_for(trace: Trace, clients: int) -> Trace:
     """Repeats a trace's conversations, with other text, until every client gets several.
 

@@ -12,7 +12,7 @@ from kvatlas.policy import DefaultPolicy, load_policy
 from kvatlas_core.fleet.node import EngineInfo, Eviction, Node, NodeInfo
 from kvatlas_core.index.planes import Group, Tier
 from kvatlas_sim.baselines import BASELINES, Pins
-from kvatlas_sim.callers import Callers
+from kvatlas_sim.callers import Callers, is_streamed
 from kvatlas_sim.queues import ThunderAgent, Wspt
 from kvatlas_sim.router import BaselineRouter, Decision, SimulatedRouter
 from kvatlas_sim.scheduler import Run, Scheduler
@@ -77,6 +77,7 @@ class Simulation:
         self._callers = Callers(trace, setup.clients, speedup)
         self._event_delay_s = setup.event_delay_s
         self._release_interval_s = setup.release_interval_s
+        self._streamed_share = setup.streamed_share
         self._engines: dict[int, Scheduler] = {}
         eviction = Eviction.PRIORITY if setup.hardware.eviction == "priority" else Eviction.LRU
         info = NodeInfo(groups=(Group(),), engine=EngineInfo(eviction=eviction))
@@ -107,7 +108,9 @@ class Simulation:
                 self._inform_pool(now)
                 if not router.queued:
                     self._next_release = now + self._release_interval_s
-                self._submit(router.arrive(callers.take(), now), now)
+                run = callers.take()
+                run.streamed = is_streamed(run, self._streamed_share)
+                self._submit(router.arrive(run, now), now)
                 if (arrivals := arrivals + 1) % _PROGRESS_STEP == 0:
                     progress(_PROGRESS_STEP)
             else:
@@ -176,16 +179,18 @@ class Simulation:
         """
         fleet, events = self._pool.fleet, self._events
         while events and events[0][0] <= now:
-            _, slot, tier, stored, removed = events.popleft()
+            at, slot, tier, stored, removed = events.popleft()
             fleet.index.remove(slot, tier, 0, removed)
             fleet.index.add(slot, tier, 0, stored)
+            self._pool.stored(fleet.by_slot[slot], at)
         if now >= self._next_scrape:
             self._next_scrape = now + _SCRAPE_INTERVAL_S
             for slot, engine in self._engines.items():
                 self._pool.scraped(fleet.by_slot[slot], engine.load(), now)
 
     def _first_token(self, run: Run, now: float) -> None:
-        self._pool.first_token(str(run.number), now)
+        if run.streamed:
+            self._pool.first_token(str(run.number), now)
         self.ttfts.append(now - run.arrived_s)
         self._prompt_tokens += run.job.tokens
         self._cached_tokens += run.cached_tokens

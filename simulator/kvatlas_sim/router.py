@@ -77,7 +77,7 @@ class BaselineRouter(SimulatedRouter):
 
 def _request(run: Run, wait_s: float = 0.0) -> Request:
     request = Request(run.job.keys, run.job.tokens, booking_id=str(run.number))
-    request.wait_s = wait_s
+    request.wait_s, request.stream = wait_s, run.streamed
     return request
 
 

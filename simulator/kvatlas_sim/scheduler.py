@@ -40,6 +40,7 @@ class Run:
     job: Job
     arrived_s: float
     last_turn: bool = True  # of its conversation
+    streamed: bool = True
     cached_tokens: int = 0
     left_tokens: int = 0  # to prefill; 0 until it is admitted
     scratch_tokens: int = 0

@@ -17,6 +17,7 @@ class Setup:
     settings: Settings = field(default_factory=Settings)  # of kvatlas; baselines have none
     wait_s: float = 86_400.0  # how long any request may be queued under admission control
     clients: int = 0  # in a closed loop; 0 keeps the trace's own times
+    streamed_share: float = 1.0  # of the replies; a router sees no first token of the others
     # How often the queue is checked if no report comes first. The server uses the same interval.
     release_interval_s: float = 0.05
 

@@ -30,6 +30,7 @@ Outcome = Answer | KvatlasError
 # Takes the link, an update, and whether that is the first of a new stream.
 OnNodes = Callable[["Link", NodeListUpdate, bool], None]
 
+_QUEUEING_S = 2.0
 _BATCH_QUERIES = 64
 _BATCH_REPORTS = 1024
 _BATCH_BYTES = 1 << 20
@@ -65,6 +66,7 @@ class Link:
         self._reports: deque[BookingReport] = deque(maxlen=_KEPT_REPORTS)
         self._waiting: dict[int, Callable[[Outcome], None]] = {}
         self._on_queued: dict[int, Callable[[Link, Held], None]] = {}
+        self._queued_at = float("-inf")
         self._backlog = Backlog()
         self._channel: grpc.Channel | None = None
         self._has_nodes = False  # the present stream has brought a node list
@@ -82,6 +84,11 @@ class Link:
 
     def heard_within(self, seconds: float) -> bool:
         return self.error is None and time.monotonic() - self._heard_at < seconds
+
+    @property
+    def is_queueing(self) -> bool:
+        """Whether the server has just queued a request under admission control."""
+        return time.monotonic() - self._queued_at < _QUEUEING_S
 
     def has_room(self, timeout_s: float) -> bool:
         """False if the server already has more queries than it can answer in time."""
@@ -196,6 +203,7 @@ class Link:
             self._heard_at = now = time.monotonic()
             for notice in response.held:
                 self._backlog.settle(notice.id, now)
+                self._queued_at = now
             for answer in response.answers:
                 self._backlog.settle(answer.id, now)
             self._open_batches = max(self._open_batches - 1, 0)
@@ -245,7 +253,10 @@ class Link:
             query = self._queries.pop(query_id)
             sent = request.queries.add()
             sent.CopyFrom(query)
-            sent.id, sent.deadline_ms = query_id, int(self._backlog.latest_start(query_id) * 1000)
+            sent.id = query_id
+            # One that may wait belongs in the server's queue, however late it gets there.
+            if not (query_id in self._on_queued and self.is_queueing):
+                sent.deadline_ms = int(self._backlog.latest_start(query_id) * 1000)
             if self._queries and (size := size + query.ByteSize()) > _BATCH_BYTES:
                 break
         request.ping = not request.queries and (

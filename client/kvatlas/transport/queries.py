@@ -35,6 +35,7 @@ class PlaceOptions(OverlapOptions, total=False):
     nodes: Iterable[str] | None  # only these nodes
     pair: bool  # a node for prefill and another for decode
     stream: bool  # `first_token` will be called as soon as prefill is over
+    max_tokens: int | None  # that it asks to generate, which must fit a node's context too
     fallbacks: int  # how many next-best nodes to name
     costs: bool  # include the cost terms
     lease_s: float | None  # how long the booking lasts without a report
@@ -93,7 +94,8 @@ def _choices(options: PlaceOptions) -> dict[str, object]:
         "session": options.get("session"),
         "pair": options.get("pair"),
         "stream": options.get("stream"),
-        "fallbacks": _fallbacks(options.get("fallbacks")),
+        "max_tokens": _count(options.get("max_tokens"), "max_tokens", "tokens"),
+        "fallbacks": _count(options.get("fallbacks"), "fallbacks", "nodes"),
         "costs": options.get("costs"),
         "nodes": _subset(options.get("nodes")),
         "lease_ms": _lease_ms(options.get("lease_s")),
@@ -110,9 +112,9 @@ def _media(media: Iterable[tuple[int, str]] | None) -> list[tuple[int, str]]:
         raise ValueError("media must be pairs of a token position and a string id") from None
 
 
-def _fallbacks(count: int | None) -> int | None:
+def _count(count: int | None, name: str, things: str) -> int | None:
     if count is not None and not (isinstance(count, int) and 0 <= count < 2**32):
-        raise ValueError(f"fallbacks is {count!r}, not a number of nodes")
+        raise ValueError(f"{name} is {count!r}, not a number of {things}")
     return count
 
 

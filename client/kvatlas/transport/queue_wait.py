@@ -37,8 +37,12 @@ class QueueWait:
 def more_time(
     link: Link, queue_wait: QueueWait | None, patience_s: float, deadline: float
 ) -> float:
-    """How much longer to wait for an answer. A queued request waits while its server is alive."""
-    if not (queue_wait and queue_wait.holder is link):
+    """How much longer to wait for an answer.
+
+    A queued request waits while its server is alive. So does one that is on its way to that queue
+    behind many others, since placing it without the server would let it pass them all.
+    """
+    if not (queue_wait and (queue_wait.holder is link or link.is_queueing)):
         return link.more_time(patience_s, deadline)
     left_s = min(queue_wait.deadline + _GRACE_S - time.monotonic(), _CHECK_S)
     return left_s if left_s > 0 and link.responsive(_SILENCE_S) else 0.0

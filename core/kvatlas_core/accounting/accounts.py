@@ -103,7 +103,7 @@ class Accounts:
         return sighting
 
     def refuse(self, booking_id: str) -> None:
-        self.unsettled.pop(booking_id, None)
+        self.discard(booking_id)
         self._tally.refused += 1
 
     def count_degraded(self, count: int) -> None:
@@ -115,13 +115,18 @@ class Accounts:
         if (split := self.unsettled.get(booking_id)) and node is not split.node:
             split.put_on(node, (expected_tokens // self._fleet.grain,) * 4, expected_tokens)
 
-    def settle_unobserved(self, booking_id: str, failed: bool = False) -> None:
-        """Settle a request that nobody saw run.
+    def turn_away(self, booking_id: str) -> None:
+        """The request was placed, but its engines refused it because they were full."""
+        self.refuse(booking_id)
+        self._tally.turned_away += 1
 
-        If it failed, its tokens do not count as evicted, even if they were seen before.
-        """
+    def discard(self, booking_id: str) -> None:
+        """No engine ran the request, so its tokens are neither hits nor misses."""
+        self.unsettled.pop(booking_id, None)
+
+    def settle_unobserved(self, booking_id: str) -> None:
+        """Settle a request that nobody saw run."""
         if split := self.unsettled.pop(booking_id, None):
-            split.seen *= not failed
             split.settle(self._tally, None)
 
     def served(self, booking_id: str, cached_tokens: int | None, now: float) -> None:

@@ -55,7 +55,7 @@ def _capacity_lost(states: dict[Node, State]) -> list[PoolWarning]:
 
 
 def _refused(recent: Tally) -> Iterator[PoolWarning]:
-    share = recent.refused / max(recent.refused + recent.placements, 1)
+    share = recent.refused / max(recent.refused + recent.placements - recent.turned_away, 1)
     if recent.refused >= _ENOUGH_REQUESTS and share >= _WARNING_SHARE:
         message = (
             f"{recent.refused:,} requests were refused in the last minute, {share:.0%} of all."

@@ -10,7 +10,7 @@ from kvatlas_core.fleet.node import Eviction
 _BACKLOG_PER_NODE = 4
 
 
-def overload(fleet: Fleet, queue: Queue, recent: Tally) -> list[PoolWarning]:
+def overload(fleet: Fleet, queue: Queue, recent: Tally, now: float) -> list[PoolWarning]:
     warnings = []
     control = queue.thrash_control
     if control.thrashing and queue.tally.backlog > len(fleet.nodes) and recent.placements:
@@ -26,6 +26,15 @@ def overload(fleet: Fleet, queue: Queue, recent: Tally) -> list[PoolWarning]:
         )
         warnings.append(PoolWarning(Kind.GROWING_BACKLOG, message))
     nodes = fleet.nodes.values()
+    saturated = [node for node in nodes if node.load.is_saturated]
+    waiting = len(queue.waiting) + sum(n.load.engine.waiting for n in nodes if n.load.engine)
+    if saturated and 2 * len(saturated) >= len(nodes) and waiting >= _BACKLOG_PER_NODE * len(nodes):
+        needed = sum(queue.needed_nodes(now).values())
+        message = (
+            f"Engines have lasting queues, and {waiting:,} requests wait. "
+            f"The load needs about {needed:.0f} nodes."
+        )
+        warnings.append(PoolWarning(Kind.SATURATED, message, node_ids(saturated)))
     if shared := [n for n in nodes if n.info.engine.eviction is Eviction.PRIORITY_SCHEDULED]:
         message = (
             "These engines evict by priority, but also schedule by it, so they are not told "

@@ -31,7 +31,8 @@ def _counts() -> dict[Any, int]:
 class Tally:
     buckets: list[int] = field(default_factory=lambda: [0] * len(Bucket))
     placements: int = 0
-    refused: int = 0  # requests that got no node
+    refused: int = 0  # requests that got no node, or none that had room
+    turned_away: int = 0  # of those, the ones that were placed and then refused by their engines
     degraded: int = 0  # placed by a guess, here or by a router that had no answer
     untokenized: int = 0  # turns of a session that came without tokens
     settled: int = 0

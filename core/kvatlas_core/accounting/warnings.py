@@ -33,6 +33,7 @@ class Kind(StrEnum):
     DEGRADED_REQUESTS = "degraded_requests"
     EJECTED_NODE = "ejected_node"
     THRASHING = "thrashing"
+    SATURATED = "saturated"
     GROWING_BACKLOG = "growing_backlog"
     OPEN_EVENT_SOCKETS = "open_event_sockets"
     UNKNOWN_ENGINE = "unknown_engine"
@@ -64,8 +65,12 @@ REMEDIES = {
         "request now and then, and is back once those succeed."
     ),
     Kind.THRASHING: (
-        "For agents, hold cold turns with `kvatlas pool set --admission agents`. A CPU tier of "
+        "For agents, hold cold turns with `kvatlas pool set --admission auto`. A CPU tier of "
         "about three times the GPU's cache, or more nodes, removes the cause."
+    ),
+    Kind.SATURATED: (
+        "Add nodes, or give the engines more slots (--max-num-seqs, --max-running-requests) if "
+        "their KV cache has room."
     ),
     Kind.GROWING_BACKLOG: (
         "Add nodes. Until then, `kvatlas pool set --admission fair` serves urgent requests first "

@@ -1,17 +1,13 @@
-"""The queue order of batch mode: the least prefill per request goes first.
+"""The queue order of `batch` and `auto`: the least prefill per request goes first.
 
 Requests that miss the same prefix share its cost, so they are released together.
 """
 
 from dataclasses import dataclass, field
-from typing import Final
 
 from sortedcontainers import SortedList
 
 from kvatlas_core.admission.queued_request import QueuedRequest
-
-# A second of waiting counts as this many seconds less prefill, so that costly requests run too.
-_AGEING: Final = 0.002
 
 
 @dataclass(slots=True, eq=False)
@@ -26,7 +22,9 @@ class _Group:
 
 
 class ByPrefix:
-    def __init__(self, tokens_per_s: float) -> None:
+    def __init__(self, tokens_per_s: float, ageing: float) -> None:
+        """A second of waiting counts as `ageing` seconds less prefill, so that none starves."""
+        self._ageing = ageing
         self.work = 0.0
         self._tokens_per_s = tokens_per_s
         self._count = 0
@@ -77,7 +75,7 @@ class ByPrefix:
         never has to be updated as time passes.
         """
         each_s = group.work / self._tokens_per_s / len(group.requests)
-        return each_s + _AGEING * group.since, group.number, group
+        return each_s + self._ageing * group.since, group.number, group
 
 
 def _name(queued: QueuedRequest) -> int:

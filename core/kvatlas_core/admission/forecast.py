@@ -1,10 +1,9 @@
-"""How fast a backlog drains, and how many nodes the present demand needs."""
+"""How fast a backlog drains."""
 
 from math import exp
 from typing import Final
 
 from kvatlas_core.fleet.fleet import Fleet
-from kvatlas_core.fleet.rates import FadingRate
 from kvatlas_core.placement.estimates import Averages
 
 _MEMORY_S: Final = 20.0  # The drain rate is averaged over about this much time with a backlog.
@@ -12,21 +11,14 @@ _MEMORY_S: Final = 20.0  # The drain rate is averaged over about this much time 
 _PRIOR_S: Final = 2.0
 # The lowest drain rate assumed, as a share of full speed. A stall says little about the future.
 _SLOWEST: Final = 0.05
-_TARGET_USE: Final = 0.8
-_CLEAR_WITHIN_S: Final = 60.0
 
 
 class Forecast:
     def __init__(self, fleet: Fleet, averages: Averages) -> None:
         self._fleet, self._averages = fleet, averages
-        self._offered = FadingRate(memory_s=30.0)
         # Decaying sums of the work released and of the node-seconds that it took.
         self._released = self._node_s = 0.0
         self._at = 0.0
-
-    def offered(self, work: float, now: float) -> None:
-        """Count a request's work as demand, whether it is placed, queued or rejected."""
-        self._offered.add(work, now)
 
     def advance(self, now: float, backlogged: bool, released: float = 0.0) -> None:
         """Update the drain rate.
@@ -44,10 +36,3 @@ class Forecast:
         prior_s = _PRIOR_S * len(self._fleet.nodes)
         speed = (self._released + prior_s * full_speed) / (self._node_s + prior_s)
         return work / nodes / max(speed, _SLOWEST * full_speed)
-
-    def needed_nodes(self, queued_work: float, now: float) -> float:
-        """How many nodes the arriving prefill and the KV cache in use need, with headroom."""
-        work_per_s = self._offered.per_s(now) / _TARGET_USE + queued_work / _CLEAR_WITHIN_S
-        engines = (node.load.engine for node in self._fleet.nodes.values())
-        by_kv = sum(engine.kv_usage for engine in engines if engine) / _TARGET_USE
-        return max(work_per_s / (self._averages.tokens_per_ms * 1000), by_kv)

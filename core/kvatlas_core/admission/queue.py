@@ -16,6 +16,8 @@ from kvatlas_core.admission.by_arrival import ByArrival
 from kvatlas_core.admission.by_prefix import ByPrefix
 from kvatlas_core.admission.fair_queue import FairQueue, bits
 from kvatlas_core.admission.forecast import Forecast
+from kvatlas_core.admission.node_demand import NodeDemand
+from kvatlas_core.admission.pacing import Pacing
 from kvatlas_core.admission.queued_request import QueuedRequest, QueueOrder
 from kvatlas_core.admission.tally import QueueTally
 from kvatlas_core.admission.thrash_control import ThrashControl
@@ -37,6 +39,13 @@ _LEAST_WORK: Final = 16.0
 # After a failover, releases pause for this long, so that the requests that were queued on the other
 # server can arrive here and take their places in line.
 _FAILOVER_PAUSE_S: Final = 0.5
+# A node is ready for another request this long before its prefill queue ends. `auto` leaves engines
+# more of a queue, since it must never make one wait for work.
+_LEAD_MS: Final = 100.0
+_AUTO_LEAD_MS: Final = 500.0
+# In the order by prefix, a second of waiting counts as this many seconds less prefill.
+_BATCH_AGEING: Final = 0.002
+_AUTO_AGEING: Final = 0.01
 _REVIEW_S: Final = 0.1
 _REVIEWED: Final = 32
 
@@ -56,6 +65,8 @@ class Queue:
     def __init__(self, placer: Placer, book: Callable[[Arrival], PlacementResult]) -> None:
         self.max_queued = MAX_QUEUED
         self.thrash_control, self.tally = ThrashControl(), QueueTally()
+        self.pacing = Pacing(self.thrash_control)
+        self.demand = NodeDemand(placer.fleet, placer.estimates.averages)
         self.forecast = Forecast(placer.fleet, placer.estimates.averages)
         self.waiting: dict[str, QueuedRequest] = {}  # by booking id, oldest first
         self.work = 0.0
@@ -81,33 +92,41 @@ class Queue:
             if now - self._last_failover_at > 4 * _FAILOVER_PAUSE_S:
                 self._paused_until = now + _FAILOVER_PAUSE_S
             self._last_failover_at = now
-        throttled = self._mode is Admission.AGENTS and self.thrash_control.throttles(arrival)
+        throttled = self._throttles(arrival)
         mask = arrival.eligible.mask
-        if not (self.waiting or throttled) and self._could_start(mask, request, now):
+        if not (self.waiting or throttled) and self._could_start(mask, demand.new_tokens, now):
             placement = self._book(arrival)
             placement.waited_s = request.waited_s
             return placement
-        work = self._placer.estimates.work(demand.tokens, demand.tokens - demand.new_tokens)
-        queued = QueuedRequest(
-            request=request,
-            match=match,
-            number=next(self._numbers),
-            arrived_at=now - request.waited_s,
-            mask=mask,
-            work=work + _LEAST_WORK,
-            family=demand.family,
-            throttled=throttled,
+        queued = self._enqueue(
+            request, match, mask, demand.new_tokens, demand.family, throttled, now
         )
-        self._add(queued, now)
         work_ahead = self._queue_of(queued).work_before(queued)
         first_in_line = not (work_ahead or self._throttled_are_starving(now))
         if first_in_line and (nodes := self._nodes_for(queued, 0, now)):
             costed = self._placer.cost(request, arrival.match, nodes, now)
             return self._dequeue_and_book(queued, costed)
         if refusal := self._past_limit(queued, now) or self._too_late(queued, now):
-            self.forecast.offered(work, now)
+            if self._mode is Admission.AUTO:
+                return self._dequeue_and_book(queued, arrival)
+            self.demand.offered(queued.work, now)
             raise self._refuse(queued, refusal, now)
         return queued
+
+    def await_node(self, request: Request, match: Callable[[], Match], now: float) -> QueuedRequest:
+        """Queue a request while the pool `is_out`. Raises QueueRejectedError if that is full."""
+        self._follow_settings(now)
+        queued = self._enqueue(request, match, b"", request.tokens, None, False, now)
+        queued.expected_s = request.wait_s
+        if refusal := self._past_limit(queued, now):
+            raise self._refuse(queued, refusal, now)
+        return queued
+
+    @property
+    def is_out(self) -> bool:
+        """Whether no node at all takes traffic, as while the only engine restarts."""
+        fleet = self._placer.fleet
+        return fleet.derived("out", lambda: all(barred(n.health) for n in fleet.nodes.values()))
 
     def release(self, now: float, most: int = 64) -> list[QueueResult]:
         """Place or reject the requests that are due. Call it again while `has_more` is true."""
@@ -119,11 +138,8 @@ class Queue:
             if isinstance(step, QueueResult):
                 outcomes.append(step)
         while self.waiting and len(outcomes) < most and self._deadlines[0][0] <= now:
-            queued = self._deadlines[0][2]
-            message = f"no node was ready for it within {queued.request.wait_s:g} s"
-            refusal = QueueRejectedError(message, self._expected_s(queued, now))
-            outcomes.append(QueueResult(queued, self._refuse(queued, refusal, now)))
-        if self.waiting and now - self._reviewed_at >= _REVIEW_S:
+            outcomes.append(self._time_out(self._deadlines[0][2], now))
+        if self.waiting and now - self._reviewed_at >= _REVIEW_S and not self.is_out:
             self._reviewed_at = now
             outcomes.extend(self._review(now))
         self.has_more = max(steps, len(outcomes)) >= most
@@ -133,6 +149,9 @@ class Queue:
         if queued := self.waiting.get(booking_id):
             self._remove(queued, now)
         return queued
+
+    def needed_nodes(self, now: float) -> dict[Role, float]:
+        return self.demand.needed_nodes(len(self.waiting), self.work, self.tally.growth(), now)
 
     def front(self, count: int) -> list[QueuedRequest]:
         """Up to `count` requests from the front of each of the two queues."""
@@ -144,12 +163,12 @@ class Queue:
         A request that must wait reserves its eligible nodes against the requests behind it, so that
         it cannot starve.
         """
+        if self.is_out and self._mode is not Admission.OFF:
+            return None
         first, second = self._regular, self._throttled
         if first and second:
             lead = next(second.heads()).request.priority - next(first.heads()).request.priority
-            control = self.thrash_control
-            throttled_go_first = not control.thrashing or control.is_overdue(now)
-            if lead < 0 or (throttled_go_first and not lead):
+            if lead < 0 or (self._throttled_go_first(now) and not lead):
                 first, second = second, first
         prefill_nodes = self._placer.fleet.derived("prefill nodes", self._prefill_nodes)
         reserved = 0
@@ -167,15 +186,41 @@ class Queue:
                 reserved |= bits(self._placer.filter(queued.request).mask)
                 slots = self._placer.fleet.index.slots
                 rest = (prefill_nodes & ~reserved).to_bytes(slots, "little")
-                if not self._could_start(rest, None, now):
+                if not self._could_start(rest, 0, now):
                     break
         return None
+
+    def _time_out(self, queued: QueuedRequest, now: float) -> QueueResult:
+        """Its wait is over. `auto` sends it on, and the other modes reject it."""
+        try:
+            nodes = self._placer.filter(queued.request)
+        except NoCandidatesError as error:
+            self._remove(queued, now)
+            return QueueResult(queued, error)
+        if self._mode is not Admission.AUTO:
+            message = f"no node was ready for it within {queued.request.wait_s:g} s"
+            refusal = QueueRejectedError(message, self._expected_s(queued, now))
+            return QueueResult(queued, self._refuse(queued, refusal, now))
+        arrival = self._placer.cost(queued.request, queued.match(), nodes, now)
+        return QueueResult(queued, self._dequeue_and_book(queued, arrival))
+
+    def _throttles(self, arrival: Arrival) -> bool:
+        if self._mode is Admission.AUTO:
+            return self.pacing.throttles(arrival)
+        return self._mode is Admission.AGENTS and self.thrash_control.throttles(arrival)
+
+    def _throttled_go_first(self, now: float) -> bool:
+        if self._mode is Admission.AUTO:
+            return self.pacing.is_due(now)
+        return not self.thrash_control.thrashing or self.thrash_control.is_overdue(now)
 
     def _throttled_are_starving(self, now: float) -> bool:
         """Whether uncached requests are starving because cached ones take all the capacity.
 
         This is so when none has been released for so long that their KV limit has reached 100%.
         """
+        if self._mode is Admission.AUTO:
+            return bool(self._throttled) and self.pacing.is_due(now)
         return bool(self._throttled) and self.thrash_control.kv_share(now) >= 1
 
     def _reconsider(
@@ -187,11 +232,7 @@ class Queue:
         moves to the throttled queue instead.
         """
         arrival = self._placer.cost(queued.request, queued.match(), nodes, now)
-        if (
-            self._mode is Admission.AGENTS
-            and not queued.throttled
-            and self.thrash_control.throttles(arrival)
-        ):
+        if not queued.throttled and self._throttles(arrival):
             self._remove(queued, now)
             queued.throttled = True
             self._add(queued, now)
@@ -204,24 +245,29 @@ class Queue:
         mask = eligible.mask
         if reserved:
             mask = (bits(mask) & ~reserved).to_bytes(len(mask), "little")
-        if queued.throttled and self.thrash_control.thrashing:
+        if queued.throttled and self._mode is Admission.AUTO:
+            if not self.pacing.is_due(now):
+                return None
+        elif queued.throttled and self.thrash_control.thrashing:
             kv_share = self.thrash_control.kv_share(now)
             mask = self._placer.estimates.quotes(now).emptier_than(mask, kv_share)
-        if not self._could_start(mask, queued.request, now):
+        if not self._could_start(mask, queued.new_tokens, now):
             return None
         if mask == eligible.mask:
             return eligible
         return Eligible([n for n in eligible.nodes if mask[n.slot]], mask, eligible.degraded)
 
-    def _could_start(self, mask: bytes, request: Request | None, now: float) -> bool:
+    def _could_start(self, mask: bytes, new_tokens: int, now: float) -> bool:
         if self._mode is Admission.OFF:
             return any(mask)
-        return now >= self._paused_until and not self._soonest_s(mask, request, now)
+        return now >= self._paused_until and not self._soonest_s(mask, new_tokens, now)
 
-    def _soonest_s(self, mask: bytes, request: Request | None, now: float) -> float:
-        estimates, tokens = self._placer.estimates, request.tokens if request else 0
-        by_engine = estimates.averages.reported < 0.5
-        return estimates.quotes(now).soonest_ms(mask, tokens, now, by_engine) / 1000
+    def _soonest_s(self, mask: bytes, new_tokens: int, now: float) -> float:
+        estimates, is_auto = self._placer.estimates, self._mode is Admission.AUTO
+        # `auto` holds nothing back by an assumed speed, which may be far too low.
+        by_engine = estimates.averages.reported < 0.5 or (is_auto and not estimates.knows_speed)
+        lead_ms = _AUTO_LEAD_MS if is_auto else _LEAD_MS
+        return estimates.quotes(now).soonest_ms(mask, new_tokens, now, lead_ms, by_engine) / 1000
 
     def _prefill_nodes(self) -> int:
         """The mask of the nodes that take new prompts.
@@ -245,14 +291,14 @@ class Queue:
             return 1.0
         work_ahead = self._queue_of(queued).work_before(queued)
         drain_s = self.forecast.drain_s(work_ahead, len(eligible.nodes))
-        return drain_s + self._soonest_s(eligible.mask, queued.request, now)
+        return drain_s + self._soonest_s(eligible.mask, queued.new_tokens, now)
 
     def _too_late(self, queued: QueuedRequest, now: float) -> QueueRejectedError | None:
         estimates = self._placer.estimates
         queued.expected_s = self._expected_s(queued, now)
         needs_s = queued.expected_s + queued.work / estimates.averages.tokens_per_ms / 1000
         late_s = now + needs_s - queued.deadline
-        if late_s <= 0 or not estimates.knows_speed:
+        if late_s <= 0 or not estimates.knows_speed or self._mode is Admission.AUTO:
             return None
         message = (
             f"its first token would take about {now + needs_s - queued.arrived_at:.1f} s, and it "
@@ -286,6 +332,7 @@ class Queue:
         self._remove(queued, now, served=work + _LEAST_WORK)
         if queued.throttled:
             self.thrash_control.reset_starvation_timer(now)
+            self.pacing.released(arrival, work)
         placement.waited_s = now - queued.arrived_at
         if placement.waited_s:
             self.tally.released(placement.waited_s, now)
@@ -296,8 +343,34 @@ class Queue:
     ) -> QueueRejectedError:
         self._remove(queued, now)
         self.tally.refusals += 1
+        self.demand.refused(now)
         refusal.retry_after_s = max(refusal.retry_after_s, _REVIEW_S)
         return refusal
+
+    def _enqueue(
+        self,
+        request: Request,
+        match: Callable[[], Match],
+        mask: bytes,
+        new_tokens: int,
+        family: int | None,
+        throttled: bool,
+        now: float,
+    ) -> QueuedRequest:
+        work = self._placer.estimates.work(request.tokens, request.tokens - new_tokens)
+        queued = QueuedRequest(
+            request=request,
+            match=match,
+            number=next(self._numbers),
+            arrived_at=request.arrived_at,
+            mask=mask,
+            new_tokens=new_tokens,
+            work=work + _LEAST_WORK,
+            family=family,
+            throttled=throttled,
+        )
+        self._add(queued, now)
+        return queued
 
     def _add(self, queued: QueuedRequest, now: float) -> None:
         self.forecast.advance(now, backlogged=bool(self.waiting))
@@ -327,8 +400,9 @@ class Queue:
         return self._throttled if queued.throttled else self._regular
 
     def _new_order(self) -> QueueOrder:
-        if self._mode is Admission.BATCH:
-            return ByPrefix(self._placer.estimates.averages.tokens_per_ms * 1000)
+        if self._mode in (Admission.BATCH, Admission.AUTO):
+            ageing = _BATCH_AGEING if self._mode is Admission.BATCH else _AUTO_AGEING
+            return ByPrefix(self._placer.estimates.averages.tokens_per_ms * 1000, ageing)
         return ByArrival()
 
     def _follow_settings(self, now: float) -> None:

@@ -14,8 +14,9 @@ class QueuedRequest:
     match: Callable[[], Match]  # matches the prompt afresh, since caches change while it waits
     number: int  # breaks ties
     arrived_at: float  # at the first server that queued it
-    # The next three are computed on arrival, and are not updated.
+    # The next four are computed on arrival, and are not updated.
     mask: bytes  # of the nodes that may take it
+    new_tokens: int  # that no node has cached
     work: float  # its prefill, in tokens weighed by their position
     family: int | None  # the first key that no node has cached; equal for the same missing prefix
     expected_s: float = 0.0  # how long it is expected to stay queued

@@ -45,9 +45,8 @@ class ThrashControl:
         if not self.thrashing:
             return False
         demand, estimates = arrival.demand, arrival.estimates
-        warm = 2 * demand.new_tokens <= demand.tokens and not demand.opens_conversation
         work = estimates.work(demand.tokens, demand.tokens - demand.new_tokens)
-        return not warm and work >= _CHEAP_MS * estimates.averages.tokens_per_ms
+        return not demand.is_warm and work >= _CHEAP_MS * estimates.averages.tokens_per_ms
 
     def reset_starvation_timer(self, now: float) -> None:
         self._admitted_at = now

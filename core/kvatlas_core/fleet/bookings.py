@@ -1,6 +1,7 @@
 """Open placements. Each counts as load, and as cache that is about to exist, until it ends."""
 
 from collections.abc import Iterator
+from itertools import islice
 from typing import Final
 
 from sortedcontainers import SortedDict
@@ -9,9 +10,12 @@ from kvatlas_core.fleet.fleet import Fleet
 from kvatlas_core.fleet.node import Node
 from kvatlas_core.fleet.request import Request
 from kvatlas_core.index import Promise
+from kvatlas_core.index.planes import Tier
+from kvatlas_core.keys import KEY_BYTES
 
 _TICKS_PER_S: Final = 10  # leases end in batches this often
 _TOKENS_PER_WEIGHT: Final = 32_768
+_WATCHED: Final = 32  # of a node's unstreamed bookings, how many are looked for in each event
 _SCRAPE_AGE_S: Final = 2.0  # how old an engine's metrics usually are, at most
 
 
@@ -21,11 +25,14 @@ class Booking:
     work: float = 0.0  # its prefill, in tokens weighed by their position
     decode_node: Node | None = None
     decoding: bool = False
+    prefilled: bool = False  # its first token or its engine's events have shown that
     audited: bool = False
     served: bool = False  # its router finished it without reporting a failure
     timed: bool = True  # its time to first token is a valid sample of the node's speed
     found_tokens: int | None = None  # the cached tokens that the engine reported
     first_token_at: float | None = None
+    sighting: int = 0  # its number among the prompts that the pool has seen
+    number: int = 0  # in the order of placement
     sequence: int = 0  # the node's last delta when the request was placed
     promise: Promise | None = None  # the keys that this request is about to add to the node
     lease_end: int = 0
@@ -55,7 +62,11 @@ class Bookings:
         self._ending: SortedDict[int, dict[str, Booking]] = SortedDict()
         # The bookings that await a first token, each with the time at which that is long overdue.
         self._queued: dict[Booking, float] = {}
+        # By node, those of them whose replies are not streamed, oldest first. Each has the key that
+        # the node will store last, or an empty one if its prefill completes no block.
+        self._unstreamed: dict[Node, dict[Booking, bytes]] = {}
         self.queues = 0  # nodes with prefill booked
+        self._opened = 0
         self.weight = 0
         self.weight_by_router: dict[str, int] = {}
 
@@ -79,14 +90,17 @@ class Bookings:
         self._open[request.booking_id] = booking
         self._weigh(request.router, booking.weight)
         self._lease(booking, booking.placed_at)
-        booking.sequence = node.sequence
+        self._opened += 1
+        booking.sequence, booking.number = node.sequence, self._opened
         if booking.decode_node:
-            booking.decode_node.load.book(request.tokens)
-        node.load.book(request.tokens)
+            booking.decode_node.load.book(request.tokens, request.keys, self._fleet.grain)
+        node.load.book(request.tokens, request.keys, self._fleet.grain)
         self.queues += not node.load.queued_tokens and booking.prefill_tokens > 0
         node.load.enqueue(request.tokens, booking.prefill_tokens, booking.work, booking.placed_at)
         due_in_s = node.load.ready_at - booking.placed_at
         self._queued[booking] = booking.placed_at + 2 * due_in_s + _SCRAPE_AGE_S
+        if not request.stream:
+            self._unstreamed.setdefault(node, {})[booking] = self._last_key(booking)
         start = booking.expected_tokens // self._fleet.grain
         booking.promise = self._fleet.index.promise(node.slot, request.keys, start)
 
@@ -101,7 +115,9 @@ class Bookings:
         self._weigh(request.router, -booking.weight)
         self._unlease(booking)
         self._end_prefill(booking, now)
-        (booking.decode_node or booking.node).load.release(request.tokens)
+        (booking.decode_node or booking.node).load.release(
+            request.tokens, request.keys, self._fleet.grain
+        )
         if booking.promise:
             self._fleet.index.retract(booking.promise)
 
@@ -111,6 +127,29 @@ class Bookings:
             if lease_end <= now * _TICKS_PER_S:
                 return ending[next(reversed(ending))]
         return None
+
+    def dequeue_stored(self, node: Node, now: float) -> list[Booking]:
+        """End the prefill of the node's unstreamed bookings, as far as its events show it.
+
+        An engine announces a prompt's last block when it has computed it, and prefills in order.
+        """
+        if not (unstreamed := self._unstreamed.get(node)):
+            return []
+        watched = list(islice(unstreamed.items(), _WATCHED))
+        keys = b"".join([key for _, key in watched])
+        stored, _ = self._fleet.index.partition([node.slot], Tier.GPU, 0, keys)
+        while watched and not (watched[-1][1] and watched[-1][1] in stored):
+            watched.pop()
+        return self._dequeue_prefilled([booking for booking, _ in watched], now)
+
+    def dequeue_before(self, booking: Booking, now: float) -> list[Booking]:
+        """End the prefill of the unstreamed bookings that were ahead of this one on its node."""
+        ahead = []
+        for other in self._unstreamed.get(booking.node, ()):
+            if other.number >= booking.number:
+                break
+            ahead.append(other)
+        return self._dequeue_prefilled(ahead, now)
 
     def dequeue_overdue(self, now: float) -> set[Node]:
         """Stop counting overdue bookings as queued if their engine reports an empty queue.
@@ -126,18 +165,37 @@ class Bookings:
                 nodes.add(booking.node)
         return nodes
 
+    def _last_key(self, booking: Booking) -> bytes:
+        keys = booking.request.keys
+        grains = len(keys) // KEY_BYTES
+        grains -= grains % booking.node.block_grains
+        is_new = grains * self._fleet.grain > booking.gpu_tokens
+        return keys[(grains - 1) * KEY_BYTES : grains * KEY_BYTES] if is_new else b""
+
+    def _dequeue_prefilled(self, bookings: list[Booking], now: float) -> list[Booking]:
+        for booking in bookings:
+            booking.prefilled = True
+            self._dequeue(booking, now)
+        return bookings
+
     def _end_prefill(self, booking: Booking, now: float) -> None:
         if not booking.decoding:
             booking.decoding = True
             self._dequeue(booking, now)
             if booking.decode_node:
-                booking.node.load.release(booking.request.tokens)
+                request = booking.request
+                booking.node.load.release(request.tokens, request.keys, self._fleet.grain)
 
     def _dequeue(self, booking: Booking, now: float) -> None:
         if self._queued.pop(booking, None) is not None:
             load, prefill_tokens = booking.node.load, booking.prefill_tokens
             load.dequeue(booking.request.tokens, prefill_tokens, booking.work, now)
             self.queues -= not load.queued_tokens and prefill_tokens > 0
+            if not booking.request.stream:
+                unstreamed = self._unstreamed[booking.node]
+                del unstreamed[booking]
+                if not unstreamed:
+                    del self._unstreamed[booking.node]
 
     def _weigh(self, router: str, weight: int) -> None:
         self.weight += weight

@@ -4,8 +4,11 @@ from dataclasses import dataclass, field
 from typing import Final, NamedTuple
 
 from kvatlas_core.fleet.rates import DEFAULT_TOKENS_PER_MS, Rate
+from kvatlas_core.fleet.running_prompts import RunningPrompts
 
 _ASSUMED_CAPACITY_TOKENS: Final = 250_000
+# An engine is saturated once this many more of its scrapes have shown a queue than have not.
+_SATURATED: Final = 2
 
 
 class EngineLoad(NamedTuple):
@@ -26,10 +29,13 @@ class NodeLoad:
     queued_work: float = 0.0  # the same, with each token weighed by its position
     queued_prompt_tokens: int = 0  # the whole prompts of those bookings
     held_tokens: int = 0  # the whole prompts of all bookings
+    shared_tokens: int = 0  # of those, the ones whose KV another booking holds too
+    prompts: RunningPrompts = field(default_factory=RunningPrompts)
     engine: EngineLoad | None = None
+    recently_ended: int = 0  # the bookings that ended between its last two scrapes
     foreign_running: int = 0  # requests that bypassed kvatlas
     foreign_waiting: int = 0
-    # KV cache in use beyond what the bookings explain. It is negative when they share blocks.
+    # KV cache in use beyond what the bookings explain. It is negative if they take less than that.
     unbooked_tokens: float = 0.0
     # Tokens recently added to its cache. The count decays as the pool's caches turn over.
     stored_tokens: float = 0.0
@@ -43,6 +49,13 @@ class NodeLoad:
     tag: int = 0  # the hash of the node's id, for rendezvous hashing
     _peak: int = 0  # the most bookings since the last scrape
     _earlier_peak: int = 0  # and in the period before that
+    _ended: int = 0  # since the last scrape
+    _queue_level: int = 0  # rises with each scrape that shows a queue, and falls with any other
+
+    @property
+    def is_saturated(self) -> bool:
+        """Whether its engine has a lasting queue, for want of slots, KV cache or prefill time."""
+        return self._queue_level >= _SATURATED
 
     @property
     def size_tokens(self) -> int:
@@ -51,14 +64,20 @@ class NodeLoad:
     @property
     def is_quiet(self) -> bool:
         """No booking has been open for two scrapes, so the same scrape again changes nothing."""
-        return not (self.bookings or self._peak or self._earlier_peak)
+        return not (self.bookings or self._peak or self._earlier_peak or self._is_settling)
+
+    @property
+    def _is_settling(self) -> bool:
+        """Whether more scrapes like the last would change `is_saturated`."""
+        return bool(self.engine and self.engine.waiting) != self.is_saturated
 
     def could_fit(self, prompt_tokens: int) -> bool:
         return not (self.engine and 0 < self.engine.capacity_tokens < prompt_tokens)
 
-    def book(self, prompt_tokens: int) -> None:
+    def book(self, prompt_tokens: int, keys: bytes, grain: int) -> None:
         self.bookings += 1
         self.held_tokens += prompt_tokens
+        self.shared_tokens += self.prompts.add(keys) * grain
         if self.bookings > self._peak:
             self._peak = self.bookings
 
@@ -76,9 +95,11 @@ class NodeLoad:
         self.queued_prompt_tokens -= prompt_tokens
         self.ready_at = now + self.queued_work / self.prefill_tokens_per_ms / 1000
 
-    def release(self, prompt_tokens: int) -> None:
+    def release(self, prompt_tokens: int, keys: bytes, grain: int) -> None:
         self.bookings -= 1
         self.held_tokens -= prompt_tokens
+        self.shared_tokens -= self.prompts.remove(keys) * grain
+        self._ended += 1
 
     def scraped(self, engine: EngineLoad | None) -> None:
         """Take new engine metrics, and work out the load that bypassed kvatlas.
@@ -92,9 +113,11 @@ class NodeLoad:
         self.foreign_waiting = min(foreign, waiting)
         self.foreign_running = foreign - self.foreign_waiting
         self._earlier_peak, self._peak = self._peak, self.bookings
+        self.recently_ended, self._ended = self._ended, 0
+        self._queue_level = min(max(self._queue_level + (1 if waiting else -1), 0), _SATURATED + 1)
         # Queued bookings may hold no KV yet, so the bookings explain any usage from `least` to
         # `most`.
-        most = self.held_tokens
+        most = self.held_tokens - self.shared_tokens
         least = most - self.queued_prompt_tokens if waiting else most
         used = capacity * min(usage, 1.0) if usage > 0 else 0.0
         self.unbooked_tokens = used - min(max(used, least), most) if capacity else 0.0

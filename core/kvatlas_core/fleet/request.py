@@ -20,12 +20,14 @@ class Request:
     avoid: str = ""  # a node that has just failed this prompt
     pair: bool = False
     stream: bool = False  # its router will report the first token as soon as prefill is over
+    max_tokens: int = 0  # that it asks to generate; 0 if it sets no limit
     fallbacks: int = 0
     costs: bool = False  # the answer should include each term of the cost
     sketch: int = 0  # a similarity hash of its tokens, to notice prompts that diverge early
     lease_s: float = DEFAULT_LEASE_S
     wait_s: float = 0.0  # how long it may be queued in total
     waited_s: float = 0.0  # how long it was already queued on another server
+    arrived_at: float = 0.0  # at the first server that it asked
     priority: int = 0  # lower values go first
     tenant: str = ""
     router: str = ""  # who asks, so that one router cannot take all the bookings

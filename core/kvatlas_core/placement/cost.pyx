@@ -43,7 +43,7 @@ cdef struct Terms:
 cdef inline Terms cost_of(const Ask* ask, const Quote* node, const Overlap* overlap) noexcept:
     cdef double work = work_of(ask, overlap.cached_tokens)
     cdef Terms ms = Terms(
-        queue=wait_for_room(ask, node),
+        queue=wait_for_room(ask, node, overlap),
         prefill=0,
         reload=reload(ask, overlap),
         network=overlap.network_ms,
@@ -71,11 +71,18 @@ cdef inline double work_of(const Ask* ask, double cached_tokens) noexcept:
     return (ask.tokens - cached_tokens) * (1 + ask.slope * (ask.tokens + cached_tokens) / 2)
 
 
-cdef inline double wait_for_room(const Ask* ask, const Quote* node) noexcept:
-    """The wait for KV cache space, which is freed only as whole running requests end."""
-    if node.used_tokens + ask.tokens <= node.capacity_tokens:
+cdef inline double wait_for_room(
+    const Ask* ask, const Quote* node, const Overlap* overlap
+) noexcept:
+    """The wait for KV cache space, which is freed only as whole running requests end.
+
+    What the GPU has cached needs no more room: on a node that is this full, it is in use already.
+    """
+    cdef double slower = overlap.cpu_tokens + overlap.disk_tokens + overlap.external_tokens
+    cdef double needed = node.used_tokens + ask.tokens - overlap.cached_tokens + slower
+    if max(needed, ask.tokens) <= node.capacity_tokens:
         return 0
-    cdef double lacking = (node.used_tokens + ask.tokens) / node.capacity_tokens - 1
+    cdef double lacking = needed / node.capacity_tokens - 1
     cdef double one_request = 1 / max(node.running - node.queued, 1.0) if node.running else 0
     return max(lacking, one_request) * ask.residual_ms + NEVER_MS * (
         ask.tokens > node.capacity_tokens

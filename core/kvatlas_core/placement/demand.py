@@ -35,6 +35,7 @@ class Demand:
         self.share = self.prefix.share(history.prefixes.arrivals) if self.prefix else 0.0
         shared = self.prefix is not None and self.prefix.hits >= _SHARED_HITS
         self.opens_conversation = not self.last_turn and (shared or not grains)
+        self.is_warm = 2 * self.new_tokens <= self.tokens and not self.opens_conversation
         self.family = _family(request, grains)
         # The recompute price rises with load. It is discounted for a hot prefix, because many later
         # requests benefit from another copy.

@@ -1,7 +1,7 @@
 """Which nodes may take a request. The server, the client and the routers share this rule."""
 
 import sys
-from bisect import bisect_right
+from bisect import bisect_left
 from collections.abc import Collection, Iterable, Sequence
 from typing import Final, NamedTuple
 
@@ -61,13 +61,14 @@ def context_sizes(candidates: Iterable[Candidate]) -> list[int]:
     return sorted({node.context_tokens or _UNKNOWN_CONTEXT for node in candidates})
 
 
-def needed_context(sizes: list[int], prompt_tokens: int) -> int:
-    """The smallest of `sizes` that leaves room for a token of output.
+def needed_context(sizes: list[int], prompt_tokens: int, max_tokens: int) -> int:
+    """The smallest of `sizes` that leaves room for `max_tokens` of output, and at least for one.
 
     A prompt that fits none goes to the largest, since only the engine can truncate it, or reject it
     with the error that its callers expect.
     """
-    return sizes[min(bisect_right(sizes, prompt_tokens), len(sizes) - 1)] if sizes else 0
+    tokens = prompt_tokens + max(max_tokens, 1)
+    return sizes[min(bisect_left(sizes, tokens), len(sizes) - 1)] if sizes else 0
 
 
 def _exclusion(node: Candidate, needs: Needs, decodable_versions: Collection[str]) -> str:

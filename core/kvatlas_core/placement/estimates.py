@@ -24,6 +24,8 @@ _MOST_DECODE_MS: Final = 60_000.0
 # scheduling.
 _SAMPLE_MS: Final = 12.0
 _SAMPLE_TOKENS: Final = 1_024
+# An event may be 100 ms late, so it times only a request that took at least this long.
+_EVENT_SAMPLE_MS: Final = 250.0
 _SAME_SPEED: Final = 1.25  # nodes within this factor of the typical rate differ only by noise
 _MOST_DIFFERENT: Final = 20.0
 # The typical rate is updated only when it is off by this factor, since an update recomputes every
@@ -48,7 +50,7 @@ class Averages:
     residual_ms: float = 2_500.0  # how much longer a request that is decoding will hold its KV
     busy: float = 0.0  # the share of nodes that recent arrivals found with a queue
     p90_ms: float = 1_000.0  # the 90th percentile of time to first token
-    reported: float = 1.0  # the share of requests whose first token is reported
+    reported: float = 1.0  # the share of requests whose prefill is seen to end
 
 
 class Estimates:
@@ -84,8 +86,7 @@ class Estimates:
         return self._rate.tokens_per_ms is not None
 
     def finished(self, booking: Booking) -> None:
-        reported = booking.first_token_at is not None
-        self.averages.reported += (reported - self.averages.reported) / _REPORT_MEMORY
+        self.averages.reported += (booking.prefilled - self.averages.reported) / _REPORT_MEMORY
 
     def turnover_s(self, now: float) -> float:
         """How long the pool takes to overwrite all of its caches at the recent rate."""
@@ -111,26 +112,35 @@ class Estimates:
         load.stored_tokens += tokens
         self._stored.add(tokens, booking.placed_at)
 
-    def first_token(self, booking: Booking, elapsed_ms: float, now: float) -> None:
-        """Learn prefill speed from a first token.
+    def prefilled(
+        self, bookings: list[Booking], elapsed_ms: float, now: float, by_event: bool = False
+    ) -> None:
+        """Learn prefill speed from requests of one node whose prefill is now known to be over.
 
-        Engines serve in order, so this prefill began no earlier than the node's previous first
-        token.
+        `elapsed_ms` is since the last of them was placed. Engines serve in order, so the first of
+        them began no earlier than the node's previous prefill ended.
         """
+        booking = bookings[-1]
         load, typical = booking.node.load, self.averages.tokens_per_ms
-        ms = min(elapsed_ms, (now - load.last_first_token) * 1000)
+        if not booking.timed:
+            return
+        since_first_ms = elapsed_ms + (booking.placed_at - bookings[0].placed_at) * 1000
+        ms = min(since_first_ms, (now - load.last_first_token) * 1000)
         load.last_first_token = now
         self._follow_p90(elapsed_ms)
         found = booking.found_tokens
         tokens = booking.prefill_tokens if found is None else booking.request.tokens - found
         if tokens < _SAMPLE_TOKENS and tokens < _SAMPLE_MS * typical:
             return
+        if by_event and elapsed_ms < _EVENT_SAMPLE_MS:
+            return
         if plausible(tokens, elapsed_ms):
             prompt_tokens, rate = booking.request.tokens, load.prefill_tokens_per_ms
             work = self.work(prompt_tokens, prompt_tokens - tokens)
+            work += sum([ahead.work for ahead in bookings[:-1]])
             load.rate.add(work, ms, rate)
             self._rate.add(work, ms, rate)
-            if self._rate.tokens_per_ms:
+            if self._rate.tokens_per_ms and len(bookings) == 1:
                 time = min(ms * rate, 4 * work) / typical
                 self._slope.add(tokens, prompt_tokens - tokens / 2, time)
                 self.averages.slope = self._slope.value

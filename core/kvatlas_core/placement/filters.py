@@ -75,7 +75,7 @@ def _candidates(fleet: Fleet) -> list[Candidate]:
 
 def _needed_context(fleet: Fleet, request: Request) -> int:
     sizes = fleet.derived("contexts", lambda: context_sizes(_candidates(fleet)))
-    return needed_context(sizes, request.tokens)
+    return needed_context(sizes, request.tokens, request.max_tokens)
 
 
 def _filter(fleet: Fleet, needs: Needs, avoid: str) -> Eligible:

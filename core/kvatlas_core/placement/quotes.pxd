@@ -8,6 +8,7 @@ cdef struct Quote:
     double queued, running  # numbers of requests; `running` includes `queued`
     double engine_waiting
     double window  # how many requests it may be given, judging by its engine's last metrics
+    bint has_no_slot  # its engine has a lasting queue, and enough requests in it
     double held_tokens  # the total prompt length of its running requests
     double used_tokens, capacity_tokens  # KV cache; the capacity is infinite if unknown
     double used_share

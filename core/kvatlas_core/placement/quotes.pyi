@@ -5,11 +5,16 @@ class Quotes:
         """Reset the fastest speed. Call it before calling `set` for every slot."""
 
     def set(self, slot: int, load: NodeLoad) -> None: ...
-    def soonest_ms(self, mask: bytes, tokens: int, now: float, by_engine: bool) -> float:
-        """About how long until a slot in `mask` could start this prompt, or 0 if one could soon.
+    def soonest_ms(
+        self, mask: bytes, tokens: int, now: float, lead_ms: float, by_engine: bool
+    ) -> float:
+        """About how long until a slot in `mask` is ready for a prompt, or 0 if one is.
 
-        With `by_engine`, the engines' own queue metrics decide. That is for pools whose routers do
-        not report first tokens.
+        A slot is ready `lead_ms` before its prefill queue ends, if it has a free slot and room in
+        its KV cache for `tokens` more.
+
+        With `by_engine`, the engines' own queue metrics decide. That is for pools in which the
+        end of most prefills is not seen.
         """
 
     def emptier_than(self, mask: bytes, share: float) -> bytes:

@@ -11,8 +11,11 @@ from kvatlas_core.index.table cimport BANK_SLOTS
 cdef double FOREIGN_PROMPT_TOKENS = 1_000  # the assumed length of a request that bypassed kvatlas
 # This share of a queue counts until first tokens are reported, however long it should have taken.
 cdef double UNTIL_REPORTED = 0.4
-# A node with at most this much prefill queued is ready for more, so that it never idles.
-cdef double SOON_MS = 100
+cdef double FULL_MS = 100  # the least wait for a node that lacks a slot or KV cache
+# A saturated engine is given enough requests beyond those that it runs to replace the ones that end
+# in a quarter of a scrape's period, so that no slot stays empty while the next request travels.
+cdef double SPARE_SHARE = 0.25
+cdef double LEAST_SPARE = 3
 cdef double FULL = 0.97  # the KV cache usage at which a node counts as full
 
 
@@ -46,22 +49,27 @@ cdef class Quotes:
         node.ready_at_ms = <double>load.ready_at * 1000 - unreported_ms
         node.queued, node.running = <int64_t>load.queued, <int64_t>load.bookings + foreign_running
         node.held_tokens = held_tokens + foreign_running * FOREIGN_PROMPT_TOKENS
-        node.used_tokens = max(held_tokens + <double>load.unbooked_tokens, 0.0)
+        cdef double unbooked_tokens = load.unbooked_tokens
+        node.used_tokens = max(held_tokens - <int64_t>load.shared_tokens + unbooked_tokens, 0.0)
         engine = load.engine
         node.capacity_tokens = (engine and engine.capacity_tokens) or INFINITY
         node.used_share = min(node.used_tokens / node.capacity_tokens, 1.0)
         self.fastest_ms_per_token = min(self.fastest_ms_per_token, node.ms_per_token)
         node.engine_waiting = engine.waiting if engine else 0
         node.window = window(engine, foreign_waiting)
+        node.has_no_slot = load.is_saturated and has_no_slot(node, load)
         node.stored_tokens = load.stored_tokens
         node.size = <double>load.size_tokens / node.ms_per_token
 
-    def soonest_ms(self, bytes mask not None, double tokens, double now, bint by_engine):
+    def soonest_ms(
+        self, bytes mask not None, double tokens, double now, double lead_ms, bint by_engine
+    ):
         cdef Py_ssize_t slot
-        cdef double soonest = INFINITY
+        cdef double ms, soonest = INFINITY
         for slot in range(min(len(mask), self.slots)):
             if (<const char*>mask)[slot]:
-                soonest = min(soonest, start_ms(self.rows + slot, tokens, now * 1000, by_engine))
+                ms = start_ms(self.rows + slot, tokens, now * 1000, lead_ms, by_engine)
+                soonest = min(soonest, ms)
                 if not soonest:
                     break
         return soonest
@@ -87,15 +95,27 @@ cdef double window(engine, double foreign_waiting):
     return running + 1 - foreign_waiting if engine.waiting else 2 * running + 2
 
 
-cdef double start_ms(const Quote* node, double tokens, double now_ms, bint by_engine) noexcept:
+cdef bint has_no_slot(const Quote* node, load):
+    """Whether a saturated node has its spare requests, by both its metrics and our own count."""
+    cdef double spare = max(LEAST_SPARE, SPARE_SHARE * <int64_t>load.recently_ended)
+    cdef double waiting = node.queued + <int64_t>load.foreign_waiting
+    cdef double beyond = node.running + <int64_t>load.foreign_waiting
+    if load.engine:
+        beyond -= <int64_t>load.engine.running
+    return min(waiting, beyond) >= spare
+
+
+cdef double start_ms(
+    const Quote* node, double tokens, double now_ms, double lead_ms, bint by_engine
+) noexcept:
     cdef double room = FULL * node.capacity_tokens
     cdef bint lacks_room = node.running and tokens <= room < node.used_tokens + tokens
     cdef double ms = wait_ms(node, now_ms)
     if by_engine and node.running < node.window:
         ms = 0
     elif by_engine:
-        ms = 2 * SOON_MS if node.engine_waiting else min(ms, 2 * SOON_MS)
+        ms = lead_ms + FULL_MS if node.engine_waiting else min(ms, lead_ms + FULL_MS)
     # Only one prefill is ahead. Once it is due to end, the next request may queue behind it.
     elif node.queued == 1 and not node.engine_waiting:
         ms = min(ms, node.waiting_ms + node.ready_at_ms - now_ms)
-    return max(ms - SOON_MS, SOON_MS if lacks_room else 0.0)
+    return max(ms - lead_ms, FULL_MS if lacks_room or node.has_no_slot else 0.0)

@@ -8,6 +8,7 @@ from kvatlas_core.placement.weights import Weights
 
 
 class Admission(StrEnum):
+    AUTO = "auto"  # queue only where that helps, and reject nothing
     OFF = "off"
     FAIR = "fair"  # queue a request while no eligible node could start it soon
     AGENTS = "agents"  # like FAIR, and also throttle uncached requests while the pool thrashes

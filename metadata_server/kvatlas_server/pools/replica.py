@@ -108,7 +108,7 @@ class Replica:
         self._take_info(hello.info)
         return self._start_over(Keys.ELSEWHERE if hello.without_keys else Keys.ASKED_FOR)
 
-    def apply_delta(self, delta: pb.Delta) -> pb.Resume | None:
+    def apply_delta(self, delta: pb.Delta, now: float) -> pb.Resume | None:
         if not self.takes_deltas or delta.sequence <= self.sequence:
             return None
         if delta.sequence > self.sequence + 1:
@@ -117,6 +117,7 @@ class Replica:
             self._pool.fleet.clear(self.node)
         self._follow_info(delta)
         self._change_keys(delta.changes)
+        self._pool.stored(self.node, now)
         self._advance(delta)
         return None
 

@@ -105,7 +105,7 @@ class Uplink:
             return None  # sent before the agent heard of a refusal, or before its last Hello
         resume, replica.repeats_until = None, 0.0
         if kind == "delta":
-            resume = replica.apply_delta(update.delta)
+            resume = replica.apply_delta(update.delta, now)
         elif kind == "snapshot":
             replica.apply_chunk(update.snapshot)
         elif kind == "heartbeat":

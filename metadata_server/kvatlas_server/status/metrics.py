@@ -126,7 +126,8 @@ def _traffic(scrape: _Scrape, pool: ServedPool) -> None:
     for name, summary, value in (
         ("placements", "Requests placed.", total.placements),
         ("reported_placements", "Those with the engine's count of cached tokens.", total.reported),
-        ("refused_placements", "Requests that got no node.", total.refused),
+        ("refused_placements", "Requests that got no node with room.", total.refused),
+        ("engine_refusals", "Of those, the ones that full engines refused.", total.turned_away),
         ("degraded_placements", "Requests placed by a guess, here or by routers.", total.degraded),
         ("untokenized_placements", "Turns of a session that had no tokens.", total.untokenized),
         ("overloaded_placements", "Requests that the queue refused.", pool.queue.tally.refusals),
@@ -160,6 +161,12 @@ def _home(scrape: _Scrape, pool: ServedPool) -> None:
         ("held_requests", "Requests in the pool's queue.", queue.held),
         ("longest_held_seconds", "How long the first of them has waited.", queue.longest_wait_s),
         ("needed_nodes", "How many nodes the present demand needs.", queue.needed_nodes),
+        (
+            "needed_prefill_nodes",
+            "Of those, the ones only for prefill.",
+            queue.needed_prefill_nodes,
+        ),
+        ("needed_decode_nodes", "Of those, the ones only for decoding.", queue.needed_decode_nodes),
         ("queued_tokens", "Booked tokens that await prefill.", queued),
         ("capacity_tokens", "The size of the GPU caches in use.", capacity_tokens(pool.fleet)),
         ("busiest_node_ratio", "Its share of the last minute's placements.", busiest),

@@ -7,6 +7,7 @@ from itertools import pairwise
 from kvatlas_core.accounting.accounts import Accounts
 from kvatlas_core.accounting.totals import Bucket, Tally
 from kvatlas_core.accounting.warnings import REMEDIES
+from kvatlas_core.fleet.node import Role
 from kvatlas_core.placement.prefixes import rank
 from kvatlas_proto.v1 import status_pb2 as pb
 from kvatlas_server.cluster.remote_match import merged_match, remote_rows
@@ -36,14 +37,16 @@ async def home_status(pool: ServedPool, servers: Servers) -> pb.PoolStatus:
 
 
 def queue_status(pool: ServedPool, now: float) -> pb.QueueStatus:
-    queue = pool.queue
+    queue, needed = pool.queue, pool.queue.needed_nodes(now)
     return pb.QueueStatus(
         admission=pool.placer.settings.admission,
         held=len(queue.waiting),
         longest_wait_s=now - min((each.arrived_at for each in queue.waiting.values()), default=now),
         recent_wait_s=queue.tally.recent_wait_s(now),
         refused=queue.tally.refusals,
-        needed_nodes=queue.forecast.needed_nodes(queue.work, now),
+        needed_nodes=sum(needed.values()),
+        needed_prefill_nodes=needed.get(Role.PREFILL, 0),
+        needed_decode_nodes=needed.get(Role.DECODE, 0),
     )
 
 

@@ -34,7 +34,7 @@ class Media(_message.Message):
     def __init__(self, offset: _Optional[int] = ..., id: _Optional[str] = ...) -> None: ...
 
 class PlaceRequest(_message.Message):
-    __slots__ = ("model", "prompt", "session", "version", "nodes", "zone", "booking_id", "lease_ms", "pair", "fallbacks", "costs", "wait_ms", "priority", "tenant", "waited_ms", "stream")
+    __slots__ = ("model", "prompt", "session", "version", "nodes", "zone", "booking_id", "lease_ms", "pair", "fallbacks", "costs", "wait_ms", "priority", "tenant", "waited_ms", "stream", "max_tokens")
     MODEL_FIELD_NUMBER: _ClassVar[int]
     PROMPT_FIELD_NUMBER: _ClassVar[int]
     SESSION_FIELD_NUMBER: _ClassVar[int]
@@ -51,6 +51,7 @@ class PlaceRequest(_message.Message):
     TENANT_FIELD_NUMBER: _ClassVar[int]
     WAITED_MS_FIELD_NUMBER: _ClassVar[int]
     STREAM_FIELD_NUMBER: _ClassVar[int]
+    MAX_TOKENS_FIELD_NUMBER: _ClassVar[int]
     model: str
     prompt: Prompt
     session: str
@@ -67,7 +68,8 @@ class PlaceRequest(_message.Message):
     tenant: str
     waited_ms: int
     stream: bool
-    def __init__(self, model: _Optional[str] = ..., prompt: _Optional[_Union[Prompt, _Mapping]] = ..., session: _Optional[str] = ..., version: _Optional[str] = ..., nodes: _Optional[_Iterable[str]] = ..., zone: _Optional[str] = ..., booking_id: _Optional[str] = ..., lease_ms: _Optional[int] = ..., pair: bool = ..., fallbacks: _Optional[int] = ..., costs: bool = ..., wait_ms: _Optional[int] = ..., priority: _Optional[int] = ..., tenant: _Optional[str] = ..., waited_ms: _Optional[int] = ..., stream: bool = ...) -> None: ...
+    max_tokens: int
+    def __init__(self, model: _Optional[str] = ..., prompt: _Optional[_Union[Prompt, _Mapping]] = ..., session: _Optional[str] = ..., version: _Optional[str] = ..., nodes: _Optional[_Iterable[str]] = ..., zone: _Optional[str] = ..., booking_id: _Optional[str] = ..., lease_ms: _Optional[int] = ..., pair: bool = ..., fallbacks: _Optional[int] = ..., costs: bool = ..., wait_ms: _Optional[int] = ..., priority: _Optional[int] = ..., tenant: _Optional[str] = ..., waited_ms: _Optional[int] = ..., stream: bool = ..., max_tokens: _Optional[int] = ...) -> None: ...
 
 class Cost(_message.Message):
     __slots__ = ("queue_ms", "prefill_ms", "reload_ms", "network_ms", "decode_ms", "recompute_ms", "tail_ms", "crowding_ms", "sharing_ms", "balance_ms")

@@ -58,20 +58,24 @@ class PoolStatus(_message.Message):
     def __init__(self, model: _Optional[str] = ..., home: _Optional[str] = ..., shards: _Optional[_Iterable[_Union[ShardStatus, _Mapping]]] = ..., versions: _Optional[_Iterable[_Union[_admin_pb2.Version, _Mapping]]] = ..., nodes: _Optional[_Iterable[_Union[_types_pb2.NodeStatus, _Mapping]]] = ..., traffic: _Optional[_Union[Traffic, _Mapping]] = ..., warnings: _Optional[_Iterable[_Union[PoolWarning, _Mapping]]] = ..., prefixes: _Optional[_Iterable[_Union[_admin_pb2.PrefixValue, _Mapping]]] = ..., queue: _Optional[_Union[QueueStatus, _Mapping]] = ...) -> None: ...
 
 class QueueStatus(_message.Message):
-    __slots__ = ("admission", "held", "longest_wait_s", "recent_wait_s", "refused", "needed_nodes")
+    __slots__ = ("admission", "held", "longest_wait_s", "recent_wait_s", "refused", "needed_nodes", "needed_prefill_nodes", "needed_decode_nodes")
     ADMISSION_FIELD_NUMBER: _ClassVar[int]
     HELD_FIELD_NUMBER: _ClassVar[int]
     LONGEST_WAIT_S_FIELD_NUMBER: _ClassVar[int]
     RECENT_WAIT_S_FIELD_NUMBER: _ClassVar[int]
     REFUSED_FIELD_NUMBER: _ClassVar[int]
     NEEDED_NODES_FIELD_NUMBER: _ClassVar[int]
+    NEEDED_PREFILL_NODES_FIELD_NUMBER: _ClassVar[int]
+    NEEDED_DECODE_NODES_FIELD_NUMBER: _ClassVar[int]
     admission: str
     held: int
     longest_wait_s: float
     recent_wait_s: float
     refused: int
     needed_nodes: float
-    def __init__(self, admission: _Optional[str] = ..., held: _Optional[int] = ..., longest_wait_s: _Optional[float] = ..., recent_wait_s: _Optional[float] = ..., refused: _Optional[int] = ..., needed_nodes: _Optional[float] = ...) -> None: ...
+    needed_prefill_nodes: float
+    needed_decode_nodes: float
+    def __init__(self, admission: _Optional[str] = ..., held: _Optional[int] = ..., longest_wait_s: _Optional[float] = ..., recent_wait_s: _Optional[float] = ..., refused: _Optional[int] = ..., needed_nodes: _Optional[float] = ..., needed_prefill_nodes: _Optional[float] = ..., needed_decode_nodes: _Optional[float] = ...) -> None: ...
 
 class ShardStatus(_message.Message):
     __slots__ = ("shard", "owners", "nodes")

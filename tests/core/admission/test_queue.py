@@ -273,7 +273,7 @@ def test_the_pool_says_how_many_nodes_its_demand_needs_and_warns_of_a_growing_ba
         rig.now += 0.25
         rig.book(rig.text(10_000), lease_s=600)
         rig.pool.tick(rig.now)
-    assert rig.queue.forecast.needed_nodes(0, rig.now) == pytest.approx(4 / 0.8, rel=0.05)
+    assert rig.queue.needed_nodes(rig.now)[Role.BOTH] == pytest.approx(4 / 0.8, rel=0.05)
     assert "growing_backlog" in {warning.kind for warning in rig.pool.warnings(rig.now)}
 
 

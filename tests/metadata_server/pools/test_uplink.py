@@ -207,8 +207,8 @@ def test_only_a_heartbeat_that_changes_nothing_is_skipped_and_it_still_counts_as
     assert [skipped(4), skipped(9)] == [False, True]
     uplink.notice_silence(10)
     assert agent.state is State.READY
-    replica.node.load.book(100)
-    replica.node.load.release(100)
+    replica.node.load.book(100, b"", 16)
+    replica.node.load.release(100, b"", 16)
     assert [skipped(now) for now in (10, 11, 12, 13, 60)] == [False, False, False, True, False]
 
 

@@ -1,0 +1,87 @@
+"""Real vLLM engines whose GPU step is timed, and the text that they are sent."""
+
+import dataclasses
+import json
+import re
+import shutil
+from functools import cache, lru_cache
+from pathlib import Path
+from random import Random
+
+from kvatlas_core.keys import KEY_BYTES
+from kvatlas_sim.scheduler import Hardware
+from kvatlas_sim.workloads import BLOCK_SIZE
+from tests.engine.engines import MODEL, Vllm, model_folder
+from tests.support.engines import fetch
+from tests.support.processes import wait_until
+
+# Slower than a real GPU, so that two cores can drive four engines. The simulator gets the same.
+HARDWARE = Hardware(
+    cache_tokens=131_072,
+    prefill_tokens_per_s=10_000,
+    step_s=0.03,
+    context_s_per_token=1.5e-7,
+    chunk_tokens=2_048,
+    max_running=32,
+)
+CONTEXT_TOKENS = 32_768
+
+
+class TimedVllm(Vllm):
+    def __init__(self, processes):
+        flags = f"""
+            --model {_tiny_model(processes.folder / "model")} --served-model-name {MODEL}
+            --load-format dummy --worker-cls timed_worker.TimedWorker --no-async-scheduling
+            --max-model-len {CONTEXT_TOKENS} --max-num-batched-tokens {HARDWARE.chunk_tokens}
+            --max-num-seqs {HARDWARE.max_running} --kv-cache-memory-bytes {1 << 27}
+            --num-gpu-blocks-override {HARDWARE.cache_tokens // self.block_size}
+            --disable-uvicorn-access-log
+        """
+        env = {
+            "PYTHONPATH": str(Path(__file__).parent),
+            "TIMED_HARDWARE": json.dumps(dataclasses.asdict(HARDWARE)),
+        }
+        super().__init__(processes, *flags.split(), env=env)
+
+    def empty(self):
+        """An engine refuses until its requests have ended, and tells of it with the next one."""
+
+        def reset():
+            assert fetch(f"{self.url}/reset_prefix_cache", b"")[0] == 200
+            busy = r"^vllm:num_requests_(?:running|waiting)\{.*\} [1-9]"
+            return not re.search(busy, fetch(f"{self.url}/metrics")[1], re.MULTILINE)
+
+        wait_until(reset, 120)
+        reset()
+        self.prefill([1, 2, 3])
+
+
+@cache
+def _tiny_model(folder):
+    """The tokenizer is real. The weights are never used, so they are as few as can be."""
+    shutil.copytree(model_folder(), folder, ignore=lambda *_: ["model.safetensors"])
+    config = json.loads((folder / "config.json").read_text())
+    config |= {"num_hidden_layers": 1, "num_attention_heads": 1, "num_key_value_heads": 1}
+    config |= {"hidden_size": 64, "intermediate_size": 64, "max_position_embeddings": 1 << 17}
+    (folder / "config.json").write_text(json.dumps(config))
+    return folder
+
+
+def prompt_of(job):
+    """A text of the job's length, in which equal blocks have equal words."""
+    keys = job.keys
+    blocks = [_words(keys[at : at + KEY_BYTES]) for at in range(0, len(keys), KEY_BYTES)]
+    rest = Random(f"{job.time_s} {job.tokens}").choices(_vocabulary(), k=job.tokens % BLOCK_SIZE)
+    return "".join(blocks + rest)
+
+
+@lru_cache(100_000)
+def _words(key):
+    return "".join(Random(key).choices(_vocabulary(), k=BLOCK_SIZE))
+
+
+@cache
+def _vocabulary():
+    """Words that are one token each."""
+    tokens = json.loads((Path(model_folder()) / "tokenizer.json").read_text())["model"]["vocab"]
+    return [f" {token[1:]}" for token in list(tokens)[:8_000] if re.fullmatch("Ġ[a-z]{3,6}", token)]
