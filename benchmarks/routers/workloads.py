@@ -12,13 +12,19 @@ from kvatlas_sim.trace import build_trace
 from kvatlas_sim.workloads import BLOCK_SIZE, new_row, new_text, poisson_times, spread_length
 
 
+def _tokens(keys):
+    return len(keys) // KEY_BYTES * BLOCK_SIZE
+
+
 def _agents(rng):
     """Conversations grow to 24k tokens, with a few seconds of tool calls between turns."""
     tools = new_text(rng, 2_000)
     for number in count():
         history = tools + new_text(rng, rng.randint(2_000, 12_000))
         limit = rng.randint(16_000, 24_000)
-        while len(history) // KEY_BYTES * BLOCK_SIZE < limit:
+        if number < 72:  # the first of each client is under way already, as in a steady state
+            history += new_text(rng, rng.uniform(0, limit - 1_000 - _tokens(history)))
+        while _tokens(history) < limit:
             reply_tokens, think_s = spread_length(rng, 50), rng.lognormvariate(log(2), 0.8)
             row = new_row(rng, number + len(history) / CONTEXT_TOKENS, history, reply_tokens)
             yield row._replace(conversation=number, think_s=think_s)

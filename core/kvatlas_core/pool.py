@@ -219,7 +219,8 @@ class Pool:
             prefix.hinted_at = now
         self.estimates.arrived(booking, self.bookings.queues)
         self._open(booking)
-        sighting = self.accounts.open(arrival, placement.chosen)
+        retains = self.evicts_by_priority()
+        sighting = self.accounts.open(arrival, placement.chosen, with_distance=retains)
         recomputed_tokens = max(sighting.seen_tokens - booking.expected_tokens, 0)
         capacity_tokens = self.estimates.capacity_tokens
         thrash_control = self.queue.thrash_control
@@ -228,12 +229,15 @@ class Pool:
             booking.sighting = sighting.number
             self.queue.pacing.observe(arrival, sighting)
         self.queue.demand.offered(booking.work, now)
-        if self.evicts_by_priority():
-            placement.retention = self._retain(request, sighting, now)
+        if retains:
+            placement.retention = self._retain(arrival, sighting)
         return placement
 
-    def _retain(self, request: Request, sighting: Sighting, now: float) -> int:
+    def _retain(self, arrival: Arrival, sighting: Sighting) -> int:
+        request, now = arrival.request, arrival.now
         retention = self._retention = self._retention or Retention()
+        cached = request.tokens - arrival.demand.new_tokens
+        retention.observe(request.tokens, cached, sighting, self.estimates.capacity_tokens)
         turnover_s, weight = self.estimates.turnover_s(now), self.placer.settings.weights.retention
         handicap_s = retention.handicap_s(request.tokens, sighting, turnover_s, weight)
         return self.clock.read(now) - int(handicap_s * 1000)

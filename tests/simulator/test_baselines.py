@@ -49,6 +49,7 @@ def costs(policy, cached_blocks=6, tier=Tier.GPU, bookings=1):
         ("dynamo", [(20.5 + 10.5 - 6) + 30, 10.5 + 10]),
         ("dynamo-s100", [100 * (20.5 + 10.5 - 6) + 30, 100 * 10.5 + 10]),
         ("llm-d", [-(3 * 600 / 1_050 + 2 * 0.8 + 2 * 0), -(3 * 0 + 2 * 1 + 2 * 1)]),
+        ("llm-d-affinity", [2_050 + 450, 1_050]),
         ("lmetric", [(2_050 + 450) * 2, 1_050 * 1]),
     ],
 )
@@ -65,4 +66,10 @@ def test_dynamo_credits_a_cpu_block_with_three_quarters_of_a_hit():
 )
 def test_sglang_keeps_to_a_good_match_until_out_of_balance(cached_blocks, bookings, stays):
     busy, idle = costs("sglang", cached_blocks, bookings=bookings)
+    assert (busy < idle) == stays
+
+
+@pytest.mark.parametrize(("bookings", "stays"), [(87, True), (88, False)])
+def test_llm_d_keeps_to_a_warm_node_until_a_cold_one_would_start_18_s_sooner(bookings, stays):
+    busy, idle = costs("llm-d-affinity", cached_blocks=9, bookings=bookings)
     assert (busy < idle) == stays

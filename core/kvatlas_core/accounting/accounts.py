@@ -65,14 +65,18 @@ class Accounts:
         self._window = Tally()  # the sum of those periods
         self._before = Tally()  # the sum of all periods but the current one
 
-    def open(self, arrival: Arrival, chosen: Offer) -> Sighting:
+    def open(self, arrival: Arrival, chosen: Offer, with_distance: bool) -> Sighting:
+        """Without `with_distance`, the reuse distance is counted only for a miss."""
         request, match, node = arrival.request, arrival.match, chosen.node
         earlier = self.unsettled.get(request.booking_id)  # if this is a retry
         tally, seen_prompts, version = self._tally, self._seen, request.version
         grain, best = self._fleet.grain, arrival.demand.grains
         scope = hash(version) & 0xFFFF_FFFF if version else 0
-        seen, last, distance = seen_prompts.see(request.keys, match.grains, scope, best)
-        sighting = Sighting(seen_prompts.arrivals, (seen - seen % node.block_grains) * grain, last)
+        seen, last, distance = seen_prompts.see(
+            request.keys, match.grains, scope, 0 if with_distance else best
+        )
+        seen_tokens = (seen - seen % node.block_grains) * grain
+        sighting = Sighting(seen_prompts.arrivals, seen_tokens, last, distance * grain)
         if seen > best:
             all_eligible = len(arrival.nodes) == len(self._fleet.nodes)
             elsewhere = 0 if all_eligible else self._longest_usable(match, version)

@@ -19,7 +19,7 @@ from kvatlas_core.keys import KEY_BYTES, key_at
 from kvatlas_core.placement.arrival import Arrival
 from kvatlas_core.placement.retention import Sighting
 
-_UNCACHED_SHARE: Final = 0.35  # of the pool's prefill time
+_UNCACHED_SHARE: Final = 0.4  # of the pool's prefill time
 # Pacing starts when both shares are above the first figure, and ends when either is below the
 # second. It lowers the recomputed share by its own success, so that gap is wide.
 _RECOMPUTED: Final = (0.4, 0.15)  # of the prefill
@@ -48,7 +48,7 @@ class Pacing:
     def observe(self, arrival: Arrival, sighting: Sighting) -> None:
         """Call it for each placement."""
         request, capacity = arrival.request, max(arrival.estimates.capacity_tokens, 1)
-        kept = exp(-request.tokens / capacity / 2)
+        kept = exp(-2 * request.tokens / capacity)  # over about half of the caches
         self._prompt_tokens = self._prompt_tokens * kept + request.tokens
         self._continued_tokens = self._continued_tokens * kept + self._continued(arrival, sighting)
         continued = self._continued_tokens / max(self._prompt_tokens, 1)

@@ -15,6 +15,7 @@ def rig_with(eviction):
 def handicap_ms(rig, prompt):
     rig.now += 1
     retention = rig.place(prompt).retention
+    rig.store("n", prompt)
     rig.pool.finish(rig.booking_id, rig.now)
     return rig.pool.clock.read(rig.now) - retention
 

@@ -95,3 +95,24 @@ def test_a_request_that_cannot_be_served_in_time_gets_429(fleet, blocker):
         gateway.anthropic().messages.create(model="sim", max_tokens=1, messages=user(new_text()))
     assert int(busy.value.response.headers["retry-after"]) >= 1
     assert busy.value.body["error"]["type"] == "rate_limit_error"
+
+
+def test_a_request_waits_while_the_only_engine_restarts(processes):
+    with Fleet(processes, 1) as fleet, Gateway(fleet) as gateway, ThreadPoolExecutor(1) as threads:
+        auto = ConfigurePoolRequest(model="sim", settings={"admission": "auto"})
+        call(fleet.server, AdminStub, "ConfigurePool", auto)
+        fleet.engines[0].stop()
+        wait_until(lambda: fleet.client.nodes()[0].state == "down")
+        reply = threads.submit(gateway.chat, "Anyone there?")
+        wait_for_held(fleet, 1)
+        fleet.engines[0].start()
+        assert reply.result(60)[1].choices[0].message.content
+
+
+def test_a_request_goes_only_to_engines_that_have_room_for_its_reply(processes):
+    with Fleet(processes, 1, max_model_len=256) as fleet:
+        roomy = fleet.add_engine(max_model_len=4_096)
+        with Gateway(fleet) as gateway:
+            for field in ("max_tokens", "max_completion_tokens") * 4:
+                gateway.chat(new_text(), **{field: 200})
+        assert len(roomy.completions) == 8

@@ -134,7 +134,7 @@ def test_a_caller_that_dies_or_hangs_up_leaves_the_queue(lone, processes):
 def test_settings_are_checked_stored_and_shown(lone):
     flags = "--server", lone.server.address, "--model", MODEL
     assert "no weight" in run_kvatlas("pool", "set", *flags, "--weight", "speed=1").stderr
-    with pytest.raises(grpc.RpcError, match="it may be off, fair"):
+    with pytest.raises(grpc.RpcError, match="it may be auto, off, fair"):
         request = admin_pb2.ConfigurePoolRequest(model=MODEL, settings={"admission": "quick"})
         call(lone.server, AdminStub, "ConfigurePool", request)
     run_kvatlas("pool", "set", *flags, "--weight", "sharing=0")
@@ -198,3 +198,25 @@ async def test_a_backlog_moves_behind_the_gate_without_waiting_for_ticks(monkeyp
     assert len(rig.queue.waiting) == 200
     for caller in callers:
         caller.cancel()
+
+
+async def test_a_burst_that_takes_the_server_longer_than_the_timeout_is_queued_whole(processes):
+    lone, count = Lone(processes), 12_000
+    blocker = block(lone.client, "a")
+    async with AsyncClient(lone.server.address) as atlas:
+        (await atlas.place(MODEL, [1])).finish()
+
+        async def place(number):
+            return await atlas.place(MODEL, [number] * 100, wait_s=600)
+
+        placing = [asyncio.create_task(place(number)) for number in range(count)]
+
+        def all_arrived():
+            return queue_of(lone.server).held + sum(task.done() for task in placing) >= count
+
+        await asyncio.to_thread(wait_until, all_arrived, 100)
+        assert sum(task.done() for task in placing) == 0
+        for task in placing:
+            task.cancel()
+        await asyncio.wait(placing)
+    blocker.finish()

@@ -1,0 +1,68 @@
+"""`auto` and retention, on the traffic of `make bench-routers` and the simulator's engines."""
+
+from dataclasses import replace
+from functools import cache
+from itertools import islice
+from random import Random
+
+import pytest
+
+from benchmarks.routers.engines import HARDWARE
+from benchmarks.routers.workloads import WORKLOADS
+from kvatlas_core.placement.settings import Admission, Settings
+from kvatlas_sim.replay import OURS, Simulation, new_router, replay
+from kvatlas_sim.setup import Setup
+from kvatlas_sim.trace import build_trace
+from kvatlas_sim.workloads import BLOCK_SIZE, new_row, new_text
+
+
+@cache
+def run(name, mode, streamed_share=1.0):
+    workload, settings = WORKLOADS[name], Settings(admission=mode)
+    setup = Setup(4, HARDWARE, settings=settings, wait_s=60, clients=workload.clients)
+    trace = workload.trace(seed=7, requests=2_000 if name == "agents" else 600)
+    return replay(trace, replace(setup, streamed_share=streamed_share), OURS)
+
+
+@pytest.mark.parametrize("streamed_share", [1.0, 2 / 3, 0.0])
+def test_auto_finds_thrashing_and_bounds_the_wait(streamed_share):
+    auto, off = run("agents", Admission.AUTO, streamed_share), run("agents", Admission.OFF)
+    assert auto.requests_per_hour > 1.7 * off.requests_per_hour
+    assert auto.ttft_max_s < 2.5 * off.ttft_max_s and not auto.refused_share
+
+
+@pytest.mark.parametrize("name", ["documents", "chat", "decodes", "batch"])
+def test_auto_costs_other_traffic_nothing(name):
+    auto, off = run(name, Admission.AUTO, 2 / 3), run(name, Admission.OFF, 2 / 3)
+    assert auto.requests_per_hour > 0.97 * off.requests_per_hour
+    assert auto.ttft_mean_s < 1.05 * off.ttft_mean_s and not auto.refused_share
+
+
+def documents_and_then_chats(rng):
+    documents = [new_text(rng, 2_000) for _ in range(20)]
+    for _ in range(800):
+        yield rng.choice(documents) if rng.random() < 0.5 else new_text(rng, 2_000)
+    chats = [b""] * 12
+    while True:
+        number = rng.randrange(len(chats))
+        history = chats[number] if rng.random() < 0.6 else b""
+        chats[number] = history + new_text(rng, 500 if history else 2_000)
+        yield chats[number]
+
+
+def test_retention_wins_among_scans_and_is_as_good_as_lru_soon_after_the_traffic_changes():
+    def hit_rates(eviction):
+        rng, hardware = Random(1), replace(HARDWARE, cache_tokens=60_000, eviction=eviction)
+        prompts = islice(documents_and_then_chats(rng), 1_700)
+        trace = build_trace(BLOCK_SIZE, (new_row(rng, n, p, 1) for n, p in enumerate(prompts)))
+        setup, runs = Setup(1, hardware), []
+        router = new_router(OURS, BLOCK_SIZE, setup)
+        finish = router.finish
+        router.finish = lambda run, *rest: (runs.append(run), finish(run, *rest))
+        Simulation(trace, setup, router).run()
+        parts = runs[200:800], runs[1_000:]  # 200 chats turn the cache over about four times
+        return [sum(r.cached_tokens for r in p) / sum(r.job.tokens for r in p) for p in parts]
+
+    (among_scans, chats), (lru_among_scans, lru_chats) = hit_rates("priority"), hit_rates("lru")
+    print(among_scans, lru_among_scans, chats, lru_chats)
+    assert among_scans > lru_among_scans + 0.05 and chats > lru_chats - 0.02
