@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Collection
 from pathlib import Path
+from typing import Literal
 
 import msgspec
 from msgspec import Struct
@@ -27,6 +28,11 @@ class Drain(Struct, frozen=True):
         return Drain(self.process or process)
 
 
+class _File(Struct):
+    format: Literal[1]
+    drains: dict[str, Drain]
+
+
 class Drains:
     """The drains of an agent's engines, by node id. A file keeps them through its restarts."""
 
@@ -34,7 +40,7 @@ class Drains:
         self._path = data_dir / "drains.json"
         saved: dict[str, Drain] = {}
         try:
-            saved = msgspec.json.decode(self._path.read_bytes(), type=dict[str, Drain])
+            saved = msgspec.json.decode(self._path.read_bytes(), type=_File).drains
         except FileNotFoundError:
             pass
         except (OSError, msgspec.DecodeError, UnicodeError) as error:
@@ -53,7 +59,7 @@ class Drains:
             self._drains[engine] = drain
         try:
             draft = self._path.with_suffix(".new")
-            draft.write_bytes(msgspec.json.encode(self._drains))
+            draft.write_bytes(msgspec.json.encode(_File(1, self._drains)))
             draft.replace(self._path)
         except OSError as error:
             _log.error("cannot save the drains, so a restart would lose this change: %s", error)
