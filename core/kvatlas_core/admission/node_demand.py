@@ -9,6 +9,7 @@ from kvatlas_core.fleet.rates import FadingRate
 from kvatlas_core.placement.estimates import Averages
 
 _MEMORY_S: Final = 30.0
+_LEAST_PER_S: Final = 0.5  # so that a few refusals in a quiet pool do not multiply its size
 _TARGET_USE: Final = 0.8
 _CLEAR_WITHIN_S: Final = 60.0
 # A saturated pool shows little of a demand far beyond it, so it asks for at most this multiple.
@@ -55,7 +56,7 @@ class NodeDemand:
         """Scale up the nodes by the requests that they leave waiting or refuse. 0 if none."""
         working = [node.load for node in nodes if not node.health.down]
         engines = [load.engine for load in working if load.engine]
-        served_per_s = max(self._served.per_s(now), 1 / _MEMORY_S)
+        served_per_s = max(self._served.per_s(now), _LEAST_PER_S)
         excess = self._refused.per_s(now) / served_per_s
         running = sum([engine.running for engine in engines])
         waiting = queued + sum([engine.waiting for engine in engines])

@@ -24,6 +24,7 @@ _UNCACHED_SHARE: Final = 0.4  # of the pool's prefill time
 # second. It lowers the recomputed share by its own success, so that gap is wide.
 _RECOMPUTED: Final = (0.4, 0.15)  # of the prefill
 _CONTINUED: Final = (0.6, 0.45)  # of the prompt tokens
+_CATCH_UP_S: Final = 0.1  # the queue is not looked at the very moment that a request is due
 _SMALL_SHARE: Final = 0.01  # of a node's cache; a request that stores less is never paced
 # A chat template may rewrite this many grains at a prompt's end in the next turn.
 _REWRITTEN_GRAINS: Final = 2
@@ -70,8 +71,11 @@ class Pacing:
         return not self.is_on or now >= self._next_at
 
     def released(self, arrival: Arrival, work: float) -> None:
-        work_per_s = arrival.estimates.averages.tokens_per_ms * 1000 * len(arrival.nodes)
-        self._next_at = max(self._next_at, arrival.now) + work / work_per_s / _UNCACHED_SHARE
+        """A request that was sent on early, since its wait was over, delays no other."""
+        if arrival.now >= self._next_at:
+            work_per_s = arrival.estimates.averages.tokens_per_ms * 1000 * len(arrival.nodes)
+            began = max(self._next_at, arrival.now - _CATCH_UP_S)
+            self._next_at = began + work / work_per_s / _UNCACHED_SHARE
 
     def _continued(self, arrival: Arrival, sighting: Sighting) -> int:
         """The tokens of the turn that this request continues, if pacing could keep them cached."""
