@@ -1,7 +1,8 @@
 """Compares kvatlas's placement with published policies.
 
 It runs in simulated time, so the result is the same on any machine. Load is a share of the best
-baseline's capacity, and on a mixed fleet of that times the fleet's mean speed.
+baseline's capacity, and on a mixed fleet of that times the fleet's mean speed. That capacity is
+searched for among the two baselines with the lowest p90 near it.
 """
 
 import sys
@@ -41,7 +42,8 @@ def measure(case, seed):
         best = min(run(policy, speedup, speeds).ttft_mean_s for policy in BASELINES)
         return run(OURS, speedup, speeds).ttft_mean_s / best
 
-    full = capacity(BASELINES, case.start)
+    leaders = sorted(BASELINES, key=lambda policy: run(policy, case.start).ttft_p90_s)[:2]
+    full = capacity(leaders, case.start)
     assert full, f"{case.title}: even an idle fleet has a p90 over {case.p90_s} s"
     ratios = {
         "Capacity": capacity([OURS], full) / full,
