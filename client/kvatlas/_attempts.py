@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from kvatlas._directory import PATIENCE_S, Directory
 from kvatlas.transport.errors import KvatlasError, UnavailableError, read_error
 from kvatlas.transport.link import Link, Outcome
-from kvatlas.transport.queue_wait import QueueWait
+from kvatlas.transport.queue_wait import SILENCE_S, QueueWait
 from kvatlas_proto.v1.router_pb2 import Answer
 
 _CATCH_UP_S = 0.01
@@ -96,7 +96,8 @@ class Attempts:
             return not self._hurry or link in self.asked
         if link.responsive(PATIENCE_S):
             return link not in self.asked
-        return not self._hurry or link.responsive(self._timeout_s)
+        silence_s = max(self._timeout_s, SILENCE_S) if self._may_wait() else self._timeout_s
+        return not self._hurry or link.responsive(silence_s)
 
     def judge(self, link: Link, outcome: Outcome | None) -> Answer | None:
         """The answer if it is usable, or None to try again. Raises if a retry would not help."""

@@ -226,6 +226,7 @@ class ClientBase:
             raise InvalidRequestError(f"model must be a string, not {type(model).__name__}")
         timeout_s = max(self._timeout_s, _LIST_TIMEOUT_S)
         response = self._directory.list_nodes(ListNodesRequest(model=model), timeout_s)
+        self._node_list.block_for_first()  # so that these nodes can be used without a server
         return [read_status(status) for status in response.nodes]
 
     def _at_exit(self) -> None:

@@ -74,7 +74,7 @@ class NodeList:
     ) -> None:
         self._removed_nodes = removed_nodes  # of a pool, by an operator
         self.why_unheard = why_unheard  # empty while a server is heard
-        self._has_arrived, self._first_due_at = False, 0.0
+        self._arrived, self._first_due_at = threading.Event(), 0.0
         self._pools: Mapping[str, ListedPool] = {}
         self._copies: dict[Hashable, Listing[ListedNode]] = {}  # by server
         self._provisional = False
@@ -126,13 +126,11 @@ class NodeList:
                 self._wakers.remove(wake)
 
     async def wait_for_first(self) -> None:
-        """Wait for the first node list.
+        if not self._arrived.is_set():
+            await self.wait_for(self._arrived.is_set, self._first_due_in_s())
 
-        Only calls in the first second wait, so that an outage delays no later request.
-        """
-        if not self._has_arrived:
-            self._first_due_at = self._first_due_at or time.monotonic() + _FIRST_LIST_S
-            await self.wait_for(lambda: self._has_arrived, self._first_due_at - time.monotonic())
+    def block_for_first(self) -> None:
+        self._arrived.wait(self._first_due_in_s())
 
     def hear(self, server: Hashable, update: NodeListUpdate, first: bool) -> None:
         """`first` says that the update starts from an empty list."""
@@ -146,7 +144,7 @@ class NodeList:
                 self._drop_removed_nodes(pools, name)
             self._pools = pools
             self._note_missing(after, update.provisional)
-            self._has_arrived = True
+            self._arrived.set()
             for wake in self._wakers:
                 with contextlib.suppress(RuntimeError):  # its loop was closed while it waited
                     wake()
@@ -154,6 +152,11 @@ class NodeList:
     def forget(self, server: Hashable) -> None:
         with self._lock:
             self._copies.pop(server, None)
+
+    def _first_due_in_s(self) -> float:
+        """Only calls in the first second wait, so that an outage delays no later request."""
+        self._first_due_at = self._first_due_at or time.monotonic() + _FIRST_LIST_S
+        return self._first_due_at - time.monotonic()
 
     def _drop_removed_nodes(self, pools: dict[str, ListedPool], name: str) -> None:
         """A pool that is no longer listed is remembered, but not with nodes that were removed."""

@@ -8,7 +8,7 @@ from kvatlas_proto.v1.router_pb2 import Held, PlaceRequest
 
 _CHECK_S = 1.0
 # A queued request leaves a server that is silent this long; links ping every second.
-_SILENCE_S = 2.0
+SILENCE_S = 2.0
 _GRACE_S = 2.0  # extra time after the request's deadline, for the rejection to arrive
 
 
@@ -45,4 +45,4 @@ def more_time(
     if not (queue_wait and (queue_wait.holder is link or link.is_queueing)):
         return link.more_time(patience_s, deadline)
     left_s = min(queue_wait.deadline + _GRACE_S - time.monotonic(), _CHECK_S)
-    return left_s if left_s > 0 and link.responsive(_SILENCE_S) else 0.0
+    return left_s if left_s > 0 and link.responsive(SILENCE_S) else 0.0
