@@ -56,6 +56,10 @@ def test_each_outage_fires_its_own_alert(tmp_path):
         'kvatlas_warning{model="well",kind="cannot_serve"}': "0x20",
         'kvatlas_refused_placements_total{model="full"}': "0+60x20",
         'kvatlas_placements_total{model="full"}': "0+1x20",
+        'kvatlas_engine_refusals_total{model="full"}': "0x20",
+        'kvatlas_refused_placements_total{model="refusing"}': "0+54x20",
+        'kvatlas_placements_total{model="refusing"}': "0+60x20",
+        'kvatlas_engine_refusals_total{model="refusing"}': "0+54x20",
         'kvatlas_nodes{model="gone",state="ready"}': "3x5 stale",
     }
     firing = [
@@ -64,6 +68,7 @@ def test_each_outage_fires_its_own_alert(tmp_path):
             ("NoNodeTakesTraffic", "stale"),
             ("CapacityLost", "halved"),
             ("RequestsRefused", "full"),
+            ("RequestsRefused", "refusing"),
             ("PoolGone", "gone"),
         ]
     ]

@@ -1,6 +1,7 @@
 """Held requests, through real servers. Nothing ends a prefill until a test reports it."""
 
 import asyncio
+import gc
 import json
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -200,6 +201,15 @@ async def test_a_backlog_moves_behind_the_gate_without_waiting_for_ticks(monkeyp
         caller.cancel()
 
 
+@pytest.fixture
+def no_collections():
+    """Walking what earlier tests left would pause this process for longer than any timeout."""
+    gc.disable()
+    yield
+    gc.enable()
+
+
+@pytest.mark.usefixtures("no_collections")
 async def test_a_burst_that_takes_the_server_longer_than_the_timeout_is_queued_whole(processes):
     lone, count = Lone(processes), 12_000
     blocker = block(lone.client, "a")

@@ -165,5 +165,5 @@ def test_requests_that_an_engine_refuses_raise_nothing_if_the_router_says_so(fai
         rig.place(tokens)
         rig.report(finish={"failed": failed})
     rig.wait(5)
-    assert sum(rig.buckets.values()) == 100 + 30 * 600
+    assert sum(rig.buckets.values()) == (100 if failed else 100 + 30 * 600)
     assert (not rig.warnings, "evicted" not in rig.buckets) == (failed, failed)
