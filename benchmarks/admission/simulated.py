@@ -51,7 +51,8 @@ def agents(source, seed):
 
     plain = {clients: runner(clients)("off") for clients in CLIENTS}
     peak = max(plain, key=lambda clients: plain[clients].requests_per_hour)
-    run, names = runner(2 * peak), ["agents", "off", "llm-d", "dynamo-s100", "wspt", "thunderagent"]
+    run = runner(2 * peak)
+    names = ["agents", "auto", "off", "llm-d", "dynamo-s100", "wspt", "thunderagent"]
     return {
         **{f"{name}, twice the peak": (2 * peak, run(name)) for name in names},
         "off, at its peak": (peak, plain[peak]),
@@ -62,7 +63,7 @@ def agents(source, seed):
 
 def batch(seed):
     run = partial(at_its_best, load("questions", seed, 480_000), clients=1_024, seed=seed)
-    return {name: (1_024, run(name)) for name in ("batch", "off", "llm-d", "wspt")}
+    return {name: (1_024, run(name)) for name in ("batch", "auto", "off", "llm-d", "wspt")}
 
 
 def overload(case, seed):
