@@ -8,10 +8,12 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
+from benchmarks.harness.feeder import Feeder
 from kvatlas import (
     AsyncClient,
     Client,
     InvalidRequestError,
+    KvatlasError,
     NoEligibleNodeError,
     NotFoundError,
     SetupError,
@@ -162,6 +164,16 @@ def test_unreachable_server_is_named():
         for call in (client.place, client.overlap, lambda *_: client.nodes()):
             with pytest.raises(UnavailableError, match=f"{address}.*refused"):
                 call(MODEL, [1])
+
+
+def test_a_node_that_a_server_has_named_can_be_used_without_it_at_once(processes):
+    server = processes.server()
+    client = processes.closing(Client(server.address, timeout_s=30))
+    assert client.nodes(MODEL) == []
+    feeder = processes.closing(Feeder(server.address, MODEL))
+    feeder.add("a")
+    wait_until(lambda: client.place(MODEL, prompt(0)), retry_on=KvatlasError)
+    assert list(client.watch_nodes().pools[MODEL].nodes) == ["a"]
 
 
 def test_client_fails_open_and_comes_back_with_its_bookings(processes):

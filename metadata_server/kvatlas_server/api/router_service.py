@@ -40,6 +40,7 @@ class RouterService(Service):
     async def ListNodes(self, request: pb.ListNodesRequest, _: Context) -> pb.ListNodesResponse:
         self.call_guard.require_current()
         holdings = await self.holdings.nodes(await self.dispatcher.names.find(request.model))
+        self.feed.push_new_nodes()
         statuses = [holding.status for holding in holdings]
         return pb.ListNodesResponse(nodes=statuses, stamp=self.call_guard.views.stamp)
 
@@ -107,6 +108,7 @@ async def serve_route(
             else:
                 stream.spawn(respond_later(answer))
         if answers:
+            feed.push_new_nodes()
             stream.respond(len(answers)).answers.extend(answers)
 
     async def handle(request: pb.RouteRequest) -> None:

@@ -37,11 +37,17 @@ class NodeFeed:
         self._here: Listing[NodeStatus] = {}
         self._everywhere: Listing[NodeStatus] = {}
         self._merged_from: dict[str, list[_Nodes]] = {}
+        self._pushed_joins = 0
 
     def add(self, watcher: Watcher) -> None:
         """Add a watcher, and send it the whole list at once, ahead of any answer to its queries."""
         self.watchers.add(watcher)
         self._push()
+
+    def push_new_nodes(self) -> None:
+        """Call it before answering, so that a client can fall back on any node it was told of."""
+        if self.watchers and self._pushed_joins != self._pools.joins:
+            self._push()
 
     async def keep_pushing(self) -> None:
         while True:
@@ -50,6 +56,7 @@ class NodeFeed:
                 self._push()
 
     def _push(self) -> None:
+        self._pushed_joins = self._pools.joins
         here = {model: pool.listing() for model, pool in self._pools.items()}
         self._here = _unless_same(self._here, here)
         self._everywhere = _unless_same(self._everywhere, self._merge())

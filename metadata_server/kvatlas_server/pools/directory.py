@@ -16,6 +16,7 @@ class Pools(dict[str, ServedPool]):
     ) -> None:
         super().__init__()
         self._new_policy, self._max_queued = policy, max_queued
+        self.joins = 0  # how often a node has joined any of them
 
     def open(self, model: str, view: View) -> ServedPool:
         if model not in self:

@@ -171,6 +171,7 @@ class Uplink:
         if len(self._streams) >= limits.nodes:
             self._make_room()
         log.info("node %s joined pool %s", update.node, hello.model)
+        self._pools.joins += 1
         return self._pools.open(hello.model, self._view).join(update.node)
 
     def _key_count(self, replica: Replica) -> int:

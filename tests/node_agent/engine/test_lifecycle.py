@@ -96,6 +96,7 @@ def test_a_prompt_goes_only_where_it_fits_even_without_a_server(pool, server):
     check()
     with pytest.raises(NoEligibleNodeError, match="1 with a context of only 4,096 tokens"):
         pool.client.place("m", range(6000), nodes=["small"])
+    wait_until(lambda: pool.client.watch_nodes().pools["m"].context_sizes == [4096, 131_072])
     server.kill()
     check()
 
