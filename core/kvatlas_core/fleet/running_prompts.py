@@ -2,7 +2,7 @@
 
 from bisect import bisect_left
 
-from kvatlas_core.keys import KEY_BYTES
+from kvatlas_core.keys import common_keys
 
 
 class RunningPrompts:
@@ -25,19 +25,6 @@ class RunningPrompts:
         return self._shared_grains(keys, position)
 
     def _shared_grains(self, keys: bytes, position: int) -> int:
-        before = _common_grains(keys, self._keys[position - 1]) if position else 0
-        after = _common_grains(keys, self._keys[position]) if position < len(self._keys) else 0
+        before = common_keys(keys, self._keys[position - 1]) if position else 0
+        after = common_keys(keys, self._keys[position]) if position < len(self._keys) else 0
         return max(before, after)
-
-
-def _common_grains(keys: bytes, other: bytes) -> int:
-    """A key stands for all that precedes it, so a binary search finds where two prompts part."""
-    low, high = 0, min(len(keys), len(other)) // KEY_BYTES
-    while low < high:
-        middle = (low + high + 1) // 2
-        start, end = (middle - 1) * KEY_BYTES, middle * KEY_BYTES
-        if keys[start:end] == other[start:end]:
-            low = middle
-        else:
-            high = middle - 1
-    return low

@@ -8,7 +8,15 @@ import hmac
 from collections.abc import Iterable
 from functools import lru_cache
 
-from kvatlas_core.keys.chain import GRAIN, KEY_BYTES, TOKEN_BYTES, chain, fold, pack_tokens
+from kvatlas_core.keys.chain import (
+    GRAIN,
+    KEY_BYTES,
+    TOKEN_BYTES,
+    chain,
+    common_keys,
+    fold,
+    pack_tokens,
+)
 from kvatlas_core.keys.chain import read_key as key_at
 
 __all__ = [
@@ -16,6 +24,7 @@ __all__ = [
     "KEY_BYTES",
     "TOKEN_BYTES",
     "chain_keys",
+    "common_keys",
     "fold",
     "key_at",
     "pack_tokens",

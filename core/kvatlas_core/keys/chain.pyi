@@ -13,6 +13,9 @@ def chain(packed: bytes, seed: int) -> bytes:
 def find_grain(packed: bytes, seed: int, key: int, step: int) -> list[int]:
     """The token offsets, in steps from 0, of the grains that lead from `seed` to `key`."""
 
+def common_keys(keys: bytes, other: bytes) -> int:
+    """How many keys two packed chains have in common before they part."""
+
 def read_key(keys: bytes, position: int) -> int:
     """One key of a packed chain, counting from 0. It is 0 outside the chain."""
 

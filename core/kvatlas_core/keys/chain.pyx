@@ -74,6 +74,10 @@ def find_grain(bytes packed not None, uint64_t seed, uint64_t key, Py_ssize_t st
     return found
 
 
+def common_keys(bytes keys not None, bytes other not None):
+    return shared_keys(keys, other, 0, min(len(keys), len(other)) // KEY_BYTES)
+
+
 def read_key(bytes keys not None, Py_ssize_t position):
     return key_at(keys, position) if 0 <= position < len(keys) // KEY_BYTES else 0
 
