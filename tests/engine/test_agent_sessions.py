@@ -6,18 +6,16 @@ first. So kvatlas has to fold each request as that engine does.
 
 import contextlib
 import shutil
-import uuid
 
 import pytest
 
 from kvatlas_core.keys import GRAIN
 from tests.engine.conftest import RealFleet
 from tests.engine.engines import Sglang, Vllm, model_folder
-from tests.engine.test_text import KEY, stream
-from tests.gateway.rig import Caller
+from tests.engine.test_text import gateway_with_keys, stream
 from tests.support.agent_sessions import SYSTEM_FIRST, claude_code, codex
 from tests.support.engines import fetch
-from tests.support.processes import Processes, free_address
+from tests.support.processes import Processes
 
 pytestmark = pytest.mark.engine
 
@@ -56,16 +54,7 @@ def fleet(request, tmp_path_factory):
 
 @pytest.fixture(params=["asking", "tokenizer"])
 def gateway(request, fleet):
-    caller, keys = Caller(free_address(), fleet.model), fleet.processes.folder / "keys"
-    keys.write_text(f"{uuid.uuid4().hex} {KEY}\n")  # a new tenant is cold
-    flags = ["--server", fleet.server.address, "--listen", caller.address, "--api-keys-file", keys]
-    flags += ["--tokenizer", fleet.tokenizer] if request.param == "tokenizer" else []
-    process = fleet.processes.kvatlas("gateway", *flags)
-    caller.wait_until_ready()
-    caller.openai = caller.openai.with_options(api_key=KEY)
-    yield caller
-    process.stop()
-    assert "WARNING" not in process.log, process.log
+    yield from gateway_with_keys(fleet, request.param)
 
 
 @pytest.mark.parametrize("agent", [claude_code, codex])

@@ -85,12 +85,11 @@ def fleet(request, tmp_path_factory):
         assert not processes.tracebacks()
 
 
-@pytest.fixture(scope="module", params=["asking", "tokenizer"])
-def gateway(request, fleet):
+def gateway_with_keys(fleet, tokenizing):
     caller, keys = Caller(free_address(), fleet.model), fleet.processes.folder / "keys"
     keys.write_text(f"{uuid.uuid4().hex} {KEY}\nother {OTHER_KEY}\n")  # a new tenant is cold
     flags = ["--server", fleet.server.address, "--listen", caller.address, "--api-keys-file", keys]
-    if request.param == "tokenizer":
+    if tokenizing == "tokenizer":
         flags += ["--tokenizer", fleet.tokenizer]
     flags += ["--http", http := free_address()]
     caller.metrics_url = f"http://{http}/metrics"
@@ -100,6 +99,11 @@ def gateway(request, fleet):
     yield caller
     process.stop()
     assert "WARNING" not in process.log, process.log
+
+
+@pytest.fixture(scope="module", params=["asking", "tokenizer"])
+def gateway(request, fleet):
+    yield from gateway_with_keys(fleet, request.param)
 
 
 def stream(gateway, route, body):
