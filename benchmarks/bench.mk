@@ -4,7 +4,7 @@ EMBEDDINGS_VENV := .venv-embeddings
 
 .PHONY: bench bench-growth bench-placement bench-admission bench-observability bench-recovery \
 	bench-failover bench-scaling bench-churn bench-gateway bench-text bench-chunks bench-semantic \
-	bench-neighbours bench-routers
+	bench-neighbours bench-routers bench-demand
 
 # TRACE names a Mooncake trace. BENCH_FLAGS takes, for example, --only ingest --runs 5.
 bench: $(VENV)/.dev $(if $(filter file,$(origin DYNAMO_PYTHON)),.venv-dynamo/.installed)
@@ -54,6 +54,9 @@ bench-neighbours: $(VENV)/.dev
 # All of it takes hours. BENCH_FLAGS takes, for example, --workloads agents --replies streamed.
 bench-routers: $(VENV)/.dev .venv-routers/.installed $(if $(VLLM_PYTHON),,.venv-vllm/.installed)
 	VLLM_PYTHON="$(VLLM_RUN)" $(BIN)/python -m benchmarks.routers .venv-routers/bin $(BENCH_FLAGS)
+
+bench-demand: $(VENV)/.dev $(if $(VLLM_PYTHON),,.venv-vllm/.installed)
+	VLLM_PYTHON="$(VLLM_RUN)" $(BIN)/python -m benchmarks.routers.demand $(BENCH_FLAGS)
 
 bench-text: $(VENV)/.dev .venv-routers/.installed
 	$(BIN)/python -m benchmarks.gateway.text .venv-routers/bin --engine-packages .venv-routers/engine

@@ -12,6 +12,7 @@ from statistics import fmean, geometric_mean
 
 from benchmarks.harness.tables import print_table
 from benchmarks.harness.workloads import cases, load, parser
+from kvatlas_core.placement.settings import Admission, Settings
 from kvatlas_sim.baselines import BASELINES
 from kvatlas_sim.capacity import highest_speedup
 from kvatlas_sim.eviction import EVICTIONS
@@ -21,6 +22,7 @@ from kvatlas_sim.setup import Setup
 
 MIXED_SPEEDS = [(1.0, 0.4), (1.0, 0.25)]
 MIXED_LOAD = 0.7
+PLACEMENT_ALONE = Settings(admission=Admission.OFF)  # the baselines have no queue either
 
 
 def measure(case, seed):
@@ -28,7 +30,8 @@ def measure(case, seed):
 
     @cache
     def run(policy, speedup, speeds=(1.0,), eviction="lru"):
-        setup = Setup(case.nodes, Hardware(case.cache_tokens, eviction=eviction), speeds, seed=seed)
+        hardware = Hardware(case.cache_tokens, eviction=eviction)
+        setup = Setup(case.nodes, hardware, speeds, seed=seed, settings=PLACEMENT_ALONE)
         router = new_router(policy, trace.block_size, setup)
         return Simulation(trace, setup, router, speedup).run()
 

@@ -1,32 +1,30 @@
 """Real routers before four real vLLM engines, of which only the GPU's step is modelled.
 
 A router is one of our admission modes, `smg` or `vllm-router`, each with its default settings.
-Beside ours stands what the simulator predicts for the same trace.
+Beside ours stands what the simulator predicts for the same trace and window.
 """
 
 import argparse
 import contextlib
 import itertools
+import sys
 from pathlib import Path
 from statistics import median
 
 import uvloop
 
-from benchmarks.gateway.routing import running_cleanly, start_gateway
+from benchmarks.gateway.routing import running_cleanly
 from benchmarks.gateway.text import start_peer
 from benchmarks.harness.tables import print_table
-from benchmarks.routers.engines import HARDWARE, TimedVllm
-from benchmarks.routers.traffic import Figures, measure
+from benchmarks.routers.engines import ENGINES, HARDWARE, answering, our_router, timed_engines
+from benchmarks.routers.traffic import Figures, measure, predict
 from benchmarks.routers.workloads import WORKLOADS
+from kvatlas_core.fleet.request import USUAL_WAIT_S
 from kvatlas_core.placement.settings import Admission, Settings
-from kvatlas_sim.replay import OURS, replay
 from kvatlas_sim.setup import Setup
-from tests.engine.conftest import RealFleet
 from tests.engine.engines import MODEL
-from tests.support.engines import fetch
-from tests.support.processes import run_kvatlas, wait_until
+from tests.support.processes import run_kvatlas
 
-ENGINES = 4
 PEERS = {"smg": ["smg", "launch", "--disable-tokenizer-autoload"], "vllm-router": ["vllm-router"]}
 STREAMED_SHARES = {"streamed": 1.0, "mixed": 2 / 3, "whole": 0.0}
 HEADING = [
@@ -38,53 +36,55 @@ HEADING = [
 @contextlib.contextmanager
 def router_before(engines, name, peers):
     """The URL of a new router, before engines with empty caches."""
-    with running_cleanly() as processes:
+    if name in PEERS:
         for engine in engines:
             engine.empty()
-        if name in PEERS:
-            program, *flags = PEERS[name]
-            command = [peers / program, *flags, "--policy", "cache_aware"]
-            url = start_peer(processes, command, [engine.url for engine in engines])
-        else:
-            server = RealFleet(processes, engines, states=("ready", "incomplete")).server
-            setting = ["--model", MODEL, "--admission", name, "--server", server.address]
+        program, *flags = PEERS[name]
+        command = [peers / program, *flags, "--policy", "cache_aware"]
+        with running_cleanly() as processes:
+            yield answering(start_peer(processes, command, [engine.url for engine in engines]))
+        return
+    with our_router(engines) as (url, fleet):
+        if name != Settings().admission:
+            setting = ["--model", MODEL, "--admission", name, "--server", fleet.server.address]
             assert run_kvatlas("pool", "set", *setting).returncode == 0
-            for engine in engines:
-                engine.empty()  # now that its agent listens
-            url = start_gateway(processes, server)
-        greeting = {"model": MODEL, "prompt": "Hello", "max_tokens": 1}
-        wait_until(lambda: fetch(f"{url}/v1/completions", greeting)[0] == 200, 120, OSError)
         yield url
 
 
-def simulated(workload, trace, share, router):
-    if router in PEERS:
-        return ["", ""]
-    settings = Settings(admission=Admission(router))
-    setup = Setup(
-        ENGINES,
-        HARDWARE,
-        settings=settings,
-        wait_s=60,
-        clients=workload.clients,
-        streamed_share=share,
-    )
-    result = replay(trace, setup, OURS)
-    return [f"{result.requests_per_hour / 3600:.2f}", f"{result.hit_rate:.0%}"]
+def medians(runs):
+    return Figures(*map(median, zip(*runs, strict=True)))
+
+
+def row(engines, flags, workload, share, router):
+    times = flags.warm_up_s or workload.warm_up_s, flags.window_s or workload.window_s
+    measured, simulated = [], []
+    for seed in flags.seeds:
+        trace = workload.trace(seed)
+        with router_before(engines, router, flags.peers) as url:
+            measured.append(uvloop.run(measure(url, trace, workload.clients, share, *times)))
+        print(f"{router}, seed {seed}: {measured[-1]}", file=sys.stderr)
+        if router not in PEERS:
+            setup = Setup(
+                ENGINES,
+                HARDWARE,
+                settings=Settings(admission=Admission(router)),
+                wait_s=USUAL_WAIT_S,
+                clients=workload.clients,
+                streamed_share=share,
+            )
+            simulated.append(predict(trace, setup, *times))
+    per_s, hits, mean_s, worst_s, failures, idle = medians(measured)
+    cells = [f"{per_s:.2f}", f"{hits:.0%}", f"{mean_s:.3f} s", f"{worst_s:.1f} s"]
+    cells += [f"{failures:g}", f"{idle:.0%}"]
+    if not simulated:
+        return [*cells, "", ""]
+    per_s, hits, *_ = medians(simulated)
+    return [*cells, f"{per_s:.2f}", f"{hits:.0%}"]
 
 
 def rows(engines, flags):
     for name, replies, router in itertools.product(flags.workloads, flags.replies, flags.routers):
-        workload, share, runs = WORKLOADS[name], STREAMED_SHARES[replies], []
-        for seed in flags.seeds:
-            trace, times = workload.trace(seed), (flags.warm_up_s, flags.window_s)
-            with router_before(engines, router, flags.peers) as url:
-                runs.append(uvloop.run(measure(url, trace, workload.clients, share, *times)))
-        per_s, hits, mean_s, worst_s, failures, idle = Figures(
-            *map(median, zip(*runs, strict=True))
-        )
-        cells = [f"{per_s:.2f}", f"{hits:.0%}", f"{mean_s:.2f} s", f"{worst_s:.1f} s"]
-        cells += [f"{failures:g}", f"{idle:.0%}", *simulated(workload, trace, share, router)]
+        cells = row(engines, flags, WORKLOADS[name], STREAMED_SHARES[replies], router)
         yield [name, replies, router, *cells]
 
 
@@ -96,16 +96,15 @@ def parser():
     routers = [*Admission, *PEERS]
     made.add_argument("--routers", nargs="+", choices=routers, default=["auto", "off", *PEERS])
     made.add_argument("--seeds", nargs="+", type=int, default=[101, 102, 103])
-    made.add_argument("--warm-up-s", type=float, default=50)
-    made.add_argument("--window-s", type=float, default=70)
+    made.add_argument("--warm-up-s", type=float, help="by default the workload's own")
+    made.add_argument("--window-s", type=float, help="by default the workload's own")
     return made
 
 
 def main():
     flags = parser().parse_args()
-    with running_cleanly() as processes, contextlib.ExitStack() as stack:
-        engines = [stack.enter_context(TimedVllm(processes)) for _ in range(ENGINES)]
-        print_table(HEADING, rows([engine.wait() for engine in engines], flags))
+    with timed_engines() as engines:
+        print_table(HEADING, rows(engines, flags))
 
 
 if __name__ == "__main__":

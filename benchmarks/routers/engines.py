@@ -1,5 +1,6 @@
 """Real vLLM engines whose GPU step is timed, and the text that they are sent."""
 
+import contextlib
 import dataclasses
 import json
 import re
@@ -8,9 +9,11 @@ from functools import cache, lru_cache
 from pathlib import Path
 from random import Random
 
+from benchmarks.gateway.routing import running_cleanly, start_gateway
 from kvatlas_core.keys import KEY_BYTES
 from kvatlas_sim.scheduler import Hardware
 from kvatlas_sim.workloads import BLOCK_SIZE
+from tests.engine.conftest import RealFleet
 from tests.engine.engines import MODEL, Vllm, model_folder
 from tests.support.engines import fetch
 from tests.support.processes import wait_until
@@ -25,6 +28,7 @@ HARDWARE = Hardware(
     max_running=32,
 )
 CONTEXT_TOKENS = 32_768
+ENGINES = 4
 
 
 class TimedVllm(Vllm):
@@ -54,6 +58,31 @@ class TimedVllm(Vllm):
         wait_until(reset, 120)
         reset()
         self.prefill([1, 2, 3])
+
+
+@contextlib.contextmanager
+def timed_engines(count=ENGINES):
+    with running_cleanly() as processes, contextlib.ExitStack() as stack:
+        engines = [stack.enter_context(TimedVllm(processes)) for _ in range(count)]
+        yield [engine.wait() for engine in engines]
+
+
+@contextlib.contextmanager
+def our_router(engines):
+    """The URL of a new gateway before these engines, with their caches emptied, and its fleet."""
+    with running_cleanly() as processes:
+        for engine in engines:
+            engine.empty()
+        fleet = RealFleet(processes, engines, states=("ready", "incomplete"))
+        for engine in engines:
+            engine.empty()  # now that its agent listens
+        yield answering(start_gateway(processes, fleet.server)), fleet
+
+
+def answering(url):
+    greeting = {"model": MODEL, "prompt": "Hello", "max_tokens": 1}
+    wait_until(lambda: fetch(f"{url}/v1/completions", greeting)[0] == 200, 120, OSError)
+    return url
 
 
 @cache

@@ -14,6 +14,7 @@ import aiohttp
 
 from benchmarks.routers.engines import prompt_of
 from kvatlas_sim.callers import Callers, is_streamed
+from kvatlas_sim.replay import OURS, Simulation, new_router
 from tests.engine.engines import MODEL
 
 
@@ -65,6 +66,29 @@ async def measure(url, trace, clients, streamed_share, warm_up_s, window_s):
             task.cancel()
         await asyncio.gather(*running, return_exceptions=True)
     return _figures(calls, warm_up_s, warm_up_s + window_s, idle / every)
+
+
+def predict(trace, setup, warm_up_s, window_s):
+    """The same figures by the simulator."""
+    simulation, end = (
+        Simulation(trace, setup, new_router(OURS, trace.block_size, setup)),
+        warm_up_s + window_s,
+    )
+    simulation.run(until_s=end)
+    calls = [
+        _Call(
+            run.streamed,
+            run.arrived_s,
+            run.first_token_s if run.streamed else run.ended_s,
+            run.ended_s,
+            {
+                "prompt_tokens": run.job.tokens,
+                "prompt_tokens_details": {"cached_tokens": run.cached_tokens},
+            },
+        )
+        for run in simulation.finished
+    ]
+    return _figures(calls, warm_up_s, end, idle_cpu=0)
 
 
 async def _complete(session, url, job, call, now):

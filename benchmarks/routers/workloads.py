@@ -68,9 +68,22 @@ def _batch(rng):
         yield new_row(rng, number, document + new_text(rng, 64), spread_length(rng, 10))
 
 
+def unique_prompts(prompt_tokens, output_tokens, per_s):
+    """Requests that share nothing, and arrive at a steady rate whatever the engines do."""
+
+    def rows(rng):
+        for time_s in poisson_times(rng, per_s=per_s):
+            prompt = new_text(rng, prompt_tokens * rng.uniform(0.7, 1.3))
+            yield new_row(rng, time_s, prompt, round(output_tokens * rng.uniform(0.7, 1.3)))
+
+    return rows
+
+
 class Workload(NamedTuple):
     rows: Callable
     clients: int = 0  # in a closed loop; 0 keeps the rows' own times
+    warm_up_s: float = 50
+    window_s: float = 70
 
     def trace(self, seed, requests=4_000):
         return build_trace(BLOCK_SIZE, islice(self.rows(Random(seed)), requests))
@@ -79,8 +92,8 @@ class Workload(NamedTuple):
 WORKLOADS = {
     "few-agents": Workload(_agents, 36),  # about what the caches hold
     "agents": Workload(_agents, 72),
-    "documents": Workload(_documents),
-    "chat": Workload(_chat),
-    "decodes": Workload(_decodes, 192),
-    "batch": Workload(_batch, 256),
+    "documents": Workload(_documents, 0, 20, 25),
+    "chat": Workload(_chat, 0, 15, 25),
+    "decodes": Workload(_decodes, 192, 15, 25),
+    "batch": Workload(_batch, 256, 20, 25),
 }

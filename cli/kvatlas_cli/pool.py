@@ -30,7 +30,7 @@ def show(connection: Connection, *, model: Model, as_json: Json = False) -> None
         for field, value in settings.ListFields()
         if isinstance(value, int | float)
     ]
-    rows.append(("admission", settings.admission or "off"))
+    rows.append(("admission", settings.admission))
     rows += [("weight", f"{name}={value:g}") for name, value in sorted(settings.weights.items())]
     rows += [("zone-latency", f"{z.zone},{z.other_zone}={z.ms:g}") for z in settings.zone_latencies]
     return print_table(("SETTING", "VALUE"), rows)
@@ -110,6 +110,14 @@ def rank(
     print()
     losses = ((node.node, node.lost_tokens_per_s) for node in ranking.nodes)
     return print_table(("NODE", "REMOVING IT LOSES TOKENS/S"), losses)
+
+
+@app.command()
+@with_connection
+def forget(connection: Connection, *, model: Model, as_json: Json = False) -> None:
+    """Forget a pool that has no nodes, so that requests for it no longer wait for one."""
+    change = call(connection, "ForgetPool", pb.ForgetPoolRequest(model=model))
+    print_change(f"Forgot {model}", change, as_json)
 
 
 def _zone_latency(text: str) -> ZoneLatency:

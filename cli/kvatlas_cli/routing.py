@@ -52,7 +52,7 @@ def _routing(
         ),
     ] = None,
     max_wait_s: Annotated[
-        float, Option(help="How long a pool with admission may hold a request; 0 for not at all.")
+        float, Option(help="How long a request may wait in its pool's queue; 0 for not at all.")
     ] = RoutingConfig.max_wait_s,
     max_body_mib: Annotated[
         float, Option(help="The largest request body.")

@@ -47,8 +47,11 @@ def main(
         list[str] | None,
         Option(metavar="NAME ...", help=f"Only these of: {', '.join(_NAMES)}; or MODULE:CLASS."),
     ] = None,
-    admission: Annotated[Admission, Option(help=ADMISSION_HELP)] = Admission.OFF,
-    max_wait_s: Annotated[float, Option(help="How long a request may be held.")] = 86_400,
+    admission: Annotated[Admission, Option(help=ADMISSION_HELP)] = Admission.AUTO,
+    max_wait_s: Annotated[
+        float | None,
+        Option(help="How long a request may be queued. By default 60 under auto, else a day."),
+    ] = None,
     recompute_price: RecomputePrice = None,
     weight: WeightFlags = None,
     capacity_p90_s: Annotated[
@@ -73,7 +76,7 @@ def main(
     if recompute_price is not None:
         weights["recompute_price"] = number("--recompute-price", recompute_price, 0, 1e6)
     settings = Settings(admission=admission, weights=Weights(**weights))
-    wait_s = number("--max-wait-s", max_wait_s, 1e-3, 86_400)
+    wait_s = None if max_wait_s is None else number("--max-wait-s", max_wait_s, 1e-3, 86_400)
 
     scenario = flags.load(source)
     if plot_path and not scenario.trace.requests_per_s:

@@ -81,13 +81,15 @@ def _print_status(response: StatusResponse, most_nodes: int | None = None) -> No
 
 def _print_pool(pool: PoolStatus, clustered: bool) -> None:
     states = Counter(map(_state, pool.nodes)).most_common()
-    _say(f"Pool {pool.model}: {', '.join(f'{count:,} {state}' for state, count in states)}")
+    counts = ", ".join(f"{count:,} {state}" for state, count in states)
+    _say(f"Pool {pool.model}: {counts or 'no nodes'}")
     versions = (
         f"{v.version} on {len(v.nodes):,}"
         + ("" if v.serving else " (invalidated)" if v.invalidated else " (not serving)")
         for v in pool.versions
     )
-    _say(f"Versions: {', '.join(versions)}")
+    if pool.versions:
+        _say(f"Versions: {', '.join(versions)}")
     if (queue := pool.queue).admission:
         _say(f"Demand: {queue.needed_nodes:.1f} nodes needed; admission {queue.admission}")
     if queue.admission not in ("", "off") or queue.held:

@@ -98,6 +98,6 @@ def _advice(verdict: Verdict, command: str) -> str:
     else:
         gain = f"take {after.ttft_mean_s / before.ttft_mean_s:.2f}x the time to a first token"
     wait = ""
-    if verdict.settings.admission is not Admission.OFF:
+    if verdict.settings.admission not in (Admission.AUTO, Admission.OFF):
         wait = f" To refuse none, the gateway needs --max-wait-s {ceil(after.ttft_max_s)} or more."
     return f"These settings {gain}.{wait}\n\n{command}"

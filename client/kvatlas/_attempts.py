@@ -87,7 +87,7 @@ class Attempts:
         admission control.
         """
         record = self._registry.pools.get(self._model)
-        return bool(self.queue_wait and record and record.settings.admission not in ("", "off"))
+        return bool(self.queue_wait) and not (record and record.settings.admission == "off")
 
     def _worth_asking(self, link: Link) -> bool:
         """Whether to try a server as a last resort, after no responsive one has answered."""

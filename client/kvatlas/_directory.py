@@ -117,6 +117,7 @@ class Directory:
             if view is self.view or self._closed:
                 return
             self.view = view
+            self.node_list.hear_registry(view.registry)
             self._renew_orders()
             retired = self._connect()
         for link in retired:

@@ -59,9 +59,15 @@ class Placement:
             elapsed_ms = (time.monotonic() - self._placed_at) * 1000
             self._report(first_token={"cached_tokens": count, "elapsed_ms": elapsed_ms})
 
-    def finish(self, cached_tokens: int | None = None) -> None:
-        """The request is over. Give the engine's count here if it came after the first token."""
-        self._finish(cached_tokens=_checked(cached_tokens))
+    def finish(self, cached_tokens: int | None = None, *, output_tokens: int | None = None) -> None:
+        """The request is over. Give the engine's count here if it came after the first token.
+
+        From `output_tokens`, the length of the reply, the pool learns how fast its nodes decode.
+        """
+        self._finish(
+            cached_tokens=_checked(cached_tokens),
+            output_tokens=_checked(output_tokens, "output_tokens"),
+        )
 
     def fail(self, node: str | None = None, *, busy: bool = False) -> None:
         """Finish, saying that the node was at fault. A node that keeps failing is ejected.
@@ -164,10 +170,10 @@ class Placement:
         self._send(BookingReport(model=request.model, booking_id=request.booking_id, **event))  # type: ignore[arg-type]
 
 
-def _checked(cached_tokens: int | None) -> int | None:
+def _checked(count: int | None, name: str = "cached_tokens") -> int | None:
     try:
-        if cached_tokens is None or 0 <= (cached_tokens := index(cached_tokens)) < 2**32:
-            return cached_tokens
+        if count is None or 0 <= (count := index(count)) < 2**32:
+            return count
     except TypeError:
         pass
-    raise InvalidRequestError(f"cached_tokens is {cached_tokens!r}, not a count of tokens")
+    raise InvalidRequestError(f"{name} is {count!r}, not a count of tokens")

@@ -18,6 +18,7 @@ from kvatlas.transport.pushed_nodes import Listing, updated
 from kvatlas_core.fleet.node import Role
 from kvatlas_core.placement.eligibility import Candidate, Needs, context_sizes, eligible
 from kvatlas_proto.v1 import types_pb2 as wire
+from kvatlas_proto.v1.registry_pb2 import Registry, ScaledToZero
 from kvatlas_proto.v1.router_pb2 import NodeListUpdate
 
 _BARRED = (wire.NODE_STATE_DRAINING, wire.NODE_STATE_STALE, wire.NODE_STATE_DOWN)
@@ -74,6 +75,8 @@ class NodeList:
     ) -> None:
         self._removed_nodes = removed_nodes  # of a pool, by an operator
         self.why_unheard = why_unheard  # empty while a server is heard
+        # The pools that have no nodes. It is the same object until they change.
+        self.scaled_to_zero: Mapping[str, ScaledToZero] = {}
         self._arrived, self._first_due_at = threading.Event(), 0.0
         self._pools: Mapping[str, ListedPool] = {}
         self._copies: dict[Hashable, Listing[ListedNode]] = {}  # by server
@@ -98,7 +101,9 @@ class NodeList:
         pools = self._pools
         if model in pools:
             return model
-        return min((name for name in pools if model in pools[name].served_names), default=model)
+        serving = [name for name in pools if model in pools[name].served_names]
+        idle = (name for name, note in self.scaled_to_zero.items() if model in note.served_names)
+        return min(serving or idle, default=model)
 
     def at(self, url: str) -> list[NodeStatus]:
         """The nodes behind a URL or a `HOST:PORT`: several if the engine has ranks."""
@@ -149,6 +154,12 @@ class NodeList:
                 with contextlib.suppress(RuntimeError):  # its loop was closed while it waited
                     wake()
 
+    def hear_registry(self, registry: Registry) -> None:
+        records = registry.pools.items()
+        notes = {name: r.scaled_to_zero for name, r in records if r.HasField("scaled_to_zero")}
+        if notes != self.scaled_to_zero:
+            self.scaled_to_zero = notes
+
     def forget(self, server: Hashable) -> None:
         with self._lock:
             self._copies.pop(server, None)
@@ -179,7 +190,8 @@ class NodeList:
     def _forget_missing(self, now: float) -> None:
         with self._lock:
             gone = {name for name, since in self._missing_since.items() if now - since > _FORGET_S}
-            if gone and not self._provisional:
+            gone = set() if self._provisional else gone
+            if gone := gone | (self._missing_since.keys() & self.scaled_to_zero):
                 self._pools = {n: pool for n, pool in self._pools.items() if n not in gone}
                 self._missing_since = {
                     n: at for n, at in self._missing_since.items() if n not in gone

@@ -51,7 +51,7 @@ class Pool:
         if not request.wait_s or self.placer.settings.admission is Admission.OFF:
             return self.place(request, match, now)
         try:
-            if self.queue.is_out:
+            if self.queue.readiness.is_out:
                 self._begin(request, now)
                 return self.queue.await_node(request, rematch, now)
             return self.queue.admit(self._arrive(request, match, now), rematch)
@@ -74,14 +74,15 @@ class Pool:
     def first_token(self, booking_id: str, now: float, elapsed_ms: float | None = None) -> None:
         booking = self.bookings.get(booking_id)
         if booking and not booking.decoding:
-            if not booking.prefilled:
+            if booking.prefilled_at is None:
                 together = [*self.bookings.dequeue_before(booking, now), booking]
                 self.estimates.prefilled(
                     together, elapsed_ms or (now - booking.placed_at) * 1000, now
                 )
-            booking.first_token_at, booking.prefilled = now, True
+            booking.first_token_at = now
             self.ejection.answered(booking, now)
             self.bookings.start_decoding(booking, now)
+            booking.note_prefilled(now)
             self.estimates.requote(booking.node)
 
     def stored(self, node: Node, now: float) -> None:
@@ -112,6 +113,7 @@ class Pool:
         failed_node: str = "",
         busy: bool = False,
         cancelled: bool = False,
+        output_tokens: int = 0,
     ) -> None:
         """End a booking, and report its outcome to outlier detection unless it was `cancelled`.
 
@@ -133,10 +135,9 @@ class Pool:
         else:
             self.accounts.served(booking_id, None, now)
             if booking := self.bookings.get(booking_id):
-                self.estimates.finished(booking)
+                self.estimates.finished(booking, 0 if cancelled else output_tokens, now)
                 self.queue.demand.served(now)
-                if booking.sighting:
-                    self.queue.pacing.finished(booking, now)
+                self.queue.throttle.finished(booking, now)
         self._end(booking_id, now)
 
     def abandon(self, booking_id: str, now: float) -> None:
@@ -171,10 +172,15 @@ class Pool:
         self.accounts.tick(now)
         self.fleet.tick(now)
         self.ejection.tick(now)
+        self.estimates.reloads.age(now)
         if self.queue.waiting:
             for node in self.bookings.dequeue_overdue(now):
                 self.estimates.requote(node)
-        self.queue.tally.sample(len(self.queue.waiting) + self.bookings.queued, now)
+        if self.queue.waiting and self.queue.readiness.is_out:
+            self.queue.demand.unserved(now)
+        backlog = len(self.queue.waiting) + self.bookings.queued
+        self.queue.tally.sample(backlog, now)
+        self.queue.demand.sample(backlog, now)
 
     def evicts_by_priority(self) -> bool:
         """Whether any node's engine evicts by priority and can be sent retention priorities."""
@@ -189,7 +195,9 @@ class Pool:
         hit_rate = diagnose(self.fleet, self.accounts, self.placer.settings.max_share, now)
         recent = self.accounts.recent()
         return (
-            outages(self.fleet, recent) + overload(self.fleet, self.queue, recent, now) + hit_rate
+            outages(self.fleet, recent, len(self.queue.waiting))
+            + overload(self.fleet, self.queue, recent, now)
+            + hit_rate
         )
 
     def _begin(self, request: Request, now: float) -> None:
@@ -203,6 +211,8 @@ class Pool:
             eligible = self.placer.filter(request)
         except NoCandidatesError:
             self.accounts.refuse(request.booking_id)
+            if self.queue.readiness.is_out:
+                self.queue.demand.unserved(now)
             raise
         return self.placer.cost(request, match, eligible, now)
 
@@ -212,6 +222,7 @@ class Pool:
         reach, grain = arrival.match.reach(node.slot), self.fleet.grain
         booking = Booking(request, node, now, arrival.cached_tokens(node))
         booking.gpu_tokens, booking.claimed_tokens = reach[0] * grain, reach[-1] * grain
+        booking.reach = reach
         if placement.decode:
             booking.decode_node = placement.decode.node
         prefix = self.prefixes.record(request, arrival.demand.grains, now)
@@ -223,12 +234,8 @@ class Pool:
         sighting = self.accounts.open(arrival, placement.chosen, with_distance=retains)
         recomputed_tokens = max(sighting.seen_tokens - booking.expected_tokens, 0)
         capacity_tokens = self.estimates.capacity_tokens
-        thrash_control = self.queue.thrash_control
-        thrash_control.observe(booking.prefill_tokens, recomputed_tokens, capacity_tokens)
-        if self.placer.settings.admission is Admission.AUTO:
-            booking.sighting = sighting.number
-            self.queue.pacing.observe(arrival, sighting)
-        self.queue.demand.offered(booking.work, now)
+        self.queue.recomputation.observe(booking.prefill_tokens, recomputed_tokens, capacity_tokens)
+        self.queue.demand.placed(booking.work, now)
         if retains:
             placement.retention = self._retain(arrival, sighting)
         return placement

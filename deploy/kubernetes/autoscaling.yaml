@@ -6,7 +6,7 @@ metadata:
   name: vllm
 spec:
   scaleTargetRef: {name: vllm}
-  # A pool without nodes refuses its requests, so it shows no demand to grow on.
+  # To go to 0, also raise the routers' --max-wait-s above the time that a pod takes to start.
   minReplicaCount: 1
   maxReplicaCount: 8
   advanced:

@@ -3,7 +3,7 @@ groups:
   - name: kvatlas
     rules:
       - alert: KvatlasWarning
-        expr: max by (model, kind) (kvatlas_warning{kind!~"cannot_serve|capacity_lost"}) == 1
+        expr: max by (model, kind) (kvatlas_warning{kind!~"cannot_serve|capacity_lost|no_nodes"}) == 1
         for: 5m
         labels:
           severity: warning
@@ -48,6 +48,7 @@ groups:
       - alert: KvatlasNoNodeTakesTraffic
         expr: >
           sum by (model) (kvatlas_nodes{state=~"ready|incomplete|syncing"}) == 0
+            and sum by (model) (kvatlas_nodes) > 0
           or max by (model) (kvatlas_warning{kind="cannot_serve"}) == 1
         for: 1m
         labels:
@@ -55,6 +56,15 @@ groups:
         annotations:
           summary: "Pool {{ $labels.model }} has no node that is fit to serve"
           description: "`kvatlas status` says why."
+
+      - alert: KvatlasNoNodeStarts
+        expr: max by (model) (kvatlas_warning{kind="no_nodes"}) == 1
+        for: 10m
+        labels:
+          severity: critical
+        annotations:
+          summary: "Pool {{ $labels.model }} has requests, but no node has started"
+          description: "Check its autoscaler, or retire it with `kvatlas pool forget`."
 
       - alert: KvatlasCapacityLost
         expr: max by (model) (kvatlas_warning{kind="capacity_lost"}) == 1

@@ -25,6 +25,7 @@ from kvatlas_server.cluster.servers import Servers
 from kvatlas_server.config import ServerConfig
 from kvatlas_server.pools.directory import Pools
 from kvatlas_server.pools.expected_agents import ExpectedAgents
+from kvatlas_server.pools.scaled_to_zero import EmptyPools
 from kvatlas_server.pools.uplink import Uplink
 from kvatlas_server.queries.dispatcher import QueryDispatcher
 from kvatlas_server.queries.local import LocalQueries
@@ -58,6 +59,7 @@ class App:
         names = Names(pools, servers)
         expected = ExpectedAgents()
         self.node_feed = feed = NodeFeed(pools, servers, expected.any)
+        self.empty_pools = EmptyPools(pools, servers, feed, self.committer)
         self.dispatcher = dispatcher = QueryDispatcher(
             pools, local, servers, homes, names, expected, config.secret
         )

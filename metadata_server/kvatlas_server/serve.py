@@ -44,7 +44,8 @@ async def serve(config: ServerConfig, stop: asyncio.Event) -> None:
     try:
         await ports.open_http()
         async with registry as registry_tasks:
-            background += [*registry_tasks, asyncio.create_task(app.restores.watch())]
+            watches = app.restores.watch(), app.empty_pools.watch()
+            background += [*registry_tasks, *map(asyncio.create_task, watches)]
             if not stop.is_set():
                 await ports.open_grpc()
                 gc.freeze()  # what start-up allocated lives for good; collections need not walk it

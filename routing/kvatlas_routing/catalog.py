@@ -7,6 +7,7 @@ from typing import NamedTuple
 from kvatlas import NodeState, NodeStatus
 from kvatlas.node_list import ListedPool, NodeList
 from kvatlas_core.placement.eligibility import Needs, exclusions
+from kvatlas_proto.v1.registry_pb2 import ScaledToZero
 from kvatlas_routing.errors import ApiError
 
 # An agent asks its engine for its adapters every second, so a new one is listed within this time.
@@ -19,21 +20,27 @@ class Model(NamedTuple):
 
 
 class PoolSummary:
-    def __init__(self, source: ListedPool) -> None:
+    def __init__(self, source: ListedPool, note: ScaledToZero | None = None) -> None:
+        """`note` has the names of a pool without nodes."""
         self.source = source
         self.listed = listed = {name: source.nodes[name].status for name in sorted(source.nodes)}
         self.adapters = {adapter for node in listed.values() for adapter in node.adapters}
         self.aliases = source.served_names
+        if note:
+            self.adapters, self.aliases = set(note.adapters), set(note.served_names)
         serving = (node for node in listed.values() if node.serving)
         self.versions = {node.version for node in serving if node.state != NodeState.STALE}
         eligible = [each for each in source.eligible(Needs()) if listed[each.id].endpoint]
         self.nodes = [listed[each.id] for each in eligible]  # those that take traffic
         self._healthy = [listed[each.id] for each in eligible if not (each.silent or each.ejected)]
         self.engines = {node.engine for node in listed.values()}
-        self.engine = statistics.mode(node.engine for node in self.nodes or listed.values())
+        self.engine = statistics.mode(
+            [node.engine for node in self.nodes or listed.values()] or [""]
+        )
         reasons = zip(source.candidates, exclusions(source.candidates, Needs()), strict=True)
         roles = {listed[each.id].role for each, excluded in reasons if not excluded}
         self.is_disaggregated = {"prefill", "decode"} <= roles
+        self.can_serve = self.is_disaggregated or "both" in roles
 
     def fitness(self, name: str) -> tuple[bool, bool]:
         """How sure we are that it can serve an adapter or an alias."""
@@ -49,18 +56,22 @@ class Catalog:
         self.node_list = node_list
         self._only = set(only)  # pools, each by any of its names
         self._source: Mapping[str, ListedPool] = {}
+        self._notes: Mapping[str, ScaledToZero] = {}
         self._pools: dict[str, PoolSummary] = {}
 
     @property
     def pools(self) -> dict[str, PoolSummary]:
-        if (source := self.node_list.pools) is not self._source:
-            earlier, self._source = self._pools, source
+        source, notes = self.node_list.pools, self.node_list.scaled_to_zero
+        if source is not self._source or notes is not self._notes:
+            earlier, self._source, self._notes = self._pools, source, notes
+            pools = {name: PoolSummary(ListedPool({}), note) for name, note in notes.items()}
+            for name, pool in source.items():
+                known = earlier.get(name)
+                pools[name] = known if known and known.source is pool else PoolSummary(pool)
             self._pools = {
-                name: known
-                if (known := earlier.get(name)) and known.source is pool
-                else PoolSummary(pool)
-                for name, pool in source.items()
-                if not self._only or self._only & {name, *pool.served_names}
+                name: pool
+                for name, pool in pools.items()
+                if not self._only or self._only & {name, *pool.aliases}
             }
         return self._pools
 
@@ -78,7 +89,8 @@ class Catalog:
         await self.node_list.wait_for_first()
         if name is None:
             self.require_listing()
-            if len(pools := self.pools) != 1:
+            pools = [name for name, pool in self.pools.items() if pool.listed] or list(self.pools)
+            if len(pools) != 1:
                 raise ApiError(400, "`model` is required.", param="model")
             return Model(*pools)
         if not (model := self._find(name)) and not self.node_list.why_unheard():
@@ -96,9 +108,14 @@ class Catalog:
             raise ApiError(503, f"No model is known yet: {problem}")
 
     def why_not_ready(self) -> str:
-        """A router is ready without a server too, for as long as it knows a node to send to."""
-        ready = any(pool.nodes for pool in self.pools.values())
-        return "" if ready else self.node_list.why_unheard() or "no node is ready"
+        """A router is ready without a server, for as long as it knows a node to send to.
+
+        It is also ready without a node while a server can queue its requests, or else a pool at
+        zero replicas would never see the demand that starts one.
+        """
+        if any(pool.nodes for pool in self.pools.values()):
+            return ""
+        return self.node_list.why_unheard() or ("" if self.pools else "no node is ready")
 
     def nodes(self, pool: str) -> list[NodeStatus]:
         """Those that take traffic."""

@@ -33,6 +33,7 @@ class Tokenized(NamedTuple):
     engine: str  # the kind of engine that it was tokenized for
     session: str | None
     seconds: float
+    waited_s: float = 0.0  # before that, for the pool to have a node
 
 
 class Handling(NamedTuple):

@@ -25,9 +25,11 @@ import time
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from functools import partial
+from typing import Any
 
 import kvatlas
 from kvatlas import AsyncClient, Placement
+from kvatlas_core.fleet.request import USUAL_WAIT_S
 from kvatlas_engines import adapter_for
 from kvatlas_engines.requests import Json
 from kvatlas_routing.apis import APIS, Work
@@ -52,6 +54,7 @@ from kvatlas_routing.tokenize.pools import PoolReaders
 from kvatlas_routing.tokenize.tokenizer import Tokenizer
 
 _FALLBACKS = 2
+_LISTED_S = 1.0  # how long the node list may lag behind a placement
 _USUAL_HANDLING = Handling()
 
 log = logging.getLogger("kvatlas.gateway")
@@ -62,7 +65,7 @@ class PipelineSettings:
     secret: bytes = field(default=b"", repr=False)  # the fleet's
     models: Collection[str] = ()  # only these pools; by default all
     max_body_bytes: int = 16 << 20
-    max_wait_s: float = 60
+    max_wait_s: float = USUAL_WAIT_S
     tokenizers: Mapping[str, Tokenizer] = field(default_factory=dict)  # by model; "" for any
     prestage_tokens_per_s: float = 0
     recorder: Recorder | None = None
@@ -162,7 +165,11 @@ class Pipeline:
     # 2. Tokenize
 
     async def tokenize(self, request: ApiRequest) -> Tokenized:
-        """A conversation whose tokens cannot be found gets a session, which keeps it together."""
+        """A conversation whose tokens cannot be found gets a session, which keeps it together.
+
+        While the pool has no node that can serve, this first waits for one.
+        """
+        waited_s = await self._wait_for_a_node(request)
         began, engine = time.monotonic(), engine_for(request, self.catalog.pool(request.pool))
         with _refusing_deep_bodies():
             prompt = await self._readers.read(request, engine)
@@ -170,7 +177,27 @@ class Pipeline:
             session = request.session_id(prompt.affinity) if generates else None
         if prompt.failed:
             self._counters.count("tokenize_failures", request.pool)
-        return Tokenized(prompt, engine, session, time.monotonic() - began)
+        return Tokenized(prompt, engine, session, time.monotonic() - began, waited_s)
+
+    async def _wait_for_a_node(self, request: ApiRequest) -> float:
+        """Returns the seconds that it took.
+
+        An empty prompt waits in the pool's queue, where autoscalers see it. The real one is placed
+        afterwards, since its tokens and its eligible nodes depend on the engine that comes.
+        """
+
+        def can_serve() -> bool:
+            return self.catalog.pool(request.pool).can_serve
+
+        if can_serve():
+            return 0.0
+        began = time.monotonic()
+        with _as_api_errors():
+            # As a pair, it can go to nodes of any role.
+            queueing = self._queueing(request, 0)
+            (await self.atlas.place(request.pool, [], pair=True, **queueing)).cancel()
+        await self.catalog.node_list.wait_for(can_serve, _LISTED_S)
+        return time.monotonic() - began
 
     # 3. Place
 
@@ -185,37 +212,29 @@ class Pipeline:
 
         This waits while admission control queues the request, and cancelling it leaves the queue.
         """
-        began, pool, prompt = time.monotonic(), self.catalog.pool(request.pool), tokenized.prompt
-        nodes = self._salts.safe_nodes(request, pool, capable_nodes(request, pool, nodes))
-        with _as_api_errors():
-            placement: Placement = await self.atlas.place(
-                request.pool,
-                prompt.tokens,
-                media=prompt.media,
-                salt=request.salt,
-                lora=request.lora,
-                session=tokenized.session,
-                nodes=nodes,
-                pair=pool.is_disaggregated and handling.sends_pairs,
-                max_tokens=request.max_tokens,
-                fallbacks=_FALLBACKS,
-                stream=request.streams and handling.sees_stream,
-                wait_s=0 if request.api.work is Work.COUNTS else self._settings.max_wait_s,
-                priority=request.priority,
-                tenant=request.fairness_id or request.tenant or None,
-            )
+        began, prompt = time.monotonic(), tokenized.prompt
+        placement = await self._book(request, tokenized, handling, nodes)
         place_s = max(time.monotonic() - began - placement.waited_s, 0)
-        self._counters.observe("wait_seconds", request.pool, placement.waited_s)
-        if (hint := placement.prestage) and not (prompt.media or pool.is_disaggregated):
-            self._prestager.offer(request, prompt.tokens, hint)
+        waited_s = tokenized.waited_s + placement.waited_s
+        self._counters.observe("wait_seconds", request.pool, waited_s)
         with contextlib.ExitStack() as unless_returned:
             unless_returned.callback(placement.cancel)
+            pool = self.catalog.pool(request.pool)
+            # A node that joined while the request was queued has not been checked.
+            allowed = self._allowed_nodes(request, nodes) if placement.waited_s else None
+            if allowed is not None and placement.node not in allowed:
+                placement.cancel()
+                return await self.place(
+                    request, tokenized._replace(waited_s=waited_s), handling, nodes
+                )
+            if (hint := placement.prestage) and not (prompt.media or pool.is_disaggregated):
+                self._prestager.offer(request, prompt.tokens, hint)
             exchange = Exchange(
                 request=request,
                 tokenized=tokenized,
                 placement=placement,
                 handling=handling,
-                timing=Timing(tokenized.seconds, place_s, placement.waited_s),
+                timing=Timing(tokenized.seconds, place_s, waited_s),
                 nodes=pool.listed,
                 response_ids=self.response_ids,
                 counters=self._counters,
@@ -226,6 +245,42 @@ class Pipeline:
                 exchange.salt_probe = await self._salts.probe(node, request, prompt.tokens)
             unless_returned.pop_all()
         return exchange
+
+    async def _book(
+        self,
+        request: ApiRequest,
+        tokenized: Tokenized,
+        handling: Handling,
+        nodes: Collection[str] | None,
+    ) -> Placement:
+        with _as_api_errors():
+            return await self.atlas.place(
+                request.pool,
+                tokenized.prompt.tokens,
+                media=tokenized.prompt.media,
+                salt=request.salt,
+                lora=request.lora,
+                session=tokenized.session,
+                nodes=self._allowed_nodes(request, nodes),
+                pair=self.catalog.pool(request.pool).is_disaggregated and handling.sends_pairs,
+                max_tokens=request.max_tokens,
+                fallbacks=_FALLBACKS,
+                stream=request.streams and handling.sees_stream,
+                **self._queueing(request, tokenized.waited_s),
+            )
+
+    def _allowed_nodes(self, request: ApiRequest, nodes: Collection[str] | None) -> set[str] | None:
+        pool = self.catalog.pool(request.pool)
+        return self._salts.safe_nodes(request, pool, capable_nodes(request, pool, nodes))
+
+    def _queueing(self, request: ApiRequest, waited_s: float) -> dict[str, Any]:
+        """The arguments of a placement that concern the pool's queue."""
+        may_wait = request.api.work is not Work.COUNTS
+        return {
+            "wait_s": max(self._settings.max_wait_s - waited_s, 0) if may_wait else 0,
+            "priority": request.priority,
+            "tenant": request.fairness_id or request.tenant or None,
+        }
 
     # 4. Send
 
@@ -265,7 +320,10 @@ class Pipeline:
         if exchange.culprit or stage is Stage.GAVE_UP:
             placement.fail(exchange.culprit or exchange.target.node, busy=exchange.is_busy)
         elif stage is Stage.COMPLETE and request.api.work is not Work.COUNTS:
-            placement.finish(cached_tokens=self._count_for_the_audit(exchange))
+            output_tokens = (
+                exchange.response.output_tokens if request.can_take_one_transfer else None
+            )
+            placement.finish(self._count_for_the_audit(exchange), output_tokens=output_tokens)
             self._counters.count_response(request, exchange.response)
             if exchange.salt_probe:
                 self._salts.check(exchange.salt_probe, exchange.prefill_usage.cached_tokens or 0)
@@ -279,7 +337,7 @@ class Pipeline:
 
     def _count_for_the_audit(self, exchange: Exchange) -> int | None:
         """The engine's count audits the index, so it is given only if it is about our tokens."""
-        request, (prompt, engine, _, _) = exchange.request, exchange.tokenized
+        request, (prompt, engine, *_) = exchange.request, exchange.tokenized
         ran, cached, _ = exchange.prefill_usage
         if not (request.is_one_sequence and exchange.placement.engine == engine):
             return None

@@ -11,7 +11,7 @@ from kvatlas_sim.trace import Segment, Trace
 class CacheUpdate(NamedTuple):
     hit_blocks: int
     stored: bytes  # keys
-    removed: bytes
+    removed: bytes  # in the order of their eviction
 
 
 class BlockCache:
@@ -91,7 +91,7 @@ class BlockCache:
                 self._cached[victim] = left
             self._order.evicted(victim, cached - left, left)
             self._used_tokens -= (cached - left) * self._block_size
-            removed.append(victim.keys[left * KEY_BYTES : cached * KEY_BYTES])
+            removed.append(memoryview(victim.keys).cast("Q")[left:cached][::-1].tobytes())
         return b"".join(removed)
 
 

@@ -73,6 +73,7 @@ class Simulation:
         assert all(map(setup.fits, trace.jobs))
         self.ttfts: list[float] = []
         self.refused_after_s: list[float] = []
+        self.finished: list[Run] = []  # in the order of their ends
         self._router, self._pool = router, router.pool
         self._callers = Callers(trace, setup.clients, speedup)
         self._event_delay_s = setup.event_delay_s
@@ -89,17 +90,18 @@ class Simulation:
         self._wakeups: list[tuple[float, int]] = []  # a heap of (time, slot), some out of date
         self._events: deque[tuple[float, int, Tier, bytes, bytes]] = deque()
         self._next_scrape = self._next_release = 0.0
-        self._finishes: list[float] = []
         self._decode_s = 0.0
         self._prompt_tokens = self._cached_tokens = self._later_tokens = 0
         self._placed: Counter[Node] = Counter()
 
-    def run(self, progress: Callable[[int], None] = lambda requests: None) -> Result:
+    def run(
+        self, progress: Callable[[int], None] = lambda requests: None, until_s: float = inf
+    ) -> Result:
         callers, router, wakeups, arrivals = self._callers, self._router, self._wakeups, 0
         while True:
             step_at = wakeups[0][0] if wakeups else inf
             now = min(step_at, callers.next_at, self._next_release if router.queued else inf)
-            if now == inf:
+            if now >= until_s:
                 progress(arrivals % _PROGRESS_STEP)
                 return self._result()
             if now == step_at:
@@ -149,11 +151,12 @@ class Simulation:
     def _result(self) -> Result:
         ttfts = sorted(self.ttfts)
         p50, p90, p99 = (ttfts[ceil(share * len(ttfts)) - 1] for share in (0.5, 0.9, 0.99))
-        end = min(self._callers.all_busy_until, self._finishes[-1])
-        finished = bisect(self._finishes, end)
-        if 2 * finished < len(self._finishes):  # the trace is too short for so many clients
-            finished = ceil(len(self._finishes) / 2)
-            end = self._finishes[finished - 1]
+        finishes = [run.ended_s for run in self.finished]
+        end = min(self._callers.all_busy_until, finishes[-1])
+        finished = bisect(finishes, end)
+        if 2 * finished < len(finishes):  # the trace is too short for so many clients
+            finished = ceil(len(finishes) / 2)
+            end = finishes[finished - 1]
         later_tokens, refused = self._later_tokens, len(self.refused_after_s)
         return Result(
             hit_rate=self._cached_tokens / max(self._prompt_tokens, 1),
@@ -187,10 +190,12 @@ class Simulation:
             self._next_scrape = now + _SCRAPE_INTERVAL_S
             for slot, engine in self._engines.items():
                 self._pool.scraped(fleet.by_slot[slot], engine.load(), now)
+            self._pool.tick(now)
 
     def _first_token(self, run: Run, now: float) -> None:
         if run.streamed:
             self._pool.first_token(str(run.number), now)
+        run.first_token_s = now
         self.ttfts.append(now - run.arrived_s)
         self._prompt_tokens += run.job.tokens
         self._cached_tokens += run.cached_tokens
@@ -200,5 +205,6 @@ class Simulation:
     def _finish(self, slot: int, run: Run, now: float) -> None:
         self._router.finish(run, self._pool.fleet.by_slot[slot], now)
         self._callers.answered(run.job, now)
-        self._finishes.append(now)
+        run.ended_s = now
+        self.finished.append(run)
         self._decode_s += now

@@ -7,8 +7,9 @@ from pathlib import Path
 
 from kvatlas import SetupError
 from kvatlas.policy import Node, Policy
+from kvatlas_core.admission.modes import MODES
 from kvatlas_core.admission.queue import QueueRejectedError
-from kvatlas_core.fleet.request import Request
+from kvatlas_core.fleet.request import MAX_WAIT_S, USUAL_WAIT_S, Request
 from kvatlas_core.placement.offers import PlacementResult
 from kvatlas_core.pool import Pool
 from kvatlas_sim.baselines import Pins
@@ -28,7 +29,8 @@ class SimulatedRouter:
         self.pool.placer.settings, self.pool.placer.on_fault = setup.settings, _blame_policy
         self.pool.clock.hear(_CLOCK_MS, 0.0)
         self.queued: dict[str, Run] = {}  # by booking id
-        self._wait_s = setup.wait_s
+        refuses = MODES[setup.settings.admission].refuses
+        self._wait_s = setup.wait_s or (MAX_WAIT_S if refuses else USUAL_WAIT_S)
 
     def arrive(self, run: Run, now: float) -> Iterator[Decision]:
         request = _request(run, self._wait_s)
@@ -50,7 +52,7 @@ class SimulatedRouter:
             yield _decision(run, result) if isinstance(result, PlacementResult) else (run, None)
 
     def finish(self, run: Run, node: Node, now: float) -> None:
-        self.pool.finish(str(run.number), now)
+        self.pool.finish(str(run.number), now, output_tokens=run.job.output_tokens)
 
 
 class BaselineRouter(SimulatedRouter):

@@ -8,6 +8,7 @@ from math import ceil, inf
 
 from kvatlas_core.fleet.load import EngineLoad
 from kvatlas_core.index.planes import Tier
+from kvatlas_core.keys import KEY_BYTES
 from kvatlas_sim.cache import BlockCache
 from kvatlas_sim.trace import Job
 
@@ -41,10 +42,13 @@ class Run:
     arrived_s: float
     last_turn: bool = True  # of its conversation
     streamed: bool = True
+    first_token_s: float = inf
+    ended_s: float = inf
     cached_tokens: int = 0
     left_tokens: int = 0  # to prefill; 0 until it is admitted
     scratch_tokens: int = 0
     stored: bytes = b""
+    evicted: bytes = b""  # the keys whose room it takes, and whose removal is yet to be announced
     retention: int = 0
 
 
@@ -120,12 +124,13 @@ class Scheduler:
             if not run.left_tokens:
                 if not self._has_room(run):
                     break
-                reloaded += self._admit(run, now)
+                reloaded += self._admit(run)
             tokens = min(run.left_tokens, hardware.chunk_tokens - chunk)
             chunk += tokens
             position = run.job.tokens - run.left_tokens + tokens / 2
             work += tokens * (1 + position / hardware.doubling_tokens)
             run.left_tokens -= tokens
+            self._announce_evictions(run, now)
             if not run.left_tokens:
                 self._prefilled.append(waiting.popleft())
         if not chunk and not self._decoding:
@@ -141,6 +146,13 @@ class Scheduler:
         self._steps += steps
         self.busy_until = now + steps * step_s
 
+    def _announce_evictions(self, run: Run, now: float) -> None:
+        """An engine takes room chunk by chunk, so a router still sees what later chunks evict."""
+        later = run.left_tokens // self._block_size * KEY_BYTES
+        if (due := len(run.evicted) - later) > 0:
+            self._publish(Tier.GPU, b"", run.evicted[:due], now)
+            run.evicted = run.evicted[due:]
+
     def _has_room(self, run: Run) -> bool:
         """The output's room is reserved at admission, so nothing is ever preempted."""
         job = run.job
@@ -150,13 +162,12 @@ class Scheduler:
             job.path, run.scratch_tokens
         )
 
-    def _admit(self, run: Run, now: float) -> int:
+    def _admit(self, run: Run) -> int:
         """Returns the tokens to reload from the CPU tier."""
         job, size = run.job, self._block_size
-        gpu_blocks, run.stored, removed = self._gpu.acquire(
+        gpu_blocks, run.stored, run.evicted = self._gpu.acquire(
             job.path, run.scratch_tokens, run.retention
         )
-        self._publish(Tier.GPU, b"", removed, now)
         reusable = max(job.tokens - 1, 0) // size
         run.cached_tokens = min(max(gpu_blocks, self._cpu.hit_blocks(job.path)), reusable) * size
         run.left_tokens = max(job.tokens - run.cached_tokens, 1)

@@ -15,7 +15,9 @@ class Setup:
     event_delay_s: float = 0.02
     seed: int = 0
     settings: Settings = field(default_factory=Settings)  # of kvatlas; baselines have none
-    wait_s: float = 86_400.0  # how long any request may be queued under admission control
+    # How long any request may be queued. By default that is a router's usual minute under `auto`,
+    # and a day under the modes that would then refuse it.
+    wait_s: float | None = None
     clients: int = 0  # in a closed loop; 0 keeps the trace's own times
     streamed_share: float = 1.0  # of the replies; a router sees no first token of the others
     # How often the queue is checked if no report comes first. The server uses the same interval.

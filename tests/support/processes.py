@@ -7,6 +7,9 @@ import socket
 import subprocess
 import sys
 import time
+import urllib.request
+
+from prometheus_client.parser import text_string_to_metric_families
 
 from tests.support.watchdog import descendants, kill_all
 
@@ -138,6 +141,14 @@ class Server(Process):
             self.kill_with_descendants()
             raise
         assert self.popen.poll() is None, self.log
+
+    def metric(self, name):
+        """The sum of its samples."""
+        with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(
+            f"http://{self.http}/metrics"
+        ) as response:
+            families = text_string_to_metric_families(response.read().decode())
+        return sum(s.value for family in families for s in family.samples if s.name == name)
 
 
 class Processes:

@@ -15,8 +15,10 @@ _ENOUGH_REQUESTS = 5
 _WARNING_SHARE = 0.01  # the share of requests that must be affected
 
 
-def outages(fleet: Fleet, recent: Tally) -> list[PoolWarning]:
+def outages(fleet: Fleet, recent: Tally, queued: int) -> list[PoolWarning]:
     """The pool's outage warnings, the most serious first."""
+    if not fleet.nodes:
+        return list(_no_nodes(queued + recent.refused))
     states = {n: n.health.describe()[0] for n in fleet.nodes.values() if fleet.serves(n, "")}
     warnings = [
         *(_cannot_serve(fleet, states) or _capacity_lost(states)),
@@ -27,12 +29,19 @@ def outages(fleet: Fleet, recent: Tally) -> list[PoolWarning]:
     return sorted(warnings, key=lambda warning: not warning.outage)
 
 
+def _no_nodes(requests: int) -> Iterator[PoolWarning]:
+    """A pool that nobody asks for may well be meant to have none."""
+    if requests:
+        message = f"The pool has no nodes, and {requests:,} requests wait or were just refused."
+        yield PoolWarning(Kind.NO_NODES, message, outage=True)
+
+
 def _cannot_serve(fleet: Fleet, states: dict[Node, State]) -> list[PoolWarning]:
     # A silent node's state hides what else is wrong with it.
     out = {node: node.health._replace(silent=False).describe()[0] for node in states}
     out = {node: state for node, state in out.items() if state in _REFUSING}
     roles = {node.info.role for node in states.keys() - out.keys()}
-    if Role.BOTH in roles or roles == {Role.PREFILL, Role.DECODE} or not fleet.nodes:
+    if Role.BOTH in roles or roles == {Role.PREFILL, Role.DECODE}:
         return []
     if not states:
         cause = "no node runs a serving version"

@@ -12,10 +12,10 @@ _BACKLOG_PER_NODE = 4
 
 def overload(fleet: Fleet, queue: Queue, recent: Tally, now: float) -> list[PoolWarning]:
     warnings = []
-    control = queue.thrash_control
-    if control.thrashing and queue.tally.backlog > len(fleet.nodes) and recent.placements:
+    recomputation = queue.recomputation
+    if recomputation.is_thrashing and queue.tally.backlog > len(fleet.nodes) and recent.placements:
         message = (
-            f"The pool thrashes: {control.recomputed_share:.0%} of its prefill repeats work "
+            f"The pool thrashes: {recomputation.share:.0%} of its prefill repeats work "
             "that it had done and lost, and requests queue for it."
         )
         warnings.append(PoolWarning(Kind.THRASHING, message))

@@ -28,6 +28,7 @@ _DIVERGED_SHARE = 0.25
 
 class Kind(StrEnum):
     CANNOT_SERVE = "cannot_serve"
+    NO_NODES = "no_nodes"
     CAPACITY_LOST = "capacity_lost"
     REFUSED_REQUESTS = "refused_requests"
     DEGRADED_REQUESTS = "degraded_requests"
@@ -51,6 +52,10 @@ REMEDIES = {
     Kind.CANNOT_SERVE: (
         "Each node's state says what it needs. `kvatlas version list` shows which versions serve."
     ),
+    Kind.NO_NODES: (
+        "Start an engine and its agent. If the model is retired, `kvatlas pool forget` stops "
+        "requests from waiting for it."
+    ),
     Kind.CAPACITY_LOST: "Each node's state says what it needs.",
     Kind.REFUSED_REQUESTS: (
         "The routers' errors give the cause: no node is eligible, or the pool is too busy or "
@@ -65,16 +70,16 @@ REMEDIES = {
         "request now and then, and is back once those succeed."
     ),
     Kind.THRASHING: (
-        "For agents, hold cold turns with `kvatlas pool set --admission auto`. A CPU tier of "
-        "about three times the GPU's cache, or more nodes, removes the cause."
+        "Add nodes, or a CPU tier of about three times the GPU's cache. Until then, admission "
+        "`auto` keeps as many conversations cached as fit."
     ),
     Kind.SATURATED: (
         "Add nodes, or give the engines more slots (--max-num-seqs, --max-running-requests) if "
         "their KV cache has room."
     ),
     Kind.GROWING_BACKLOG: (
-        "Add nodes. Until then, `kvatlas pool set --admission fair` serves urgent requests first "
-        "and refuses early what would wait too long."
+        "Add nodes. Until then, `kvatlas pool set --admission fair` refuses early what would wait "
+        "too long."
     ),
     Kind.OPEN_EVENT_SOCKETS: (
         "In the engine's --kv-events-config, put endpoint and replay_endpoint on "

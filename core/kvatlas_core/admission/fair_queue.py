@@ -7,7 +7,7 @@ from typing import Final
 
 from sortedcontainers import SortedDict, SortedList
 
-from kvatlas_core.admission.queued_request import QueuedRequest, QueueOrder
+from kvatlas_core.admission.queued_request import QueuedRequest, QueueOrder, bits
 
 # A wait estimate looks at only this many tenants. With more, the estimate is too short.
 _COUNTED_TENANTS: Final = 256
@@ -110,8 +110,3 @@ class FairQueue:
         for priority in self._levels.irange(maximum=queued.request.priority):
             for _, _, tenant in self._levels[priority].ranked:
                 yield priority, tenant
-
-
-def bits(mask: bytes) -> int:
-    """A mask as a number, for `&` and `|`."""
-    return int.from_bytes(mask, "little")

@@ -22,16 +22,17 @@ _SCRAPE_AGE_S: Final = 2.0  # how old an engine's metrics usually are, at most
 class Booking:
     gpu_tokens: int = 0  # the part of `expected_tokens` that the node claimed on its GPU
     claimed_tokens: int = 0  # the part that it claimed on any tier
+    reach: tuple[int, int, int, int] = (0, 0, 0, 0)  # the same in grains, using tiers up to each
     work: float = 0.0  # its prefill, in tokens weighed by their position
     decode_node: Node | None = None
     decoding: bool = False
-    prefilled: bool = False  # its first token or its engine's events have shown that
+    prefilled_at: float | None = None  # when its first token or its engine's events showed that
+    node_prefilled_ms: float = 0.0  # the `prefilled_ms` of the node that decodes it, at that time
     audited: bool = False
     served: bool = False  # its router finished it without reporting a failure
     timed: bool = True  # its time to first token is a valid sample of the node's speed
     found_tokens: int | None = None  # the cached tokens that the engine reported
     first_token_at: float | None = None
-    sighting: int = 0  # its number among the prompts that the pool has seen
     number: int = 0  # in the order of placement
     sequence: int = 0  # the node's last delta when the request was placed
     promise: Promise | None = None  # the keys that this request is about to add to the node
@@ -53,6 +54,11 @@ class Booking:
     def weight(self) -> int:
         """How much the booking counts against limits. A long prompt's keys take more memory."""
         return 1 + self.request.tokens // _TOKENS_PER_WEIGHT
+
+    def note_prefilled(self, now: float) -> None:
+        """Call it once the booking has left its node's prefill queue."""
+        self.prefilled_at = now
+        self.node_prefilled_ms = (self.decode_node or self.node).load.prefilled_ms
 
 
 class Bookings:
@@ -174,8 +180,9 @@ class Bookings:
 
     def _dequeue_prefilled(self, bookings: list[Booking], now: float) -> list[Booking]:
         for booking in bookings:
-            booking.prefilled = True
             self._dequeue(booking, now)
+        for booking in bookings:
+            booking.note_prefilled(now)
         return bookings
 
     def _end_prefill(self, booking: Booking, now: float) -> None:

@@ -9,6 +9,9 @@ from kvatlas_core.fleet.running_prompts import RunningPrompts
 _ASSUMED_CAPACITY_TOKENS: Final = 250_000
 # An engine is saturated once this many more of its scrapes have shown a queue than have not.
 _SATURATED: Final = 2
+_KV_HAS_ROOM: Final = 0.8  # below this usage, requests do not wait for KV cache
+_FEWEST_SLOTS: Final = 8  # a lower peak is more likely that of an engine that is busy prefilling
+_SLOT_SCRAPES: Final = 4
 
 
 class EngineLoad(NamedTuple):
@@ -32,6 +35,7 @@ class NodeLoad:
     shared_tokens: int = 0  # of those, the ones whose KV another booking holds too
     prompts: RunningPrompts = field(default_factory=RunningPrompts)
     engine: EngineLoad | None = None
+    slots: int = 0  # the most requests that its engine runs at once; 0 until it has shown that
     recently_ended: int = 0  # the bookings that ended between its last two scrapes
     foreign_running: int = 0  # requests that bypassed kvatlas
     foreign_waiting: int = 0
@@ -45,11 +49,17 @@ class NodeLoad:
     prefill_tokens_per_ms: float = DEFAULT_TOKENS_PER_MS
     rate: Rate = field(default_factory=lambda: Rate(memory=64))
     last_first_token: float = float("-inf")
+    prefilled_ms: float = 0.0  # the time that all its prefills so far should have taken
+    decode_rate: Rate = field(default_factory=lambda: Rate(memory=32))  # of one reply
+    decode_lag_ms: float = 0.0  # how much longer than a typical node it takes for an output token
+    last_decoded: float = float("-inf")
     joined_at: float | None = None  # the time of the first request that could have gone to it
     tag: int = 0  # the hash of the node's id, for rendezvous hashing
     _peak: int = 0  # the most bookings since the last scrape
     _earlier_peak: int = 0  # and in the period before that
     _ended: int = 0  # since the last scrape
+    _most_running: int = 0
+    _at_most: int = 0  # the scrapes that have shown that many running, and others waiting
     _queue_level: int = 0  # rises with each scrape that shows a queue, and falls with any other
 
     @property
@@ -93,6 +103,7 @@ class NodeLoad:
         self.queued_tokens -= prefill_tokens
         self.queued_work = self.queued_work - work if self.queued else 0.0
         self.queued_prompt_tokens -= prompt_tokens
+        self.prefilled_ms += work / self.prefill_tokens_per_ms
         self.ready_at = now + self.queued_work / self.prefill_tokens_per_ms / 1000
 
     def release(self, prompt_tokens: int, keys: bytes, grain: int) -> None:
@@ -115,9 +126,19 @@ class NodeLoad:
         self._earlier_peak, self._peak = self._peak, self.bookings
         self.recently_ended, self._ended = self._ended, 0
         self._queue_level = min(max(self._queue_level + (1 if waiting else -1), 0), _SATURATED + 1)
+        self._learn_slots(running, waiting > 0 and usage < _KV_HAS_ROOM)
         # Queued bookings may hold no KV yet, so the bookings explain any usage from `least` to
         # `most`.
         most = self.held_tokens - self.shared_tokens
         least = most - self.queued_prompt_tokens if waiting else most
         used = capacity * min(usage, 1.0) if usage > 0 else 0.0
         self.unbooked_tokens = used - min(max(used, least), most) if capacity else 0.0
+
+    def _learn_slots(self, running: int, waits_despite_room: bool) -> None:
+        """The limit is a peak that it keeps reaching, and never passes while others wait."""
+        if running > self._most_running:
+            self._most_running, self._at_most, self.slots = running, 0, 0
+        if waits_despite_room and running == self._most_running >= _FEWEST_SLOTS:
+            self._at_most += 1
+            if self._at_most >= _SLOT_SCRAPES:
+                self.slots = running

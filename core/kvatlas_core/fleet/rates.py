@@ -1,4 +1,4 @@
-"""Prefill speed, learned from first-token reports that may be missing, tiny or absurd."""
+"""Speeds, learned from reports that may be missing, tiny or absurd."""
 
 from dataclasses import dataclass
 from math import exp, inf
@@ -21,28 +21,33 @@ def plausible(tokens: int, elapsed_ms: float) -> bool:
 
 @dataclass(slots=True)
 class Rate:
-    """A prefill speed: the ratio of decaying sums of tokens and of time.
+    """A speed: the ratio of decaying sums of tokens and of time.
 
     Summing first evens out the errors of requests that were prefilled in the same step.
     """
 
     memory: int  # in samples
     _tokens: float = 0.0
+    _positions: float = 0.0  # the sum of every token's position
     _ms: float = 0.0
     _credit: int = 0
 
-    @property
-    def tokens_per_ms(self) -> float | None:
-        """The speed, or None until most recent reports have been plausible."""
+    def tokens_per_ms(self, slope: float = 0.0) -> float | None:
+        """The speed at a prompt's start, or None until most recent reports have been plausible.
+
+        Old samples are weighed by today's `slope`, so the two together fit the mean time of the
+        samples even if the slope is wrong.
+        """
         if self._credit < _TRUSTED_SAMPLES:
             return None
-        rate = self._tokens / (self._ms + 1e-9)
+        rate = (self._tokens + slope * self._positions) / (self._ms + 1e-9)
         return min(max(rate, _SLOWEST_TOKENS_PER_MS), _FASTEST_TOKENS_PER_MS)
 
-    def add(self, tokens: float, ms: float, expected_tokens_per_ms: float) -> None:
+    def add(self, tokens: float, ms: float, expected_ms: float, positions: float = 0.0) -> None:
         kept = 1 - 1 / self.memory
         self._tokens = self._tokens * kept + tokens
-        self._ms = self._ms * kept + min(ms, _OUTLIER * tokens / expected_tokens_per_ms)
+        self._positions = self._positions * kept + positions
+        self._ms = self._ms * kept + min(ms, _OUTLIER * expected_ms)
         if self._credit < 2 * _TRUSTED_SAMPLES:
             self._credit += 1
 
@@ -55,7 +60,7 @@ class Rate:
         self._credit = max(self._credit - 1, 0)
 
     def forget(self) -> None:
-        self._tokens, self._ms, self._credit = 0.0, 0.0, 0
+        self._tokens, self._positions, self._ms, self._credit = 0.0, 0.0, 0.0, 0
 
 
 class Slope:

@@ -6,6 +6,7 @@ from mypy_extensions import mypyc_attr
 
 DEFAULT_LEASE_S: Final = 120.0
 MAX_LEASE_S: Final = 86_400.0
+USUAL_WAIT_S: Final = 60.0  # how long kvatlas's own routers let a request be queued
 MAX_WAIT_S: Final = 86_400.0
 MAX_PROMPT_TOKENS: Final = 8 << 20
 _ALL_NODES: Final = frozenset[str]()
@@ -28,6 +29,7 @@ class Request:
     wait_s: float = 0.0  # how long it may be queued in total
     waited_s: float = 0.0  # how long it was already queued on another server
     arrived_at: float = 0.0  # at the first server that it asked
+    history_tokens: int = 0  # of the turn that it continues, if admission control has seen that
     priority: int = 0  # lower values go first
     tenant: str = ""
     router: str = ""  # who asks, so that one router cannot take all the bookings

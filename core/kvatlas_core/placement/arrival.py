@@ -38,7 +38,7 @@ class Arrival:
             eligible.mask,
             _network_ms(fleet, settings, request.zone),
             demand,
-            estimates.averages,
+            estimates,
             settings,
             now,
             decode_only,

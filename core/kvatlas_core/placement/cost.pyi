@@ -1,6 +1,6 @@
 from kvatlas_core.index import Match
 from kvatlas_core.placement.demand import Demand
-from kvatlas_core.placement.estimates import Averages
+from kvatlas_core.placement.estimates import Estimates
 from kvatlas_core.placement.offers import CostTerms
 from kvatlas_core.placement.quotes import Quotes
 from kvatlas_core.placement.settings import Settings
@@ -15,7 +15,7 @@ class Costs:
         mask: bytes,
         network_ms: bytes,  # a double for each slot
         demand: Demand,
-        averages: Averages,
+        estimates: Estimates,
         settings: Settings,
         now: float,
         decode_only: bool,

@@ -27,7 +27,7 @@ cdef double CROWDING_TOKENS = 8_192
 
 cdef struct Ask:  # the inputs that are the same for every node
     double now_ms, tokens, grain, price, slack_tokens
-    double typical_ms_per_token, slope, p90_ms, residual_ms
+    double typical_ms_per_token, slope, p90_ms, residual_ms, output_tokens
     double cpu_ms_per_token, disk_ms_per_token, external_ms_per_token
     double decode_weight, crowding_weight, sharing_weight, tail_weight, balance_weight
     double fair_fill  # the pool's recently stored tokens per unit of node size
@@ -98,9 +98,12 @@ cdef inline double reload(const Ask* ask, const Overlap* overlap) noexcept:
 
 
 cdef inline double decode(const Ask* ask, const Quote* node) noexcept:
-    """Decoding is slower on a busy node, since each step reads the KV of all running requests."""
+    """Decoding is slower on a busy node, since each step reads the KV of all running requests.
+
+    A node that has been measured to decode slowly also delays each token of the reply.
+    """
     cdef double tokens = node.running * PER_RUNNING_REQUEST + node.held_tokens * PER_HELD_TOKEN
-    return ask.decode_weight * tokens * node.ms_per_token
+    return ask.decode_weight * (tokens * node.ms_per_token + ask.output_tokens * node.decode_lag_ms)
 
 
 cdef inline double recompute(const Ask* ask, double work) noexcept:
@@ -144,6 +147,10 @@ cdef inline double imbalance_ms(const Ask* ask, const Quote* node, double tokens
     return ask.balance_weight * tokens * growth * ask.typical_ms_per_token
 
 
+cdef inline double ms_per_token(double measured_per_ms, double assumed_per_s) noexcept:
+    return 1 / measured_per_ms if measured_per_ms else 1000 / assumed_per_s
+
+
 cdef inline double total(Terms ms) noexcept:
     return (
         ms.queue + ms.prefill + ms.reload + ms.network + ms.decode + ms.recompute + ms.tail
@@ -168,22 +175,24 @@ cdef class Costs:
         bytes mask not None,
         bytes network_ms not None,
         demand,
-        averages,
+        estimates,
         settings,
         double now,
         bint decode_only,
     ):
         cdef Ask* ask = &self.ask
-        weights = settings.weights
+        weights, averages = settings.weights, estimates.averages
         ask.now_ms, ask.decode_only = now * 1000, decode_only
         ask.tokens, ask.grain, ask.price = demand.tokens, demand.grain, demand.price
         ask.slack_tokens = 2 * demand.new_tokens
         ask.typical_ms_per_token = 1 / <double>averages.tokens_per_ms
         ask.slope, ask.p90_ms = averages.slope, averages.p90_ms
         ask.residual_ms = averages.residual_ms
-        ask.cpu_ms_per_token = 1000 / <double>settings.cpu_tokens_per_s
-        ask.disk_ms_per_token = 1000 / <double>settings.disk_tokens_per_s
-        ask.external_ms_per_token = 1000 / <double>settings.external_tokens_per_s
+        ask.output_tokens = min(<double>estimates.decoding.output_tokens, <double>demand.most_output)
+        _, cpu, disk, external = estimates.reloads.tokens_per_ms
+        ask.cpu_ms_per_token = ms_per_token(cpu, settings.cpu_tokens_per_s)
+        ask.disk_ms_per_token = ms_per_token(disk, settings.disk_tokens_per_s)
+        ask.external_ms_per_token = ms_per_token(external, settings.external_tokens_per_s)
         ask.decode_weight, ask.crowding_weight = weights.decode, weights.crowding
         ask.sharing_weight = weights.sharing
         ask.tail_weight, ask.balance_weight = demand.tail, demand.balance

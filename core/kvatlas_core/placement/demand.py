@@ -2,7 +2,7 @@
 
 from typing import Final
 
-from kvatlas_core.fleet.request import Request
+from kvatlas_core.fleet.request import MAX_PROMPT_TOKENS, Request
 from kvatlas_core.keys import KEY_BYTES, key_at, stable_hash
 from kvatlas_core.placement.history import History, LastTurn
 from kvatlas_core.placement.prefixes import Prefix
@@ -29,6 +29,7 @@ class Demand:
         """`grains` is the longest cached prefix on any eligible node; `nodes` is their number."""
         self.tokens, self.grain, self.grains = request.tokens, grain, grains
         self.new_tokens = request.tokens - grains * grain
+        self.most_output = request.max_tokens or MAX_PROMPT_TOKENS
         self.last_turn: LastTurn | None = history.last_turn(request, grains)
         # The record of that prefix, if earlier requests reused it, and its share of recent traffic.
         self.prefix: Prefix | None = history.prefixes.find(request.keys, grains)

@@ -10,7 +10,9 @@ from kvatlas_core.fleet.load import NodeLoad
 from kvatlas_core.fleet.node import Node
 from kvatlas_core.fleet.rates import DEFAULT_TOKENS_PER_MS, FadingRate, Rate, Slope, plausible
 from kvatlas_core.keys import stable_hash
+from kvatlas_core.placement.decode_speeds import DecodeSpeeds
 from kvatlas_core.placement.quotes import Quotes
+from kvatlas_core.placement.reload_speeds import ReloadSpeeds
 
 _SHARE_WINDOW: Final = 100  # a node's share of traffic is measured over this many requests
 _UNDER_LOAD: Final = 4  # `max_share` applies only to a node with at least this many bookings
@@ -26,12 +28,13 @@ _SAMPLE_MS: Final = 12.0
 _SAMPLE_TOKENS: Final = 1_024
 # An event may be 100 ms late, so it times only a request that took at least this long.
 _EVENT_SAMPLE_MS: Final = 250.0
+_ROOMY_KV: Final = 0.6  # the KV usage up to which a request is taken not to have waited for room
 _SAME_SPEED: Final = 1.25  # nodes within this factor of the typical rate differ only by noise
 _MOST_DIFFERENT: Final = 20.0
 # The typical rate is updated only when it is off by this factor, since an update recomputes every
 # node's quote.
 _DRIFT: Final = 1.1
-# A node's measured rate is forgotten after this long without a first token, so that a node that was
+# A node's measured rates are forgotten after this long without a sample, so that a node that was
 # once slow is tried again.
 _FORGET_RATE_S: Final = 120.0
 _NEWCOMERS: Final = 4
@@ -66,6 +69,7 @@ class Estimates:
         self._arrivals: deque[NodeLoad] = deque()
         self._tokens_until_fading = 0.0
         self.averages = Averages()
+        self.decoding, self.reloads = DecodeSpeeds(), ReloadSpeeds()
         self._decode_ms = 2 * self.averages.residual_ms  # the mean time from first token to end
         self.newcomers: deque[Node] = deque(maxlen=_NEWCOMERS)
 
@@ -83,10 +87,14 @@ class Estimates:
 
     @property
     def knows_speed(self) -> bool:
-        return self._rate.tokens_per_ms is not None
+        return self._rate.tokens_per_ms() is not None
 
-    def finished(self, booking: Booking) -> None:
-        self.averages.reported += (booking.prefilled - self.averages.reported) / _REPORT_MEMORY
+    def finished(self, booking: Booking, output_tokens: int, now: float) -> None:
+        """`output_tokens` is 0 if the router did not report them."""
+        was_seen = booking.prefilled_at is not None
+        self.averages.reported += (was_seen - self.averages.reported) / _REPORT_MEMORY
+        if output_tokens:
+            self.decoding.observe(booking, output_tokens, now)
 
     def turnover_s(self, now: float) -> float:
         """How long the pool takes to overwrite all of its caches at the recent rate."""
@@ -130,24 +138,20 @@ class Estimates:
         self._follow_p90(elapsed_ms)
         found = booking.found_tokens
         tokens = booking.prefill_tokens if found is None else booking.request.tokens - found
+        if booking.claimed_tokens - booking.gpu_tokens >= _SAMPLE_TOKENS:
+            if len(bookings) == 1 and found in (None, booking.expected_tokens):
+                self._reloaded(booking, ms, now)
+            return  # its time says little of prefill
         if tokens < _SAMPLE_TOKENS and tokens < _SAMPLE_MS * typical:
             return
         if by_event and elapsed_ms < _EVENT_SAMPLE_MS:
             return
         if plausible(tokens, elapsed_ms):
-            prompt_tokens, rate = booking.request.tokens, load.prefill_tokens_per_ms
-            work = self.work(prompt_tokens, prompt_tokens - tokens)
-            work += sum([ahead.work for ahead in bookings[:-1]])
-            load.rate.add(work, ms, rate)
-            self._rate.add(work, ms, rate)
-            if self._rate.tokens_per_ms and len(bookings) == 1:
-                time = min(ms * rate, 4 * work) / typical
-                self._slope.add(tokens, prompt_tokens - tokens / 2, time)
-                self.averages.slope = self._slope.value
+            self._sample(bookings, tokens, ms)
         else:
             load.rate.doubt()
             self._rate.doubt()
-        measured = self._rate.tokens_per_ms or typical
+        measured = self._rate.tokens_per_ms(self.averages.slope) or typical
         if 1 / _DRIFT < measured / typical < _DRIFT:
             self._set_rate(load)
         else:
@@ -170,6 +174,33 @@ class Estimates:
         if now - load.last_first_token > _FORGET_RATE_S:
             load.rate.forget()
             self._set_rate(load)
+        if now - load.last_decoded > _FORGET_RATE_S:
+            load.decode_rate.forget()
+            load.decode_lag_ms = 0.0
+
+    def _sample(self, bookings: list[Booking], last_tokens: int, ms: float) -> None:
+        """These prefills took `ms` together. The last of them computed `last_tokens`."""
+        load, averages = bookings[-1].node.load, self.averages
+        tokens, positions = 0, 0.0
+        for booking in bookings:
+            computed = last_tokens if booking is bookings[-1] else booking.prefill_tokens
+            tokens += computed
+            positions += computed * (booking.request.tokens - computed / 2)
+        work, rate = tokens + averages.slope * positions, load.prefill_tokens_per_ms
+        load.rate.add(tokens, ms, work / rate, positions)
+        self._rate.add(tokens, ms, work / rate, positions)
+        # On a full node, long prompts wait longest for room, which would pass for a steep slope.
+        is_full = load.engine is not None and load.engine.kv_usage > _ROOMY_KV
+        if self.knows_speed and len(bookings) == 1 and not is_full:
+            time = min(ms * rate, 4 * work) / averages.tokens_per_ms
+            self._slope.add(tokens, positions / tokens, time)
+            averages.slope = self._slope.value
+
+    def _reloaded(self, booking: Booking, ms: float, now: float) -> None:
+        if self.knows_speed:
+            prefill_ms = booking.work / booking.node.load.prefill_tokens_per_ms
+            reach_tokens = [grains * self._fleet.grain for grains in booking.reach]
+            self.reloads.observe(reach_tokens, ms - prefill_ms, now)
 
     def _follow_p90(self, ms: float) -> None:
         """Track the 90th percentile without storing samples.
@@ -183,7 +214,7 @@ class Estimates:
 
     def _set_rate(self, load: NodeLoad) -> None:
         typical = self.averages.tokens_per_ms
-        speed = (load.rate.tokens_per_ms or typical) / typical
+        speed = (load.rate.tokens_per_ms(self.averages.slope) or typical) / typical
         if 1 / _SAME_SPEED < speed < _SAME_SPEED:
             load.prefill_tokens_per_ms = typical
         else:

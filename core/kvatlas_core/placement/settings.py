@@ -17,7 +17,7 @@ class Admission(StrEnum):
 
 @dataclass(frozen=True, slots=True)
 class Settings:
-    admission: Admission = Admission.OFF
+    admission: Admission = Admission.AUTO
     max_share: float = 0.6
     weights: Weights = field(default_factory=Weights)
     cpu_tokens_per_s: float = 150_000.0

@@ -2,6 +2,7 @@
 
 from collections.abc import Awaitable, Callable, Iterable
 from dataclasses import dataclass
+from functools import partial
 
 from kvatlas import InvalidRequestError, NotFoundError
 from kvatlas_proto.v1 import admin_pb2 as pb
@@ -129,6 +130,13 @@ class AdminService(Service):
         model = await self._pool_name(request.model)  # it need not have nodes yet
         nodes = [holding.status.node for holding in await self.holdings.nodes(model)]
         return await self.commit(model, nodes, lambda rules, _: edits.configure(rules, request))
+
+    @open_to(AccessRole.ADMIN)
+    async def ForgetPool(self, request: pb.ForgetPoolRequest, _: Context) -> pb.ChangeResponse:
+        model = await self._pool_name(request.model)
+        if await self._pool(model):
+            raise InvalidRequestError(f"{model!r} still has nodes; stop their agents first")
+        return await self.commit(model, (), partial(edits.note_scaled_to_zero, None))
 
     @open_to(AccessRole.ADMIN)
     async def Explain(self, request: PlaceRequest, _: Context) -> pb.ExplainResponse:

@@ -55,15 +55,19 @@ class NodeFeed:
             if self.watchers:
                 self._push()
 
-    def _push(self) -> None:
-        self._pushed_joins = self._pools.joins
-        here = {model: pool.listing() for model, pool in self._pools.items()}
+    def listing(self) -> Listing[NodeStatus]:
+        """The nodes of the whole cluster."""
+        here = {model: pool.listing() for model, pool in self._pools.items() if pool.replicas}
         self._here = _unless_same(self._here, here)
         self._everywhere = _unless_same(self._everywhere, self._merge())
+        return self._everywhere
+
+    def _push(self) -> None:
+        self._pushed_joins, everywhere = self._pools.joins, self.listing()
         provisional = self._expects_agents()
         updates: dict[tuple[int, int], NodeListUpdate] = {}  # most watchers need the same one
         for watcher, sent in [(watcher, watcher.sent) for watcher in self.watchers]:
-            listing = self._here if watcher.is_server else self._everywhere
+            listing = self._here if watcher.is_server else everywhere
             if sent is listing and watcher.provisional == provisional:
                 continue
             if (step := (id(sent), id(listing))) not in updates:

@@ -1,4 +1,4 @@
-"""The pools that this server holds, by model. A pool exists while it has nodes."""
+"""The pools that this server holds, by model."""
 
 from collections.abc import Callable, Iterable
 
@@ -23,6 +23,10 @@ class Pools(dict[str, ServedPool]):
             self[model] = ServedPool(model, view, self._new_policy())
             self[model].queue.max_queued = self._max_queued
         return self[model]
+
+    def close_if_empty(self, model: str) -> None:
+        if (pool := self.get(model)) and not pool.replicas:
+            self.pop(model).is_closed = True
 
     def require(self, model: str) -> ServedPool:
         if pool := self.get(model):

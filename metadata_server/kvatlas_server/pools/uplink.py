@@ -207,8 +207,6 @@ class Uplink:
         self._detach(replica)
         del self._streams[replica]
         pool.leave(replica)
-        if not pool.replicas:
-            del self._pools[pool.model]
         log.info("node %s left pool %s", replica.node.id, pool.model)
 
 

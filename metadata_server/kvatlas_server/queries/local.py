@@ -103,6 +103,7 @@ class LocalQueries:
                 failed_node=end.failed_node,
                 busy=end.busy,
                 cancelled=end.cancelled,
+                output_tokens=end.output_tokens,
             )
         elif kind == "rebook":
             self._rebook(pool, booking_id, report.rebook, router, now)

@@ -64,7 +64,9 @@ class QueueWaiters:
     async def _run(self, pool: ServedPool, waiters: _PoolWaiters) -> None:
         home_at = time.monotonic()
         try:
-            while pool.queue.waiting and time.monotonic() - home_at < _AWAY_S:
+            while (
+                pool.queue.waiting and not pool.is_closed and time.monotonic() - home_at < _AWAY_S
+            ):
                 waiters.load_fell.clear()
                 if self._homes.is_here(pool.model):
                     home_at = time.monotonic()

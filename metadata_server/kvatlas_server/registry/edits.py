@@ -8,7 +8,7 @@ from kvatlas_core.placement.settings import Admission
 from kvatlas_core.placement.weights import MAX_WEIGHT, WEIGHTS
 from kvatlas_proto.v1.admin_pb2 import ConfigurePoolRequest, InvalidateRequest, MoveVersionRequest
 from kvatlas_proto.v1.peer_pb2 import Holding
-from kvatlas_proto.v1.registry_pb2 import Move, PoolRecord, PoolSettings
+from kvatlas_proto.v1.registry_pb2 import Move, PoolRecord, PoolSettings, ScaledToZero
 from kvatlas_server.convert import required_name
 
 MAX_SHARDS = 256
@@ -98,6 +98,12 @@ def configure(rules: PoolRecord, request: ConfigurePoolRequest) -> None:
 
 def store_clock(reading: int, rules: PoolRecord, revision: int) -> None:
     rules.retention_clock = max(rules.retention_clock, reading)
+
+
+def note_scaled_to_zero(note: ScaledToZero | None, rules: PoolRecord, revision: int) -> None:
+    rules.ClearField("scaled_to_zero")
+    if note:
+        rules.scaled_to_zero.CopyFrom(note)
 
 
 def _long_gone(oldest_first: Iterable[str], present: Set[str]) -> list[str]:

@@ -10,6 +10,7 @@ from kvatlas.transport.views import shard_count
 from kvatlas_core.shards import COPIES, HOME_SHARD
 from kvatlas_proto.v1 import status_pb2 as pb
 from kvatlas_proto.v1.status_pb2_grpc import StatusStub
+from kvatlas_proto.v1.types_pb2 import NodeStatus
 from kvatlas_server.cluster.holdings import Holdings
 from kvatlas_server.cluster.homes import Homes
 from kvatlas_server.cluster.servers import Servers
@@ -33,7 +34,14 @@ class ClusterStatus:
         """A server that does not answer is named as such, and its pools come without traffic."""
         view, here = self.views.current, self.servers.address
         statuses = [holding.status for holding in await self.holdings.nodes(model)]
-        if model and not statuses:
+        records = view.registry.pools
+        by_pool: dict[str, list[NodeStatus]] = {
+            name: []
+            for name in records
+            if model in ("", name) and records[name].HasField("scaled_to_zero")
+        }
+        by_pool |= {name: list(nodes) for name, nodes in groupby(statuses, attrgetter("model"))}
+        if model and not by_pool:
             raise unknown_model(model, self.pools)
         request = pb.StatusRequest(model=model, local=True)
         parts = await self.servers.call_all(
@@ -46,14 +54,14 @@ class ClusterStatus:
             answered = address in parts
             response.members.add(address=address, leaving=leaving.get(address), answered=answered)
         homes = {(pool.model, pool.home): pool for part in parts.values() for pool in part.pools}
-        for name, nodes in groupby(statuses, attrgetter("model")):
+        for name in sorted(by_pool):
             await asyncio.sleep(0)
             pool = response.pools.add(model=name)
             # While a home moves, two servers may each take themselves for it.
             candidates = (homes.get((name, a)) for a in self.servers.order(name, HOME_SHARD))
             if from_home := next(filter(None, candidates), None):
                 pool.MergeFrom(from_home)
-            pool.nodes.extend(nodes)
+            pool.nodes.extend(by_pool[name])
             await asyncio.sleep(0)
             sizes = Counter(node.shard for node in pool.nodes)
             for shard in range(shard_count(view, name)):

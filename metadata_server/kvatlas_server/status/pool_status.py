@@ -37,7 +37,7 @@ async def home_status(pool: ServedPool, servers: Servers) -> pb.PoolStatus:
 
 
 def queue_status(pool: ServedPool, now: float) -> pb.QueueStatus:
-    queue, needed = pool.queue, pool.queue.needed_nodes(now)
+    queue, needed = pool.queue, pool.needed_nodes(now)
     return pb.QueueStatus(
         admission=pool.placer.settings.admission,
         held=len(queue.waiting),

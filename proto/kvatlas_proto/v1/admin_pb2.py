@@ -27,7 +27,7 @@ from kvatlas_proto.v1 import router_pb2 as kvatlas__proto_dot_v1_dot_router__pb2
 from kvatlas_proto.v1 import types_pb2 as kvatlas__proto_dot_v1_dot_types__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1ckvatlas_proto/v1/admin.proto\x12\nkvatlas.v1\x1a\x1fkvatlas_proto/v1/registry.proto\x1a\x1dkvatlas_proto/v1/router.proto\x1a\x1ckvatlas_proto/v1/types.proto\"Y\n\x0e\x43hangeResponse\x12 \n\x05stamp\x18\x01 \x01(\x0b\x32\x11.kvatlas.v1.Stamp\x12\r\n\x05nodes\x18\x02 \x03(\t\x12\x16\n\x0eunacknowledged\x18\x03 \x03(\t\"$\n\x13ListVersionsRequest\x12\r\n\x05model\x18\x01 \x01(\t\"n\n\x07Version\x12\r\n\x05model\x18\x01 \x01(\t\x12\x0f\n\x07version\x18\x02 \x01(\t\x12\x0f\n\x07serving\x18\x03 \x01(\x08\x12\x13\n\x0binvalidated\x18\x04 \x01(\x08\x12\r\n\x05nodes\x18\x05 \x03(\t\x12\x0e\n\x06\x62locks\x18\x06 \x01(\x04\"=\n\x14ListVersionsResponse\x12%\n\x08versions\x18\x01 \x03(\x0b\x32\x13.kvatlas.v1.Version\"T\n\x12MoveVersionRequest\x12\r\n\x05model\x18\x01 \x01(\t\x12\x0f\n\x07version\x18\x02 \x01(\t\x12\r\n\x05nodes\x18\x03 \x03(\t\x12\x0f\n\x07\x66lushed\x18\x04 \x01(\x08\"7\n\x14ServeVersionsRequest\x12\r\n\x05model\x18\x01 \x01(\t\x12\x10\n\x08versions\x18\x02 \x03(\t\"S\n\x11InvalidateRequest\x12\r\n\x05model\x18\x01 \x01(\t\x12\x11\n\x07version\x18\x02 \x01(\tH\x00\x12\x11\n\x07\x61\x64\x61pter\x18\x03 \x01(\tH\x00\x42\t\n\x07subject\"*\n\x0bNodeRequest\x12\x0c\n\x04node\x18\x01 \x01(\t\x12\r\n\x05model\x18\x02 \x01(\t\"\'\n\x16GetPoolSettingsRequest\x12\r\n\x05model\x18\x01 \x01(\t\"k\n\x14\x43onfigurePoolRequest\x12\r\n\x05model\x18\x01 \x01(\t\x12*\n\x08settings\x18\x02 \x01(\x0b\x32\x18.kvatlas.v1.PoolSettings\x12\x18\n\x10restore_defaults\x18\x03 \x01(\x08\"k\n\tCandidate\x12\"\n\x06target\x18\x01 \x01(\x0b\x32\x12.kvatlas.v1.Target\x12(\n\x07overlap\x18\x02 \x01(\x0b\x32\x17.kvatlas.v1.NodeOverlap\x12\x10\n\x08\x65xcluded\x18\x03 \x01(\t\"\x84\x01\n\x0f\x45xplainResponse\x12\x0e\n\x06winner\x18\x01 \x01(\t\x12\x0e\n\x06reason\x18\x02 \x01(\t\x12)\n\ncandidates\x18\x03 \x03(\x0b\x32\x15.kvatlas.v1.Candidate\x12\x15\n\rprompt_tokens\x18\x04 \x01(\r\x12\x0f\n\x07partial\x18\x05 \x01(\x08\"+\n\x0bRankRequest\x12\r\n\x05model\x18\x01 \x01(\t\x12\r\n\x05limit\x18\x02 \x01(\r\"\x84\x01\n\x0bPrefixValue\x12\x0b\n\x03key\x18\x01 \x01(\x06\x12\x0e\n\x06tokens\x18\x02 \x01(\r\x12\x0c\n\x04hits\x18\x03 \x01(\x04\x12\r\n\x05\x61ge_s\x18\x04 \x01(\x01\x12\x0e\n\x06idle_s\x18\x05 \x01(\x01\x12\x0f\n\x07holders\x18\x06 \x03(\t\x12\x1a\n\x12saved_tokens_per_s\x18\x07 \x01(\x01\"4\n\tNodeValue\x12\x0c\n\x04node\x18\x01 \x01(\t\x12\x19\n\x11lost_tokens_per_s\x18\x02 \x01(\x01\"_\n\x0cRankResponse\x12)\n\x08prefixes\x18\x01 \x03(\x0b\x32\x17.kvatlas.v1.PrefixValue\x12$\n\x05nodes\x18\x02 \x03(\x0b\x32\x15.kvatlas.v1.NodeValue2\xa3\x06\n\x05\x41\x64min\x12Q\n\x0cListVersions\x12\x1f.kvatlas.v1.ListVersionsRequest\x1a .kvatlas.v1.ListVersionsResponse\x12I\n\x0bMoveVersion\x12\x1e.kvatlas.v1.MoveVersionRequest\x1a\x1a.kvatlas.v1.ChangeResponse\x12M\n\rServeVersions\x12 .kvatlas.v1.ServeVersionsRequest\x1a\x1a.kvatlas.v1.ChangeResponse\x12G\n\nInvalidate\x12\x1d.kvatlas.v1.InvalidateRequest\x1a\x1a.kvatlas.v1.ChangeResponse\x12@\n\tDrainNode\x12\x17.kvatlas.v1.NodeRequest\x1a\x1a.kvatlas.v1.ChangeResponse\x12\x42\n\x0bUndrainNode\x12\x17.kvatlas.v1.NodeRequest\x1a\x1a.kvatlas.v1.ChangeResponse\x12\x41\n\nRemoveNode\x12\x17.kvatlas.v1.NodeRequest\x1a\x1a.kvatlas.v1.ChangeResponse\x12O\n\x0fGetPoolSettings\x12\".kvatlas.v1.GetPoolSettingsRequest\x1a\x18.kvatlas.v1.PoolSettings\x12M\n\rConfigurePool\x12 .kvatlas.v1.ConfigurePoolRequest\x1a\x1a.kvatlas.v1.ChangeResponse\x12@\n\x07\x45xplain\x12\x18.kvatlas.v1.PlaceRequest\x1a\x1b.kvatlas.v1.ExplainResponse\x12\x39\n\x04Rank\x12\x17.kvatlas.v1.RankRequest\x1a\x18.kvatlas.v1.RankResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1ckvatlas_proto/v1/admin.proto\x12\nkvatlas.v1\x1a\x1fkvatlas_proto/v1/registry.proto\x1a\x1dkvatlas_proto/v1/router.proto\x1a\x1ckvatlas_proto/v1/types.proto\"Y\n\x0e\x43hangeResponse\x12 \n\x05stamp\x18\x01 \x01(\x0b\x32\x11.kvatlas.v1.Stamp\x12\r\n\x05nodes\x18\x02 \x03(\t\x12\x16\n\x0eunacknowledged\x18\x03 \x03(\t\"\"\n\x11\x46orgetPoolRequest\x12\r\n\x05model\x18\x01 \x01(\t\"$\n\x13ListVersionsRequest\x12\r\n\x05model\x18\x01 \x01(\t\"n\n\x07Version\x12\r\n\x05model\x18\x01 \x01(\t\x12\x0f\n\x07version\x18\x02 \x01(\t\x12\x0f\n\x07serving\x18\x03 \x01(\x08\x12\x13\n\x0binvalidated\x18\x04 \x01(\x08\x12\r\n\x05nodes\x18\x05 \x03(\t\x12\x0e\n\x06\x62locks\x18\x06 \x01(\x04\"=\n\x14ListVersionsResponse\x12%\n\x08versions\x18\x01 \x03(\x0b\x32\x13.kvatlas.v1.Version\"T\n\x12MoveVersionRequest\x12\r\n\x05model\x18\x01 \x01(\t\x12\x0f\n\x07version\x18\x02 \x01(\t\x12\r\n\x05nodes\x18\x03 \x03(\t\x12\x0f\n\x07\x66lushed\x18\x04 \x01(\x08\"7\n\x14ServeVersionsRequest\x12\r\n\x05model\x18\x01 \x01(\t\x12\x10\n\x08versions\x18\x02 \x03(\t\"S\n\x11InvalidateRequest\x12\r\n\x05model\x18\x01 \x01(\t\x12\x11\n\x07version\x18\x02 \x01(\tH\x00\x12\x11\n\x07\x61\x64\x61pter\x18\x03 \x01(\tH\x00\x42\t\n\x07subject\"*\n\x0bNodeRequest\x12\x0c\n\x04node\x18\x01 \x01(\t\x12\r\n\x05model\x18\x02 \x01(\t\"\'\n\x16GetPoolSettingsRequest\x12\r\n\x05model\x18\x01 \x01(\t\"k\n\x14\x43onfigurePoolRequest\x12\r\n\x05model\x18\x01 \x01(\t\x12*\n\x08settings\x18\x02 \x01(\x0b\x32\x18.kvatlas.v1.PoolSettings\x12\x18\n\x10restore_defaults\x18\x03 \x01(\x08\"k\n\tCandidate\x12\"\n\x06target\x18\x01 \x01(\x0b\x32\x12.kvatlas.v1.Target\x12(\n\x07overlap\x18\x02 \x01(\x0b\x32\x17.kvatlas.v1.NodeOverlap\x12\x10\n\x08\x65xcluded\x18\x03 \x01(\t\"\x84\x01\n\x0f\x45xplainResponse\x12\x0e\n\x06winner\x18\x01 \x01(\t\x12\x0e\n\x06reason\x18\x02 \x01(\t\x12)\n\ncandidates\x18\x03 \x03(\x0b\x32\x15.kvatlas.v1.Candidate\x12\x15\n\rprompt_tokens\x18\x04 \x01(\r\x12\x0f\n\x07partial\x18\x05 \x01(\x08\"+\n\x0bRankRequest\x12\r\n\x05model\x18\x01 \x01(\t\x12\r\n\x05limit\x18\x02 \x01(\r\"\x84\x01\n\x0bPrefixValue\x12\x0b\n\x03key\x18\x01 \x01(\x06\x12\x0e\n\x06tokens\x18\x02 \x01(\r\x12\x0c\n\x04hits\x18\x03 \x01(\x04\x12\r\n\x05\x61ge_s\x18\x04 \x01(\x01\x12\x0e\n\x06idle_s\x18\x05 \x01(\x01\x12\x0f\n\x07holders\x18\x06 \x03(\t\x12\x1a\n\x12saved_tokens_per_s\x18\x07 \x01(\x01\"4\n\tNodeValue\x12\x0c\n\x04node\x18\x01 \x01(\t\x12\x19\n\x11lost_tokens_per_s\x18\x02 \x01(\x01\"_\n\x0cRankResponse\x12)\n\x08prefixes\x18\x01 \x03(\x0b\x32\x17.kvatlas.v1.PrefixValue\x12$\n\x05nodes\x18\x02 \x03(\x0b\x32\x15.kvatlas.v1.NodeValue2\xec\x06\n\x05\x41\x64min\x12Q\n\x0cListVersions\x12\x1f.kvatlas.v1.ListVersionsRequest\x1a .kvatlas.v1.ListVersionsResponse\x12I\n\x0bMoveVersion\x12\x1e.kvatlas.v1.MoveVersionRequest\x1a\x1a.kvatlas.v1.ChangeResponse\x12M\n\rServeVersions\x12 .kvatlas.v1.ServeVersionsRequest\x1a\x1a.kvatlas.v1.ChangeResponse\x12G\n\nInvalidate\x12\x1d.kvatlas.v1.InvalidateRequest\x1a\x1a.kvatlas.v1.ChangeResponse\x12@\n\tDrainNode\x12\x17.kvatlas.v1.NodeRequest\x1a\x1a.kvatlas.v1.ChangeResponse\x12\x42\n\x0bUndrainNode\x12\x17.kvatlas.v1.NodeRequest\x1a\x1a.kvatlas.v1.ChangeResponse\x12\x41\n\nRemoveNode\x12\x17.kvatlas.v1.NodeRequest\x1a\x1a.kvatlas.v1.ChangeResponse\x12O\n\x0fGetPoolSettings\x12\".kvatlas.v1.GetPoolSettingsRequest\x1a\x18.kvatlas.v1.PoolSettings\x12M\n\rConfigurePool\x12 .kvatlas.v1.ConfigurePoolRequest\x1a\x1a.kvatlas.v1.ChangeResponse\x12G\n\nForgetPool\x12\x1d.kvatlas.v1.ForgetPoolRequest\x1a\x1a.kvatlas.v1.ChangeResponse\x12@\n\x07\x45xplain\x12\x18.kvatlas.v1.PlaceRequest\x1a\x1b.kvatlas.v1.ExplainResponse\x12\x39\n\x04Rank\x12\x17.kvatlas.v1.RankRequest\x1a\x18.kvatlas.v1.RankResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -36,36 +36,38 @@ if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
   _globals['_CHANGERESPONSE']._serialized_start=138
   _globals['_CHANGERESPONSE']._serialized_end=227
-  _globals['_LISTVERSIONSREQUEST']._serialized_start=229
-  _globals['_LISTVERSIONSREQUEST']._serialized_end=265
-  _globals['_VERSION']._serialized_start=267
-  _globals['_VERSION']._serialized_end=377
-  _globals['_LISTVERSIONSRESPONSE']._serialized_start=379
-  _globals['_LISTVERSIONSRESPONSE']._serialized_end=440
-  _globals['_MOVEVERSIONREQUEST']._serialized_start=442
-  _globals['_MOVEVERSIONREQUEST']._serialized_end=526
-  _globals['_SERVEVERSIONSREQUEST']._serialized_start=528
-  _globals['_SERVEVERSIONSREQUEST']._serialized_end=583
-  _globals['_INVALIDATEREQUEST']._serialized_start=585
-  _globals['_INVALIDATEREQUEST']._serialized_end=668
-  _globals['_NODEREQUEST']._serialized_start=670
-  _globals['_NODEREQUEST']._serialized_end=712
-  _globals['_GETPOOLSETTINGSREQUEST']._serialized_start=714
-  _globals['_GETPOOLSETTINGSREQUEST']._serialized_end=753
-  _globals['_CONFIGUREPOOLREQUEST']._serialized_start=755
-  _globals['_CONFIGUREPOOLREQUEST']._serialized_end=862
-  _globals['_CANDIDATE']._serialized_start=864
-  _globals['_CANDIDATE']._serialized_end=971
-  _globals['_EXPLAINRESPONSE']._serialized_start=974
-  _globals['_EXPLAINRESPONSE']._serialized_end=1106
-  _globals['_RANKREQUEST']._serialized_start=1108
-  _globals['_RANKREQUEST']._serialized_end=1151
-  _globals['_PREFIXVALUE']._serialized_start=1154
-  _globals['_PREFIXVALUE']._serialized_end=1286
-  _globals['_NODEVALUE']._serialized_start=1288
-  _globals['_NODEVALUE']._serialized_end=1340
-  _globals['_RANKRESPONSE']._serialized_start=1342
-  _globals['_RANKRESPONSE']._serialized_end=1437
-  _globals['_ADMIN']._serialized_start=1440
-  _globals['_ADMIN']._serialized_end=2243
+  _globals['_FORGETPOOLREQUEST']._serialized_start=229
+  _globals['_FORGETPOOLREQUEST']._serialized_end=263
+  _globals['_LISTVERSIONSREQUEST']._serialized_start=265
+  _globals['_LISTVERSIONSREQUEST']._serialized_end=301
+  _globals['_VERSION']._serialized_start=303
+  _globals['_VERSION']._serialized_end=413
+  _globals['_LISTVERSIONSRESPONSE']._serialized_start=415
+  _globals['_LISTVERSIONSRESPONSE']._serialized_end=476
+  _globals['_MOVEVERSIONREQUEST']._serialized_start=478
+  _globals['_MOVEVERSIONREQUEST']._serialized_end=562
+  _globals['_SERVEVERSIONSREQUEST']._serialized_start=564
+  _globals['_SERVEVERSIONSREQUEST']._serialized_end=619
+  _globals['_INVALIDATEREQUEST']._serialized_start=621
+  _globals['_INVALIDATEREQUEST']._serialized_end=704
+  _globals['_NODEREQUEST']._serialized_start=706
+  _globals['_NODEREQUEST']._serialized_end=748
+  _globals['_GETPOOLSETTINGSREQUEST']._serialized_start=750
+  _globals['_GETPOOLSETTINGSREQUEST']._serialized_end=789
+  _globals['_CONFIGUREPOOLREQUEST']._serialized_start=791
+  _globals['_CONFIGUREPOOLREQUEST']._serialized_end=898
+  _globals['_CANDIDATE']._serialized_start=900
+  _globals['_CANDIDATE']._serialized_end=1007
+  _globals['_EXPLAINRESPONSE']._serialized_start=1010
+  _globals['_EXPLAINRESPONSE']._serialized_end=1142
+  _globals['_RANKREQUEST']._serialized_start=1144
+  _globals['_RANKREQUEST']._serialized_end=1187
+  _globals['_PREFIXVALUE']._serialized_start=1190
+  _globals['_PREFIXVALUE']._serialized_end=1322
+  _globals['_NODEVALUE']._serialized_start=1324
+  _globals['_NODEVALUE']._serialized_end=1376
+  _globals['_RANKRESPONSE']._serialized_start=1378
+  _globals['_RANKRESPONSE']._serialized_end=1473
+  _globals['_ADMIN']._serialized_start=1476
+  _globals['_ADMIN']._serialized_end=2352
 # @@protoc_insertion_point(module_scope)

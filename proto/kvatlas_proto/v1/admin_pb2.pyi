@@ -18,6 +18,12 @@ class ChangeResponse(_message.Message):
     unacknowledged: _containers.RepeatedScalarFieldContainer[str]
     def __init__(self, stamp: _Optional[_Union[_types_pb2.Stamp, _Mapping]] = ..., nodes: _Optional[_Iterable[str]] = ..., unacknowledged: _Optional[_Iterable[str]] = ...) -> None: ...
 
+class ForgetPoolRequest(_message.Message):
+    __slots__ = ("model",)
+    MODEL_FIELD_NUMBER: _ClassVar[int]
+    model: str
+    def __init__(self, model: _Optional[str] = ...) -> None: ...
+
 class ListVersionsRequest(_message.Message):
     __slots__ = ("model",)
     MODEL_FIELD_NUMBER: _ClassVar[int]

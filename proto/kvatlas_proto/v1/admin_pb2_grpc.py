@@ -84,6 +84,11 @@ class AdminStub(object):
                 request_serializer=kvatlas__proto_dot_v1_dot_admin__pb2.ConfigurePoolRequest.SerializeToString,
                 response_deserializer=kvatlas__proto_dot_v1_dot_admin__pb2.ChangeResponse.FromString,
                 _registered_method=True)
+        self.ForgetPool = channel.unary_unary(
+                '/kvatlas.v1.Admin/ForgetPool',
+                request_serializer=kvatlas__proto_dot_v1_dot_admin__pb2.ForgetPoolRequest.SerializeToString,
+                response_deserializer=kvatlas__proto_dot_v1_dot_admin__pb2.ChangeResponse.FromString,
+                _registered_method=True)
         self.Explain = channel.unary_unary(
                 '/kvatlas.v1.Admin/Explain',
                 request_serializer=kvatlas__proto_dot_v1_dot_router__pb2.PlaceRequest.SerializeToString,
@@ -161,6 +166,13 @@ class AdminServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def ForgetPool(self, request, context):
+        """Forgets a pool that has no nodes, so that requests for it no longer wait. Its settings stay.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def Explain(self, request, context):
         """Shows how a request would be placed, without booking it.
         """
@@ -221,6 +233,11 @@ def add_AdminServicer_to_server(servicer, server):
             'ConfigurePool': grpc.unary_unary_rpc_method_handler(
                     servicer.ConfigurePool,
                     request_deserializer=kvatlas__proto_dot_v1_dot_admin__pb2.ConfigurePoolRequest.FromString,
+                    response_serializer=kvatlas__proto_dot_v1_dot_admin__pb2.ChangeResponse.SerializeToString,
+            ),
+            'ForgetPool': grpc.unary_unary_rpc_method_handler(
+                    servicer.ForgetPool,
+                    request_deserializer=kvatlas__proto_dot_v1_dot_admin__pb2.ForgetPoolRequest.FromString,
                     response_serializer=kvatlas__proto_dot_v1_dot_admin__pb2.ChangeResponse.SerializeToString,
             ),
             'Explain': grpc.unary_unary_rpc_method_handler(
@@ -479,6 +496,33 @@ class Admin(object):
             target,
             '/kvatlas.v1.Admin/ConfigurePool',
             kvatlas__proto_dot_v1_dot_admin__pb2.ConfigurePoolRequest.SerializeToString,
+            kvatlas__proto_dot_v1_dot_admin__pb2.ChangeResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ForgetPool(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/kvatlas.v1.Admin/ForgetPool',
+            kvatlas__proto_dot_v1_dot_admin__pb2.ForgetPoolRequest.SerializeToString,
             kvatlas__proto_dot_v1_dot_admin__pb2.ChangeResponse.FromString,
             options,
             channel_credentials,

@@ -28,7 +28,7 @@ class Registry(_message.Message):
     def __init__(self, id: _Optional[int] = ..., revision: _Optional[int] = ..., pools: _Optional[_Mapping[str, PoolRecord]] = ..., forgotten_versions: _Optional[bytes] = ..., moved_from: _Optional[_Union[_types_pb2.Stamp, _Mapping]] = ...) -> None: ...
 
 class PoolRecord(_message.Message):
-    __slots__ = ("settings", "serving_versions", "invalidated_versions", "invalidated_adapters", "moves", "drained_nodes", "removed_nodes", "invalidated_at", "versions_forgotten_at", "adapters_forgotten_at", "retention_clock")
+    __slots__ = ("settings", "serving_versions", "invalidated_versions", "invalidated_adapters", "moves", "drained_nodes", "removed_nodes", "invalidated_at", "versions_forgotten_at", "adapters_forgotten_at", "retention_clock", "scaled_to_zero")
     class InvalidatedVersionsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -68,6 +68,7 @@ class PoolRecord(_message.Message):
     VERSIONS_FORGOTTEN_AT_FIELD_NUMBER: _ClassVar[int]
     ADAPTERS_FORGOTTEN_AT_FIELD_NUMBER: _ClassVar[int]
     RETENTION_CLOCK_FIELD_NUMBER: _ClassVar[int]
+    SCALED_TO_ZERO_FIELD_NUMBER: _ClassVar[int]
     settings: PoolSettings
     serving_versions: _containers.RepeatedScalarFieldContainer[str]
     invalidated_versions: _containers.ScalarMap[str, int]
@@ -79,7 +80,20 @@ class PoolRecord(_message.Message):
     versions_forgotten_at: int
     adapters_forgotten_at: int
     retention_clock: int
-    def __init__(self, settings: _Optional[_Union[PoolSettings, _Mapping]] = ..., serving_versions: _Optional[_Iterable[str]] = ..., invalidated_versions: _Optional[_Mapping[str, int]] = ..., invalidated_adapters: _Optional[_Mapping[str, int]] = ..., moves: _Optional[_Mapping[str, Move]] = ..., drained_nodes: _Optional[_Iterable[str]] = ..., removed_nodes: _Optional[_Mapping[str, int]] = ..., invalidated_at: _Optional[int] = ..., versions_forgotten_at: _Optional[int] = ..., adapters_forgotten_at: _Optional[int] = ..., retention_clock: _Optional[int] = ...) -> None: ...
+    scaled_to_zero: ScaledToZero
+    def __init__(self, settings: _Optional[_Union[PoolSettings, _Mapping]] = ..., serving_versions: _Optional[_Iterable[str]] = ..., invalidated_versions: _Optional[_Mapping[str, int]] = ..., invalidated_adapters: _Optional[_Mapping[str, int]] = ..., moves: _Optional[_Mapping[str, Move]] = ..., drained_nodes: _Optional[_Iterable[str]] = ..., removed_nodes: _Optional[_Mapping[str, int]] = ..., invalidated_at: _Optional[int] = ..., versions_forgotten_at: _Optional[int] = ..., adapters_forgotten_at: _Optional[int] = ..., retention_clock: _Optional[int] = ..., scaled_to_zero: _Optional[_Union[ScaledToZero, _Mapping]] = ...) -> None: ...
+
+class ScaledToZero(_message.Message):
+    __slots__ = ("since_s", "served_names", "adapters", "disaggregated")
+    SINCE_S_FIELD_NUMBER: _ClassVar[int]
+    SERVED_NAMES_FIELD_NUMBER: _ClassVar[int]
+    ADAPTERS_FIELD_NUMBER: _ClassVar[int]
+    DISAGGREGATED_FIELD_NUMBER: _ClassVar[int]
+    since_s: float
+    served_names: _containers.RepeatedScalarFieldContainer[str]
+    adapters: _containers.RepeatedScalarFieldContainer[str]
+    disaggregated: bool
+    def __init__(self, since_s: _Optional[float] = ..., served_names: _Optional[_Iterable[str]] = ..., adapters: _Optional[_Iterable[str]] = ..., disaggregated: bool = ...) -> None: ...
 
 class Move(_message.Message):
     __slots__ = ("version", "revision", "agent_id", "flushed")

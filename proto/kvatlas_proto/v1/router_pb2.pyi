@@ -216,18 +216,20 @@ class FirstToken(_message.Message):
     def __init__(self, cached_tokens: _Optional[int] = ..., elapsed_ms: _Optional[float] = ...) -> None: ...
 
 class Finish(_message.Message):
-    __slots__ = ("cached_tokens", "failed", "failed_node", "cancelled", "busy")
+    __slots__ = ("cached_tokens", "failed", "failed_node", "cancelled", "busy", "output_tokens")
     CACHED_TOKENS_FIELD_NUMBER: _ClassVar[int]
     FAILED_FIELD_NUMBER: _ClassVar[int]
     FAILED_NODE_FIELD_NUMBER: _ClassVar[int]
     CANCELLED_FIELD_NUMBER: _ClassVar[int]
     BUSY_FIELD_NUMBER: _ClassVar[int]
+    OUTPUT_TOKENS_FIELD_NUMBER: _ClassVar[int]
     cached_tokens: int
     failed: bool
     failed_node: str
     cancelled: bool
     busy: bool
-    def __init__(self, cached_tokens: _Optional[int] = ..., failed: bool = ..., failed_node: _Optional[str] = ..., cancelled: bool = ..., busy: bool = ...) -> None: ...
+    output_tokens: int
+    def __init__(self, cached_tokens: _Optional[int] = ..., failed: bool = ..., failed_node: _Optional[str] = ..., cancelled: bool = ..., busy: bool = ..., output_tokens: _Optional[int] = ...) -> None: ...
 
 class Rebook(_message.Message):
     __slots__ = ("node", "decode_node", "prompt_tokens", "cached_tokens", "decoding", "lease_ms", "session", "failed_node", "busy", "stream")

@@ -60,5 +60,5 @@ def backlog_that_the_gate_now_stops(count):
     rig.book(rig.text(30_000))
     for booking_id in (rig.running[0], rig.booking_id):
         rig.pool.first_token(booking_id, rig.now)
-    rig.queue.thrash_control.observe(300_000, 300_000, 100_000)
+    rig.queue.recomputation.observe(300_000, 300_000, 100_000)
     return rig

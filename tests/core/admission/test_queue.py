@@ -205,9 +205,9 @@ def thrashing():
         rig.serve(prompt, ms=2_000)
     rig.book(rig.text(16) * 1_875)
     rig.pool.first_token(rig.booking_id, rig.now)
-    rig.pool.queue.thrash_control.observe(30_000, 30_000, 100_000)
+    rig.pool.queue.recomputation.observe(30_000, 30_000, 100_000)
     rig.running.append(rig.booking_id)
-    assert rig.queue.thrash_control.thrashing
+    assert rig.queue.recomputation.is_thrashing
     return rig, prompts
 
 
@@ -273,7 +273,7 @@ def test_the_pool_says_how_many_nodes_its_demand_needs_and_warns_of_a_growing_ba
         rig.now += 0.25
         rig.book(rig.text(10_000), lease_s=600)
         rig.pool.tick(rig.now)
-    assert rig.queue.needed_nodes(rig.now)[Role.BOTH] == pytest.approx(4 / 0.8, rel=0.05)
+    assert rig.queue.needed_nodes(rig.now)[Role.BOTH] == pytest.approx(4 / 0.9, rel=0.05)
     assert "growing_backlog" in {warning.kind for warning in rig.pool.warnings(rig.now)}
 
 

@@ -79,13 +79,23 @@ def test_an_engine_that_runs_11_of_64_streams_needs_six_nodes_and_is_warned_of()
     assert warning.kind == "saturated" and "about 6 nodes" in warning.message
 
 
+def test_slots_that_one_engine_has_shown_count_on_nodes_that_were_never_full():
+    rig = Rig(1)
+    for _ in range(5):
+        rig.scrape("n0", running=32, waiting=3, kv_usage=0.1)
+    rig.add("new")
+    for name in ("n0", "new") * 3:
+        rig.scrape(name, running=18, kv_usage=0.05)
+    assert rig.pool.queue.needed_nodes(rig.now) == {Role.BOTH: pytest.approx(36 / 32 / 0.9)}
+
+
 def test_prefill_and_decode_nodes_are_needed_separately():
     rig = Rig(0)
     rig.add("p", role=Role.PREFILL), rig.add("d", role=Role.DECODE)
     for _ in range(3):
         rig.scrape("p", running=1, kv_usage=0.4)
         rig.scrape("d", running=10, waiting=20)
-    assert rig.pool.queue.needed_nodes(rig.now) == {Role.PREFILL: 0.5, Role.DECODE: 3}
+    assert rig.pool.queue.needed_nodes(rig.now) == {Role.PREFILL: 0.4 / 0.9, Role.DECODE: 3}
 
 
 def test_requests_that_engines_refuse_are_counted_warned_of_and_need_more_nodes():
@@ -96,7 +106,7 @@ def test_requests_that_engines_refuse_are_counted_warned_of_and_need_more_nodes(
         full = {"failed": True, "failed_node": "n0", "busy": True} if number % 10 else {}
         rig.pool.finish(rig.booking_id, rig.now, **full)
     assert (rig.pool.accounts.total().refused, rig.pool.accounts.total().settled) == (540, 60)
-    assert rig.pool.queue.needed_nodes(rig.now)[Role.BOTH] == pytest.approx(10, rel=0.05)
+    assert rig.pool.queue.needed_nodes(rig.now)[Role.BOTH] == pytest.approx(10 / 0.9, rel=0.05)
     warning = rig.pool.warnings(rig.now)[0]
     assert warning.kind == "refused_requests" and "90%" in warning.message
 

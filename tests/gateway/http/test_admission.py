@@ -99,8 +99,6 @@ def test_a_request_that_cannot_be_served_in_time_gets_429(fleet, blocker):
 
 def test_a_request_waits_while_the_only_engine_restarts(processes):
     with Fleet(processes, 1) as fleet, Gateway(fleet) as gateway, ThreadPoolExecutor(1) as threads:
-        auto = ConfigurePoolRequest(model="sim", settings={"admission": "auto"})
-        call(fleet.server, AdminStub, "ConfigurePool", auto)
         fleet.engines[0].stop()
         wait_until(lambda: fleet.client.nodes()[0].state == "down")
         reply = threads.submit(gateway.chat, "Anyone there?")

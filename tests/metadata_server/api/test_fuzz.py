@@ -22,6 +22,8 @@ EXPECTED = {"OK", "INVALID_ARGUMENT", "NOT_FOUND", "FAILED_PRECONDITION", "RESOU
 def random_value(field, rng):
     if field.message_type:
         return random_fields(field.message_type, rng)
+    if field.name == "wait_ms":  # a pool whose nodes cannot serve uses all of it
+        return rng.choice([0, 1, 20])
     if field.type == Field.TYPE_STRING:
         return rng.choice(TEXTS)
     if field.type == Field.TYPE_BYTES:

@@ -137,7 +137,7 @@ def test_silent_node_loses_its_credit_and_is_forgotten_in_the_end(uplink):
     agent.send(now=10, heartbeat={})
     assert agent.grains == 4
     uplink.notice_silence(10 + Limits.forget_after_s)
-    assert not uplink._pools
+    assert not uplink._pools["m"].replicas
 
 
 def test_late_batch_of_a_removed_node_leaves_nothing(uplink):
@@ -146,7 +146,7 @@ def test_late_batch_of_a_removed_node_leaves_nothing(uplink):
     assert refused(agent.replies[-1], StatusCode.FAILED_PRECONDITION, "removed")
     agent.delta(1, added=keys(5, 9))
     assert refused(agent.hello(), StatusCode.FAILED_PRECONDITION, "removed")
-    assert not uplink._pools
+    assert not uplink._pools["m"].replicas
     assert Agent(uplink, epoch=2).join().grains == 4
 
 

@@ -191,7 +191,10 @@ async def test_a_backlog_moves_behind_the_gate_without_waiting_for_ticks(monkeyp
     monkeypatch.setattr(waiting, "_TICK_S", 3_600)
     monkeypatch.setattr(waiting, "time", SimpleNamespace(monotonic=lambda: rig.now))
     monkeypatch.setattr(waiting, "has_remote_keys", lambda pool, servers: sharded)
-    rooms, pool = waiting.QueueWaiters(servers=Mock(), homes=Mock()), Mock(queue=rig.queue)
+    rooms, pool = (
+        waiting.QueueWaiters(servers=Mock(), homes=Mock()),
+        Mock(queue=rig.queue, is_closed=False),
+    )
     callers = [rooms.enter(pool, held) for held in rig.queue.waiting.values()]
     await asyncio.to_thread(
         wait_until, lambda: all(h.throttled for h in [*rig.queue.waiting.values()])
