@@ -86,8 +86,7 @@ class Attempts:
         If so, a busy server is still asked, since placing the request without it would bypass
         admission control.
         """
-        record = self._registry.pools.get(self._model)
-        return bool(self.queue_wait) and not (record and record.settings.admission == "off")
+        return bool(self.queue_wait) and self._directory.node_list.may_queue(self._model)
 
     def _worth_asking(self, link: Link) -> bool:
         """Whether to try a server as a last resort, after no responsive one has answered."""

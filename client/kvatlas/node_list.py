@@ -15,6 +15,7 @@ from urllib.parse import urlsplit
 
 from kvatlas._results import NodeStatus, read_status
 from kvatlas.transport.pushed_nodes import Listing, updated
+from kvatlas.transport.views import scaled_to_zero
 from kvatlas_core.fleet.node import Role
 from kvatlas_core.placement.eligibility import Candidate, Needs, context_sizes, eligible
 from kvatlas_proto.v1 import types_pb2 as wire
@@ -75,8 +76,9 @@ class NodeList:
     ) -> None:
         self._removed_nodes = removed_nodes  # of a pool, by an operator
         self.why_unheard = why_unheard  # empty while a server is heard
-        # The pools that have no nodes. It is the same object until they change.
+        # The pools of which no node is heard. It is the same object until they change.
         self.scaled_to_zero: Mapping[str, ScaledToZero] = {}
+        self._registry = Registry()
         self._arrived, self._first_due_at = threading.Event(), 0.0
         self._pools: Mapping[str, ListedPool] = {}
         self._copies: dict[Hashable, Listing[ListedNode]] = {}  # by server
@@ -155,10 +157,14 @@ class NodeList:
                     wake()
 
     def hear_registry(self, registry: Registry) -> None:
-        records = registry.pools.items()
-        notes = {name: r.scaled_to_zero for name, r in records if r.HasField("scaled_to_zero")}
-        if notes != self.scaled_to_zero:
+        self._registry = registry
+        if (notes := scaled_to_zero(registry)) != self.scaled_to_zero:
             self.scaled_to_zero = notes
+
+    def may_queue(self, pool: str) -> bool:
+        """Whether the pool has admission control."""
+        record = self._registry.pools.get(pool)
+        return not (record and record.settings.admission == "off")
 
     def forget(self, server: Hashable) -> None:
         with self._lock:

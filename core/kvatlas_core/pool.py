@@ -123,6 +123,8 @@ class Pool:
         if not cancelled and (booking := self.bookings.get(booking_id)):
             if failed or failed_node:
                 self.ejection.failed(booking, failed_node, busy, now)
+                if booking.node.health.silent:
+                    self.queue.demand.unserved(now)
             else:
                 booking.served = True
                 self.ejection.served(booking, now)

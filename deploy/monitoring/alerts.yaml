@@ -48,7 +48,7 @@ groups:
       - alert: KvatlasNoNodeTakesTraffic
         expr: >
           sum by (model) (kvatlas_nodes{state=~"ready|incomplete|syncing"}) == 0
-            and sum by (model) (kvatlas_nodes) > 0
+            and sum by (model) (kvatlas_nodes{state!="silent"}) > 0
           or max by (model) (kvatlas_warning{kind="cannot_serve"}) == 1
         for: 1m
         labels:

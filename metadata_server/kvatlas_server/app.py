@@ -21,11 +21,11 @@ from kvatlas_server.cluster.homes import Homes
 from kvatlas_server.cluster.names import Names
 from kvatlas_server.cluster.node_feed import NodeFeed
 from kvatlas_server.cluster.restores import Restores
+from kvatlas_server.cluster.scaled_to_zero import EmptyPools
 from kvatlas_server.cluster.servers import Servers
 from kvatlas_server.config import ServerConfig
 from kvatlas_server.pools.directory import Pools
 from kvatlas_server.pools.expected_agents import ExpectedAgents
-from kvatlas_server.pools.scaled_to_zero import EmptyPools
 from kvatlas_server.pools.uplink import Uplink
 from kvatlas_server.queries.dispatcher import QueryDispatcher
 from kvatlas_server.queries.local import LocalQueries

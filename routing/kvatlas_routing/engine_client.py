@@ -13,6 +13,7 @@ HTTP_FAILURES = (aiohttp.ClientError, TimeoutError)
 
 _CONNECT_S = 3.0
 _NOT_CONNECTED = (aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError, aiohttp.InvalidURL)
+_NOBODY_THERE = (errno.ECONNREFUSED, errno.EHOSTUNREACH)
 _OUR_OWN_LIMITS = (errno.EMFILE, errno.ENFILE, errno.ENOBUFS, errno.ENOMEM, errno.EADDRNOTAVAIL)
 # These are about the engine's connection and its server, not about the answer.
 _NOT_PASSED_BACK = frozenset(
@@ -103,4 +104,7 @@ def outage(node: str, failure: Exception) -> ApiError:
     else:
         error = ApiError(502, f"The connection to {node} failed ({type(failure).__name__}).")
     error.never_ran = isinstance(failure, _NOT_CONNECTED)
+    error.unreachable = isinstance(failure, aiohttp.ConnectionTimeoutError) or (
+        isinstance(failure, aiohttp.ClientConnectorError) and failure.errno in _NOBODY_THERE
+    )
     return error

@@ -12,6 +12,7 @@ _TYPES = {401: "authentication_error", 404: "not_found_error", 429: "rate_limit_
 
 class ApiError(Exception):
     never_ran = False  # no engine can have started the request, so another may take it
+    unreachable = False  # no connection to the engine could be made
     blameless = False  # it says nothing about the node's health
     original: object = None  # the JSON of the engine, if the error is an engine's
 

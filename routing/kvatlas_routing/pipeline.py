@@ -18,6 +18,7 @@ Work that grows with a request's size runs in `Lanes`: threads on which tenants 
 Each step may raise ApiError, which is the response for the caller.
 """
 
+import asyncio
 import contextlib
 import logging
 import math
@@ -25,16 +26,14 @@ import time
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Any
 
-import kvatlas
-from kvatlas import AsyncClient, Placement
+from kvatlas import AsyncClient
 from kvatlas_core.fleet.request import USUAL_WAIT_S
 from kvatlas_engines import adapter_for
 from kvatlas_engines.requests import Json
 from kvatlas_routing.apis import APIS, Work
 from kvatlas_routing.bodies import check_body, is_large
-from kvatlas_routing.capable_nodes import capable_nodes, engine_for
+from kvatlas_routing.capable_nodes import engine_for
 from kvatlas_routing.catalog import Catalog, Model
 from kvatlas_routing.compression import inflate
 from kvatlas_routing.counters import Counters
@@ -42,6 +41,7 @@ from kvatlas_routing.engine_client import EngineClient
 from kvatlas_routing.errors import ApiError
 from kvatlas_routing.exchange import Exchange, Handling, Tokenized
 from kvatlas_routing.lanes import Lanes
+from kvatlas_routing.placing import Placing
 from kvatlas_routing.prestaging import Prestager
 from kvatlas_routing.progress import Stage
 from kvatlas_routing.recorder import Recorder
@@ -53,8 +53,7 @@ from kvatlas_routing.sender import Sender
 from kvatlas_routing.tokenize.pools import PoolReaders
 from kvatlas_routing.tokenize.tokenizer import Tokenizer
 
-_FALLBACKS = 2
-_LISTED_S = 1.0  # how long the node list may lag behind a placement
+_RETRY_S = 1.0
 _USUAL_HANDLING = Handling()
 
 log = logging.getLogger("kvatlas.gateway")
@@ -87,6 +86,7 @@ class Pipeline:
         self.response_ids = ResponseIds(settings.secret, self.catalog)
         self._readers = PoolReaders(settings.tokenizers, self.catalog, engines, self.lanes)
         self._salts = SaltChecks(atlas)
+        self._placing = Placing(atlas, self.catalog, self._salts, settings.max_wait_s)
         self._prestager = Prestager(engines, settings.prestage_tokens_per_s, counters)
         self._sender = Sender(engines, self.lanes)
 
@@ -94,7 +94,7 @@ class Pipeline:
         self, request: ApiRequest, relay: Relay, handling: Handling = _USUAL_HANDLING
     ) -> ApiResponse:
         """Steps 2 to 5. Cancelling this hangs up on the engines and ends the booking."""
-        tokenized, nodes = await self.tokenize(request), None
+        tokenized, nodes, failed_at = await self.tokenize(request), None, math.inf
         while True:
             exchange = await self.place(request, tokenized, handling, nodes)
             try:
@@ -103,9 +103,14 @@ class Pipeline:
                 self.report(exchange)
             if not exchange.error:
                 return exchange.response
+            failed_at = min(failed_at, time.monotonic())
             # A pair has fallbacks only for prefill. If its decode node refuses, it is placed anew.
             if nodes or not (nodes := self._with_another_decode_node(exchange)):
-                raise exchange.error
+                if not self._placing.may_try_again(exchange, time.monotonic() - failed_at):
+                    raise exchange.error
+                await asyncio.sleep(_RETRY_S)
+                tokenized = await self.tokenize(request, time.monotonic() - request.arrived_at)
+                nodes = None
             self._counters.count("retries", request.pool)
 
     # 1. Parse
@@ -164,12 +169,12 @@ class Pipeline:
 
     # 2. Tokenize
 
-    async def tokenize(self, request: ApiRequest) -> Tokenized:
+    async def tokenize(self, request: ApiRequest, waited_s: float = 0.0) -> Tokenized:
         """A conversation whose tokens cannot be found gets a session, which keeps it together.
 
         While the pool has no node that can serve, this first waits for one.
         """
-        waited_s = await self._wait_for_a_node(request)
+        waited_s = await self._placing.wait_for_a_node(request, waited_s)
         began, engine = time.monotonic(), engine_for(request, self.catalog.pool(request.pool))
         with _refusing_deep_bodies():
             prompt = await self._readers.read(request, engine)
@@ -178,26 +183,6 @@ class Pipeline:
         if prompt.failed:
             self._counters.count("tokenize_failures", request.pool)
         return Tokenized(prompt, engine, session, time.monotonic() - began, waited_s)
-
-    async def _wait_for_a_node(self, request: ApiRequest) -> float:
-        """Returns the seconds that it took.
-
-        An empty prompt waits in the pool's queue, where autoscalers see it. The real one is placed
-        afterwards, since its tokens and its eligible nodes depend on the engine that comes.
-        """
-
-        def can_serve() -> bool:
-            return self.catalog.pool(request.pool).can_serve
-
-        if can_serve():
-            return 0.0
-        began = time.monotonic()
-        with _as_api_errors():
-            # As a pair, it can go to nodes of any role.
-            queueing = self._queueing(request, 0)
-            (await self.atlas.place(request.pool, [], pair=True, **queueing)).cancel()
-        await self.catalog.node_list.wait_for(can_serve, _LISTED_S)
-        return time.monotonic() - began
 
     # 3. Place
 
@@ -213,20 +198,12 @@ class Pipeline:
         This waits while admission control queues the request, and cancelling it leaves the queue.
         """
         began, prompt = time.monotonic(), tokenized.prompt
-        placement = await self._book(request, tokenized, handling, nodes)
-        place_s = max(time.monotonic() - began - placement.waited_s, 0)
-        waited_s = tokenized.waited_s + placement.waited_s
+        placement, waited_s = await self._placing.book(request, tokenized, handling, nodes)
+        place_s = max(time.monotonic() - began - (waited_s - tokenized.waited_s), 0)
         self._counters.observe("wait_seconds", request.pool, waited_s)
         with contextlib.ExitStack() as unless_returned:
             unless_returned.callback(placement.cancel)
             pool = self.catalog.pool(request.pool)
-            # A node that joined while the request was queued has not been checked.
-            allowed = self._allowed_nodes(request, nodes) if placement.waited_s else None
-            if allowed is not None and placement.node not in allowed:
-                placement.cancel()
-                return await self.place(
-                    request, tokenized._replace(waited_s=waited_s), handling, nodes
-                )
             if (hint := placement.prestage) and not (prompt.media or pool.is_disaggregated):
                 self._prestager.offer(request, prompt.tokens, hint)
             exchange = Exchange(
@@ -245,42 +222,6 @@ class Pipeline:
                 exchange.salt_probe = await self._salts.probe(node, request, prompt.tokens)
             unless_returned.pop_all()
         return exchange
-
-    async def _book(
-        self,
-        request: ApiRequest,
-        tokenized: Tokenized,
-        handling: Handling,
-        nodes: Collection[str] | None,
-    ) -> Placement:
-        with _as_api_errors():
-            return await self.atlas.place(
-                request.pool,
-                tokenized.prompt.tokens,
-                media=tokenized.prompt.media,
-                salt=request.salt,
-                lora=request.lora,
-                session=tokenized.session,
-                nodes=self._allowed_nodes(request, nodes),
-                pair=self.catalog.pool(request.pool).is_disaggregated and handling.sends_pairs,
-                max_tokens=request.max_tokens,
-                fallbacks=_FALLBACKS,
-                stream=request.streams and handling.sees_stream,
-                **self._queueing(request, tokenized.waited_s),
-            )
-
-    def _allowed_nodes(self, request: ApiRequest, nodes: Collection[str] | None) -> set[str] | None:
-        pool = self.catalog.pool(request.pool)
-        return self._salts.safe_nodes(request, pool, capable_nodes(request, pool, nodes))
-
-    def _queueing(self, request: ApiRequest, waited_s: float) -> dict[str, Any]:
-        """The arguments of a placement that concern the pool's queue."""
-        may_wait = request.api.work is not Work.COUNTS
-        return {
-            "wait_s": max(self._settings.max_wait_s - waited_s, 0) if may_wait else 0,
-            "priority": request.priority,
-            "tenant": request.fairness_id or request.tenant or None,
-        }
 
     # 4. Send
 
@@ -354,20 +295,6 @@ class Pipeline:
         await self._salts.close()
         if self._settings.recorder:
             await self._settings.recorder.close()
-
-
-@contextlib.contextmanager
-def _as_api_errors() -> Iterator[None]:
-    try:
-        yield
-    except kvatlas.OverloadedError as error:
-        later = {"Retry-After": str(max(math.ceil(error.retry_after_s), 1))}
-        message = f"The model is overloaded: {error}"
-        raise ApiError(429, message, code="rate_limit_exceeded", headers=later) from None
-    except kvatlas.InvalidRequestError as error:
-        raise ApiError(400, f"The prompt cannot be placed: {error}") from None
-    except kvatlas.KvatlasError as error:
-        raise ApiError(503, f"No node can take the request: {error}") from None
 
 
 @contextlib.contextmanager

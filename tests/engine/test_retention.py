@@ -72,6 +72,8 @@ def test_recurring_documents_get_more_hits_than_under_lru(processes):
 def test_retention_is_as_good_as_lru_soon_after_the_traffic_changes(processes):
     """800 requests on documents among scans, and then short chats. Prompts are scaled down."""
     flags = "--radix-eviction-policy", "priority", "--max-total-tokens", 30 * 64
+    # One layer is enough for a cache, and makes two thousand requests quick.
+    flags += "--load-format", "dummy", "--json-model-override-args", '{"num_hidden_layers": 1}'
     with Sglang(processes, *flags, "--context-length", 512) as engine:
         server = RealFleet(processes, [engine]).server.address
         gateway = Caller(free_address(), MODEL)

@@ -64,7 +64,8 @@ def test_the_gauge_says_how_many_nodes_hold_the_load(load, nodes):
     Simulation(trace, setup, router).run(until_s=80)
     alone = Simulation(trace, Setup(1, HARDWARE), new_router(OURS, BLOCK_SIZE, Setup()))
     alone.run(until_s=160)
-    needed = per_s / (sum(run.ended_s > 60 for run in alone.finished) / 100)
+    lately_per_s = sum(50 < job.time_s < 80 for job in trace.jobs) / 30
+    needed = lately_per_s / (sum(run.ended_s > 60 for run in alone.finished) / 100)
     assert sum(router.pool.queue.needed_nodes(80).values()) == pytest.approx(needed, rel=0.25)
 
 

@@ -1,7 +1,7 @@
 """Keeps the newest view of the registry and the servers, out of those that servers send."""
 
 from kvatlas_core.shards import Server
-from kvatlas_proto.v1.registry_pb2 import View
+from kvatlas_proto.v1.registry_pb2 import Registry, ScaledToZero, View
 
 
 def newest_view(known: View, heard: View) -> View:
@@ -26,3 +26,10 @@ def servers_of(view: View) -> list[Server]:
 def shard_count(view: View, model: str) -> int:
     record = view.registry.pools.get(model)
     return max(record.settings.shards, 1) if record else 1
+
+
+def scaled_to_zero(registry: Registry) -> dict[str, ScaledToZero]:
+    records = registry.pools.items()
+    return {
+        model: each.scaled_to_zero for model, each in records if each.HasField("scaled_to_zero")
+    }

@@ -17,7 +17,7 @@ _WARNING_SHARE = 0.01  # the share of requests that must be affected
 
 def outages(fleet: Fleet, recent: Tally, queued: int) -> list[PoolWarning]:
     """The pool's outage warnings, the most serious first."""
-    if not fleet.nodes:
+    if all(node.health.silent and node.health.drained for node in fleet.nodes.values()):
         return list(_no_nodes(queued + recent.refused))
     states = {n: n.health.describe()[0] for n in fleet.nodes.values() if fleet.serves(n, "")}
     warnings = [

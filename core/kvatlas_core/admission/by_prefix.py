@@ -4,6 +4,7 @@ Requests that miss the same prefix share its cost, so they are released together
 """
 
 from dataclasses import dataclass, field
+from math import inf
 
 from sortedcontainers import SortedList
 
@@ -27,12 +28,13 @@ class ByPrefix:
         self._ageing = ageing
         self.work = 0.0
         self._tokens_per_s = tokens_per_s
-        self._count = 0
         self._groups: dict[int, _Group] = {}
         self._ranked: SortedList[tuple[float, int, _Group]] = SortedList()
+        self._by_patience: SortedList[tuple[float, int, QueuedRequest]] = SortedList()
+        self._latest_at = -inf  # the last arrival
 
     def __len__(self) -> int:
-        return self._count
+        return len(self._by_patience)
 
     def add(self, queued: QueuedRequest) -> None:
         if group := self._groups.get(_name(queued)):
@@ -42,14 +44,15 @@ class ByPrefix:
             self._groups[_name(queued)] = group
             self.work += group.work
         group.requests[queued] = None
-        self._count += 1
+        self._by_patience.add((queued.overdue_at, queued.number, queued))
+        self._latest_at = max(self._latest_at, queued.arrived_at)
         self._ranked.add(self._rank(group))
 
     def remove(self, queued: QueuedRequest, released: bool) -> None:
         group = self._groups[_name(queued)]
         self._ranked.remove(self._rank(group))
         del group.requests[queued]
-        self._count -= 1
+        self._by_patience.remove((queued.overdue_at, queued.number, queued))
         if released or not group.requests:
             self.work, group.work = self.work - group.work, 0.0
         if group.requests:
@@ -61,12 +64,17 @@ class ByPrefix:
             del self._groups[_name(queued)]
 
     def first(self) -> QueuedRequest:
+        overdue_at, _, overdue = self._by_patience[0]
+        if overdue_at < self._latest_at:
+            return overdue
         return next(iter(self._ranked[0][2].requests))
 
     def work_before(self, queued: QueuedRequest) -> float:
         group = self._groups[_name(queued)]
         groups_before = self._ranked.bisect_left(self._rank(group))
-        return self.work * groups_before / len(self._ranked) + (self._ranked[0][2] is not group)
+        return self.work * groups_before / len(self._ranked) + (
+            queued not in self._groups[_name(self.first())].requests
+        )
 
     def _rank(self, group: _Group) -> tuple[float, int, _Group]:
         """The group's sort key: its prefill time per request, less a credit for waiting.

@@ -1,5 +1,6 @@
 """How the admission modes differ."""
 
+from math import inf
 from typing import Final, NamedTuple
 
 from kvatlas_core.admission.by_arrival import ByArrival
@@ -24,6 +25,8 @@ class Mode(NamedTuple):
     # If above 0, requests are ordered by prefix, and a second of waiting counts as this many
     # seconds less prefill.
     ageing: float = 0.0
+    # Others may overtake a request until it has waited this multiple of its turn by arrival.
+    patience: float = inf
 
     def new_order(self, tokens_per_s: float) -> QueueOrder:
         return ByPrefix(tokens_per_s, self.ageing) if self.ageing else ByArrival()
@@ -31,7 +34,9 @@ class Mode(NamedTuple):
 
 MODES: Final = {
     # It leaves engines more of a queue, since it must never make one wait for work.
-    Admission.AUTO: Mode(refuses=False, lead_ms=500.0, assumes_speed=False, ageing=0.01),
+    Admission.AUTO: Mode(
+        refuses=False, lead_ms=500.0, assumes_speed=False, ageing=0.01, patience=1.5
+    ),
     Admission.OFF: Mode(queues=False),
     Admission.FAIR: Mode(),
     Admission.AGENTS: Mode(),

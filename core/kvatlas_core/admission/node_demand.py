@@ -17,6 +17,8 @@ _NOISE: Final = 0.1  # refusals, or a change of the backlog, below this share of
 _CLEAR_WITHIN_S: Final = 60.0
 # After a request that found no node, one is asked for this long, so that it has time to start.
 _WANTED_S: Final = 300.0
+# A smaller need is raised to this while requests come, and is 0 otherwise, as autoscalers expect.
+_LEAST_NODES: Final = 0.01
 # A saturated pool shows little of a demand far beyond it, so it asks for at most this multiple.
 _MOST_GROWTH: Final = 10.0
 
@@ -27,11 +29,12 @@ class NodeDemand:
         self._placed = FadingRate(_MEMORY_S)  # prefill work
         self._served, self._refused = FadingRate(_MEMORY_S), FadingRate(_MEMORY_S)  # requests
         self._growth, self._backlog = FadingRate(_MEMORY_S), 0
-        self._unserved_at = -inf
+        self._unserved_at = self._placed_at = -inf
         self._slots: dict[Role, int] = {}  # kept for nodes that have yet to show theirs
 
     def placed(self, work: float, now: float) -> None:
         self._placed.add(work, now)
+        self._placed_at = now
 
     def served(self, now: float) -> None:
         self._served.add(1, now)
@@ -55,7 +58,7 @@ class NodeDemand:
         by_role: dict[Role, list[NodeLoad]] = {}
         for node in self._fleet.nodes.values():
             working = by_role.setdefault(node.info.role, [])
-            if not barred(node.health):
+            if not (barred(node.health) or node.health.silent):
                 working.append(node.load)
         takes_prompts = Role.PREFILL if Role.PREFILL in by_role else Role.BOTH
         needed = {
@@ -73,7 +76,8 @@ class NodeDemand:
             is_split = Role.PREFILL in by_role or Role.DECODE in by_role
             for role in (Role.PREFILL, Role.DECODE) if is_split else (Role.BOTH,):
                 needed[role] = max(needed.get(role, 0.0), 1.0)
-        return needed
+        least = _LEAST_NODES if now - self._placed_at < _WANTED_S else 0.0
+        return {role: count if count >= _LEAST_NODES else least for role, count in needed.items()}
 
     def _needed(
         self,

@@ -24,8 +24,9 @@ from kvatlas_core.placement.estimates import Estimates
 _LEAST_SHARE: Final = 0.5  # of the pool's prefill time, for uncached turns
 _GAIN: Final = 0.2  # how far that share moves in one turnover of the caches
 _TOLERATED_LOSS: Final = 0.06  # of the history of the turns that are continued
-# Pacing starts only if the first share of the turns is continued, and ends below the second.
-_CONTINUED: Final = (0.6, 0.4)
+# The share of turns that must be continued for pacing to start, and for it to go on.
+_CONTINUED_TO_START: Final = 0.6
+_CONTINUED_TO_GO_ON: Final = 0.4
 # A turn that has lost this much of its prompt is paced, like one that is not cached at all.
 _EVICTED: Final = 0.2
 # Conversations are followed for this long after a backlog. A pool without one needs no pacing.
@@ -53,7 +54,8 @@ class Pacing(Throttle):
             self._share = 1.0
             return
         conversations.arrived(request, request.tokens - arrival.demand.new_tokens, now)
-        if conversations.continued_share < _CONTINUED[self.is_on]:
+        needed = _CONTINUED_TO_GO_ON if self.is_on else _CONTINUED_TO_START
+        if conversations.continued_share < needed:
             self._share = 1.0
         elif not self.is_on and conversations.lost_share > _TOLERATED_LOSS:
             self._share = _LEAST_SHARE

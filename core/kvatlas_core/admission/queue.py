@@ -81,13 +81,15 @@ class Queue:
             demand.new_tokens,
         )
         holder = None if throttled else self.throttle.holder(arrival)
-        if holder:  # no running request holds its history, so all of it needs room
+        if holder:  # its history is cached, but is not in use, so it needs free KV cache too
             mask, tokens = (1 << 8 * holder.slot).to_bytes(len(mask), "little"), request.tokens
         if not (self.waiting or throttled) and self.readiness.could_start(mask, tokens, now):
             placement = self._book(arrival)
             placement.waited_s = request.waited_s
             return placement
         queued = self._new(request, match, mask, demand.new_tokens, demand.family)
+        turn_s = self._forecast.drain_s(self.work, len(arrival.nodes)) + self._mode.lead_ms / 1000
+        queued.overdue_at = now + self._mode.patience * turn_s
         queued.new_tokens, queued.throttled, queued.awaits_holder = tokens, throttled, bool(holder)
         self._add(queued, now)
         first_in_line = not (self._backlog.work_before(queued) or self._throttled_are_starving(now))
@@ -210,6 +212,7 @@ class Queue:
             nodes = self._placer.filter(queued.request)
         except NoCandidatesError as error:
             self._remove(queued, now)
+            self.tally.refusals += 1
             return QueueResult(queued, error)
         if self._mode.refuses:
             message = f"no node was ready for it within {queued.request.wait_s:g} s"

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from math import inf
 from typing import Protocol
 
 from kvatlas_core.fleet.request import Request
@@ -20,6 +21,7 @@ class QueuedRequest:
     work: float  # its prefill, in tokens weighed by their position
     family: int | None  # the first key that no node has cached; equal for the same missing prefix
     expected_s: float = 0.0  # how long it is expected to stay queued
+    overdue_at: float = inf  # from then on, no later request may overtake it
     throttled: bool = False  # it is mostly uncached, and the pool is thrashing
     awaits_holder: bool = False  # it waits for the one node that has its history
 

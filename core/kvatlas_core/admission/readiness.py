@@ -5,7 +5,7 @@ from typing import Final
 
 from kvatlas_core.admission.modes import Mode
 from kvatlas_core.fleet.fleet import Fleet
-from kvatlas_core.fleet.node import Health, Role
+from kvatlas_core.fleet.node import Role
 from kvatlas_core.placement.estimates import Estimates
 from kvatlas_core.placement.filters import barred
 
@@ -50,7 +50,7 @@ class Readiness:
 
     def _is_out(self) -> bool:
         nodes = self._fleet.nodes.values()
-        roles = {node.info.role for node in nodes if not _is_gone(node.health)}
+        roles = {node.info.role for node in nodes if not barred(node.health)}
         return not (Role.BOTH in roles or roles == {Role.PREFILL, Role.DECODE})
 
     def _prefill_nodes(self) -> int:
@@ -66,8 +66,3 @@ class Readiness:
             and node not in self._fleet.busy
         ]
         return sum(1 << 8 * n.slot for n in nodes if n.health.on_trial or not n.health.ejected)
-
-
-def _is_gone(health: Health) -> bool:
-    """A node whose agent is silent and whose requests fail was most likely killed with its host."""
-    return bool(barred(health) or (health.silent and health.ejected and not health.on_trial))

@@ -9,7 +9,7 @@ from kvatlas_proto.v1 import admin_pb2 as pb
 from kvatlas_proto.v1.peer_pb2 import Holding
 from kvatlas_proto.v1.registry_pb2 import PoolSettings
 from kvatlas_proto.v1.router_pb2 import PlaceRequest
-from kvatlas_proto.v1.types_pb2 import NODE_STATE_STALE
+from kvatlas_proto.v1.types_pb2 import NODE_STATE_SILENT, NODE_STATE_STALE
 from kvatlas_server.api.access import AccessRole
 from kvatlas_server.api.streams import Context, Service, open_to
 from kvatlas_server.cluster.commit import Edit
@@ -134,9 +134,10 @@ class AdminService(Service):
     @open_to(AccessRole.ADMIN)
     async def ForgetPool(self, request: pb.ForgetPoolRequest, _: Context) -> pb.ChangeResponse:
         model = await self._pool_name(request.model)
-        if await self._pool(model):
-            raise InvalidRequestError(f"{model!r} still has nodes; stop their agents first")
-        return await self.commit(model, (), partial(edits.note_scaled_to_zero, None))
+        nodes = await self._pool(model)
+        if heard := [h.status.node for h in nodes if h.status.state != NODE_STATE_SILENT]:
+            raise InvalidRequestError(f"{model!r} still has nodes; stop the agent of {heard[0]!r}")
+        return await self.commit(model, (), partial(edits.forget, nodes))
 
     @open_to(AccessRole.ADMIN)
     async def Explain(self, request: PlaceRequest, _: Context) -> pb.ExplainResponse:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable
 
-from kvatlas import NotFoundError
+from kvatlas import KvatlasError, NotFoundError
 from kvatlas.policy import DefaultPolicy, Policy
 from kvatlas_core.admission.queue import MAX_QUEUED
 from kvatlas_proto.v1.registry_pb2 import View
@@ -24,9 +24,10 @@ class Pools(dict[str, ServedPool]):
             self[model].queue.max_queued = self._max_queued
         return self[model]
 
-    def close_if_empty(self, model: str) -> None:
+    def close_if_empty(self, model: str, error: KvatlasError) -> None:
+        """The requests that wait for it get `error`."""
         if (pool := self.get(model)) and not pool.replicas:
-            self.pop(model).is_closed = True
+            self.pop(model).closed_with = error
 
     def require(self, model: str) -> ServedPool:
         if pool := self.get(model):

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from functools import lru_cache, partial
 from typing import TYPE_CHECKING, Final
 
+from kvatlas import KvatlasError
 from kvatlas.policy import Policy
 from kvatlas.transport.tracing import spanning, start_span
 from kvatlas.transport.views import shard_count
@@ -17,7 +18,7 @@ from kvatlas_core.keys import stable_hash
 from kvatlas_core.pool import Pool
 from kvatlas_core.shards import shard_of
 from kvatlas_proto.v1 import peer_pb2, types_pb2
-from kvatlas_proto.v1.registry_pb2 import PoolRecord, ScaledToZero, View
+from kvatlas_proto.v1.registry_pb2 import PoolRecord, View
 from kvatlas_server.pools.replica import Keys, Replica
 from kvatlas_server.pools.rules import core_settings, invalidated_at, rules_of, stale_by_rule
 
@@ -25,7 +26,6 @@ if TYPE_CHECKING:
     from opentelemetry.trace import Span
 
 _FAULT_LOG_S: Final = 60.0
-_MOST_NOTED_NAMES: Final = 32
 _MAX_HINT_BYTES: Final = 1 << 20  # the keys of two million tokens
 
 log = logging.getLogger(__name__)
@@ -43,9 +43,7 @@ class ServedPool(Pool):
         self._hinted: dict[Booking, Replica] = {}
         self.resyncs = 0
         self.rules = rules_of(view.registry, model)
-        self.is_closed = False  # the server holds it no longer
-        # What to remember of it, from when its last node leaves until the registry has that.
-        self.unstored_note: ScaledToZero | None = None
+        self.closed_with: KvatlasError | None = None  # once the server holds it no longer
         self.term = 0
         self.placed_at = float("-inf")
         self.start_term()
@@ -72,19 +70,10 @@ class ServedPool(Pool):
 
     def join(self, node_id: str) -> Replica:
         replica = self.replicas[node_id] = Replica(self.model, self, node_id, self.refresh)
-        self.unstored_note = None
         return replica
 
     def leave(self, replica: Replica) -> None:
         del self.replicas[replica.node.id]
-        if not self.replicas:
-            info = replica.node.info
-            self.unstored_note = ScaledToZero(
-                since_s=time.time(),
-                served_names=info.engine.served_names[:_MOST_NOTED_NAMES],
-                adapters=sorted(info.adapters or ())[:_MOST_NOTED_NAMES],
-                disaggregated=info.role is not Role.BOTH,
-            )
         self._resyncing.pop(replica, None)
         self.fleet.remove(replica.node)
 
@@ -134,18 +123,14 @@ class ServedPool(Pool):
             return {name for node in nodes for name in node.info.engine.served_names}
 
         if not self.replicas:
-            return set(self._note.served_names)
+            return set(self.rules.scaled_to_zero.served_names)
         return self.fleet.derived("served names", collect)
 
     def needed_nodes(self, now: float) -> dict[Role, float]:
         needed = self.queue.needed_nodes(now)
-        if not self.replicas and self._note.disaggregated:
+        if not self.replicas and self.rules.scaled_to_zero.disaggregated:
             return {Role.PREFILL: needed[Role.BOTH], Role.DECODE: min(needed[Role.BOTH], 1.0)}
         return needed
-
-    @property
-    def _note(self) -> ScaledToZero:
-        return self.unstored_note or self.rules.scaled_to_zero
 
     def listing(self) -> dict[str, types_pb2.NodeStatus]:
         """For the pushed node list. It is the same object until a node's info or health changes."""

@@ -65,7 +65,7 @@ class QueueWaiters:
         home_at = time.monotonic()
         try:
             while (
-                pool.queue.waiting and not pool.is_closed and time.monotonic() - home_at < _AWAY_S
+                pool.queue.waiting and not pool.closed_with and time.monotonic() - home_at < _AWAY_S
             ):
                 waiters.load_fell.clear()
                 if self._homes.is_here(pool.model):
@@ -80,7 +80,7 @@ class QueueWaiters:
             del self._by_pool[pool]
             for queued in list(pool.queue.waiting.values()):
                 pool.queue.cancel(queued.request.booking_id, time.monotonic())
-                error = UnavailableError("another server holds the queue now")
+                error = pool.closed_with or UnavailableError("another server holds the queue now")
                 _settle(waiters.callers[queued], error)
 
     async def _release(self, pool: ServedPool) -> list[QueueResult]:

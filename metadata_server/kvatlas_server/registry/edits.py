@@ -100,10 +100,20 @@ def store_clock(reading: int, rules: PoolRecord, revision: int) -> None:
     rules.retention_clock = max(rules.retention_clock, reading)
 
 
-def note_scaled_to_zero(note: ScaledToZero | None, rules: PoolRecord, revision: int) -> None:
+def replace_note(
+    old: ScaledToZero | None, new: ScaledToZero | None, rules: PoolRecord, revision: int
+) -> None:
+    """Only if it still is `old`, so that a late write does not bring back a forgotten pool."""
+    if rules.scaled_to_zero == (old or ScaledToZero()):
+        rules.ClearField("scaled_to_zero")
+        if new:
+            rules.scaled_to_zero.CopyFrom(new)
+
+
+def forget(silent: Iterable[Holding], rules: PoolRecord, revision: int) -> None:
     rules.ClearField("scaled_to_zero")
-    if note:
-        rules.scaled_to_zero.CopyFrom(note)
+    for holding in silent:
+        remove(rules, holding)
 
 
 def _long_gone(oldest_first: Iterable[str], present: Set[str]) -> list[str]:

@@ -26,6 +26,8 @@ def changed(registry: Registry, change: Change) -> Registry:
     draft.CopyFrom(registry)
     draft.revision += 1
     change(draft)
+    for model in [model for model, rules in draft.pools.items() if not rules.ByteSize()]:
+        del draft.pools[model]
     forget_old_invalidations(draft)
     if draft.ByteSize() > max(_MAX_BYTES, registry.ByteSize()):
         raise LimitError(f"the registry would be larger than {_MAX_BYTES >> 20} MiB")

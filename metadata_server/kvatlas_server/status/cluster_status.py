@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from itertools import groupby
 from operator import attrgetter
 
-from kvatlas.transport.views import shard_count
+from kvatlas.transport.views import scaled_to_zero, shard_count
 from kvatlas_core.shards import COPIES, HOME_SHARD
 from kvatlas_proto.v1 import status_pb2 as pb
 from kvatlas_proto.v1.status_pb2_grpc import StatusStub
@@ -34,12 +34,8 @@ class ClusterStatus:
         """A server that does not answer is named as such, and its pools come without traffic."""
         view, here = self.views.current, self.servers.address
         statuses = [holding.status for holding in await self.holdings.nodes(model)]
-        records = view.registry.pools
-        by_pool: dict[str, list[NodeStatus]] = {
-            name: []
-            for name in records
-            if model in ("", name) and records[name].HasField("scaled_to_zero")
-        }
+        at_zero = scaled_to_zero(view.registry)
+        by_pool: dict[str, list[NodeStatus]] = {m: [] for m in at_zero if model in ("", m)}
         by_pool |= {name: list(nodes) for name, nodes in groupby(statuses, attrgetter("model"))}
         if model and not by_pool:
             raise unknown_model(model, self.pools)

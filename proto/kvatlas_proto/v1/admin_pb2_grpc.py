@@ -167,7 +167,7 @@ class AdminServicer(object):
         raise NotImplementedError('Method not implemented!')
 
     def ForgetPool(self, request, context):
-        """Forgets a pool that has no nodes, so that requests for it no longer wait. Its settings stay.
+        """Forgets a pool of which no node is heard, so that requests for it no longer wait. Its settings stay.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

@@ -26,6 +26,22 @@ def test_an_urgent_request_and_a_light_tenant_pass_a_backlog():
     assert order[0] == "urgent" and "light" in order[:3]
 
 
+def test_a_long_prompt_is_overtaken_only_for_a_while_by_a_stream_of_short_ones():
+    rig = Queued(Admission.AUTO, taught=True)
+    for number in range(16):
+        rig.ask(f"before {number}", rig.text(1_000))
+    long, names = rig.ask("long"), (f"after {number}" for number in range(1_000))
+    while "long" not in rig.step():
+        rig.ask(next(names), rig.text(1_000))
+    assert rig.now - long.arrived_at < 2 * 2.6  # what was ahead of it took 2.6 s
+
+
+def test_an_idle_pool_comes_to_need_no_node_at_all():
+    rig = Queued(Admission.AUTO, taught=True)
+    assert sum(rig.queue.needed_nodes(rig.now + 200).values()) > 0
+    assert sum(rig.queue.needed_nodes(rig.now + 400).values()) == 0
+
+
 def test_a_request_whose_wait_runs_out_is_sent_on():
     rig = backlogged()
     assert isinstance(rig.ask("hasty", wait_s=0.25, priority=1), QueuedRequest)

@@ -193,7 +193,7 @@ async def test_a_backlog_moves_behind_the_gate_without_waiting_for_ticks(monkeyp
     monkeypatch.setattr(waiting, "has_remote_keys", lambda pool, servers: sharded)
     rooms, pool = (
         waiting.QueueWaiters(servers=Mock(), homes=Mock()),
-        Mock(queue=rig.queue, is_closed=False),
+        Mock(queue=rig.queue, closed_with=None),
     )
     callers = [rooms.enter(pool, held) for held in rig.queue.waiting.values()]
     await asyncio.to_thread(
