@@ -148,7 +148,10 @@ class Pool:
         self._end(booking_id, now)
 
     def scraped(self, node: Node, engine: EngineLoad | None, now: float) -> None:
+        size_tokens = node.load.size_tokens
         node.load.scraped(engine)
+        if node.load.size_tokens != size_tokens:
+            self.estimates.resized()
         self.ejection.scraped(node, now)
         self.estimates.age(node.load, now)
         self.estimates.requote(node)

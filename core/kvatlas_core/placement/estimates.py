@@ -170,6 +170,11 @@ class Estimates:
             (ms / 2 - averages.residual_ms) * ms / self._decode_ms / _DECODE_MEMORY
         )
 
+    def resized(self) -> None:
+        """Call it when the size of a node's cache has become known, or has changed."""
+        self.capacity_tokens = sum([node.load.size_tokens for node in self._fleet.nodes.values()])
+        self._tokens_until_fading = min(self._tokens_until_fading, self.capacity_tokens / 2)
+
     def age(self, load: NodeLoad, now: float) -> None:
         if now - load.last_first_token > _FORGET_RATE_S:
             load.rate.forget()
@@ -225,7 +230,6 @@ class Estimates:
         """Halve each node's `stored_tokens`, whenever half of the pool's cache has been written."""
         for node in self._fleet.nodes.values():
             node.load.stored_tokens /= 2
-        self.capacity_tokens = sum(node.load.size_tokens for node in self._fleet.nodes.values())
         self._tokens_until_fading = self.capacity_tokens / 2
         self._requote_all()
 
@@ -234,6 +238,7 @@ class Estimates:
             if node.load.joined_at is None:
                 node.load.joined_at, node.load.tag = now, stable_hash(node.id)
                 self.newcomers.append(node)
+        self.resized()
         self._requote_all()
         return self._quotes
 

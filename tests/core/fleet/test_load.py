@@ -89,6 +89,14 @@ def test_slots_that_one_engine_has_shown_count_on_nodes_that_were_never_full():
     assert rig.pool.queue.needed_nodes(rig.now) == {Role.BOTH: pytest.approx(36 / 32 / 0.9)}
 
 
+def test_a_cache_size_that_comes_after_the_first_request_counts_at_once():
+    rig = Rig(2)
+    rig.serve(rig.text(160))
+    for name in rig.nodes:
+        rig.scrape(name, capacity_tokens=2_000)
+    assert rig.pool.estimates.capacity_tokens == 4_000
+
+
 def test_prefill_and_decode_nodes_are_needed_separately():
     rig = Rig(0)
     rig.add("p", role=Role.PREFILL), rig.add("d", role=Role.DECODE)
