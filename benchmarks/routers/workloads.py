@@ -82,8 +82,8 @@ def unique_prompts(prompt_tokens, output_tokens, per_s):
 class Workload(NamedTuple):
     rows: Callable
     clients: int = 0  # in a closed loop; 0 keeps the rows' own times
-    warm_up_s: float = 50
-    window_s: float = 70
+    warm_up_s: float = 40
+    window_s: float = 50
 
     def trace(self, seed, requests=4_000):
         return build_trace(BLOCK_SIZE, islice(self.rows(Random(seed)), requests))

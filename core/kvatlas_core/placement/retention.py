@@ -26,6 +26,8 @@ _SURELY_KEPT: Final = 0.8
 _BEHIND: Final = 0.005
 _SHORTEST_PAUSE: Final = 4
 _LONGEST_PAUSE: Final = 32
+# After a pause, handicaps start at this share of their size. It doubles with each turnover ahead.
+_TRIAL_STRENGTH: Final = 0.125
 _LONGEST_TURNOVER_S: Final = 3_600.0
 
 
@@ -51,6 +53,7 @@ class Retention:
         self._stored_tokens = 0  # in this turnover
         self._prompt_tokens = self._lead_tokens = 0.0  # recently, and the hits beyond LRU's
         self._paused_turnovers, self._next_pause = 0, _SHORTEST_PAUSE
+        self._strength = 1.0
 
     def observe(self, tokens: int, cached: int, sighting: Sighting, capacity_tokens: int) -> None:
         """Call it for each placement, with the longest prefix that any node had `cached`."""
@@ -81,7 +84,7 @@ class Retention:
         if self._paused_turnovers:
             return 0.0
         chance = min(max(self._returned[kind], 1.0) / self._placed[kind], 1.0)
-        return -weight * min(turnover_s, _LONGEST_TURNOVER_S) * log(chance)
+        return -weight * self._strength * min(turnover_s, _LONGEST_TURNOVER_S) * log(chance)
 
     def _fade(self) -> None:
         for kind, placed in enumerate(self._placed):
@@ -95,9 +98,9 @@ class Retention:
         if self._paused_turnovers:
             self._paused_turnovers, kept = self._paused_turnovers - 1, 0.0
         elif lead < -_BEHIND:
-            self._paused_turnovers = self._next_pause
+            self._paused_turnovers, self._strength = self._next_pause, _TRIAL_STRENGTH
             self._next_pause = min(2 * self._next_pause, _LONGEST_PAUSE)
         elif lead > _BEHIND:
-            self._next_pause = _SHORTEST_PAUSE
+            self._next_pause, self._strength = _SHORTEST_PAUSE, min(2 * self._strength, 1.0)
         self._lead_tokens *= kept
         self._prompt_tokens *= kept
