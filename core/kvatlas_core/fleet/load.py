@@ -51,7 +51,7 @@ class NodeLoad:
     last_first_token: float = float("-inf")
     prefilled_ms: float = 0.0  # the time that all its prefills so far should have taken
     decode_rate: Rate = field(default_factory=lambda: Rate(memory=32))  # of one reply
-    decode_lag_ms: float = 0.0  # how much longer than a typical node it takes for an output token
+    decode_slowness: float = 1.0  # its time for an output token, to that of a typical node
     last_decoded: float = float("-inf")
     joined_at: float | None = None  # the time of the first request that could have gone to it
     tag: int = 0  # the hash of the node's id, for rendezvous hashing

@@ -27,7 +27,8 @@ cdef double CROWDING_TOKENS = 8_192
 
 cdef struct Ask:  # the inputs that are the same for every node
     double now_ms, tokens, grain, price, slack_tokens
-    double typical_ms_per_token, slope, p90_ms, residual_ms, output_tokens
+    double typical_ms_per_token, slope, p90_ms, residual_ms
+    double reply_ms  # the time that this reply should take on a typical node
     double cpu_ms_per_token, disk_ms_per_token, external_ms_per_token
     double decode_weight, crowding_weight, sharing_weight, tail_weight, balance_weight
     double fair_fill  # the pool's recently stored tokens per unit of node size
@@ -100,10 +101,16 @@ cdef inline double reload(const Ask* ask, const Overlap* overlap) noexcept:
 cdef inline double decode(const Ask* ask, const Quote* node) noexcept:
     """Decoding is slower on a busy node, since each step reads the KV of all running requests.
 
-    A node that has been measured to decode slowly also delays each token of the reply.
+    That load weighs more on a node that is slow at prefill or at decoding. A decode node's slowness
+    also counts for the whole reply. Elsewhere it does not, since crowding the fast nodes would delay
+    first tokens.
     """
     cdef double tokens = node.running * PER_RUNNING_REQUEST + node.held_tokens * PER_HELD_TOKEN
-    return ask.decode_weight * (tokens * node.ms_per_token + ask.output_tokens * node.decode_lag_ms)
+    cdef double ms = tokens * node.ms_per_token
+    if node.decode_slowness > 1:
+        ms = max(ms, tokens * ask.typical_ms_per_token * node.decode_slowness)
+        ms += ask.decode_only * ask.reply_ms * (node.decode_slowness - 1)
+    return ask.decode_weight * ms
 
 
 cdef inline double recompute(const Ask* ask, double work) noexcept:
@@ -188,7 +195,9 @@ cdef class Costs:
         ask.typical_ms_per_token = 1 / <double>averages.tokens_per_ms
         ask.slope, ask.p90_ms = averages.slope, averages.p90_ms
         ask.residual_ms = averages.residual_ms
-        ask.output_tokens = min(<double>estimates.decoding.output_tokens, <double>demand.most_output)
+        if decode_only:
+            decoding = estimates.decoding
+            ask.reply_ms = min(decoding.output_tokens, demand.most_output) * decoding.ms_per_token
         _, cpu, disk, external = estimates.reloads.tokens_per_ms
         ask.cpu_ms_per_token = ms_per_token(cpu, settings.cpu_tokens_per_s)
         ask.disk_ms_per_token = ms_per_token(disk, settings.disk_tokens_per_s)

@@ -15,6 +15,7 @@ _MOST_DIFFERENT: Final = 20.0
 class DecodeSpeeds:
     def __init__(self) -> None:
         self.output_tokens = 0.0  # of a typical reply
+        self.ms_per_token = 0.0  # on a typical node; 0 until it is measured
         self._typical = Rate(memory=_MEMORY)
         self._replies = 0
 
@@ -33,10 +34,7 @@ class DecodeSpeeds:
         for rate in (load.decode_rate, self._typical):
             rate.add(output_tokens, ms, output_tokens / expected if expected else ms)
         load.last_decoded = now
-        load.decode_lag_ms = self._lag_ms(load)
-
-    def _lag_ms(self, load: NodeLoad) -> float:
         own, typical = load.decode_rate.tokens_per_ms(), self._typical.tokens_per_ms()
-        if not (own and typical) or own * _SAME_SPEED > typical:
-            return 0.0
-        return min(1 / own, _MOST_DIFFERENT / typical) - 1 / typical
+        slowness = typical / own if own and typical else 1.0
+        load.decode_slowness = min(slowness, _MOST_DIFFERENT) if slowness > _SAME_SPEED else 1.0
+        self.ms_per_token = 1 / typical if typical else 0.0

@@ -181,7 +181,7 @@ class Estimates:
             self._set_rate(load)
         if now - load.last_decoded > _FORGET_RATE_S:
             load.decode_rate.forget()
-            load.decode_lag_ms = 0.0
+            load.decode_slowness = 1.0
 
     def _sample(self, bookings: list[Booking], last_tokens: int, ms: float) -> None:
         """These prefills took `ms` together. The last of them computed `last_tokens`."""

@@ -3,7 +3,7 @@ from libc.stdint cimport uint64_t
 cdef struct Quote:
     uint64_t tag  # the hash of the node's id, for rendezvous hashing
     double ms_per_token
-    double decode_lag_ms  # how much longer than a typical node it takes for an output token
+    double decode_slowness  # its time for an output token, to that of a typical node
     double waiting_ms  # the part of its prefill queue that counts until it is reported done
     double ready_at_ms  # when the rest of that queue should be done
     double queued, running  # numbers of requests; `running` includes `queued`

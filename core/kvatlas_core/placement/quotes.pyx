@@ -41,7 +41,7 @@ cdef class Quotes:
             self.rows, self.slots = node, slots
         node = self.rows + slot
         node.tag, node.ms_per_token = load.tag, 1 / <double>load.prefill_tokens_per_ms
-        node.decode_lag_ms = load.decode_lag_ms
+        node.decode_slowness = load.decode_slowness
         cdef int64_t foreign_waiting = load.foreign_waiting, foreign_running = load.foreign_running
         cdef int64_t held_tokens = load.held_tokens
         cdef double unreported_ms = UNTIL_REPORTED * <double>load.queued_work * node.ms_per_token

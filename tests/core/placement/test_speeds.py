@@ -22,17 +22,33 @@ def reply(rig, name, ms_per_token, meanwhile=lambda: None):
     rig.pool.finish(booking_id, rig.now, output_tokens=200)
 
 
-def test_a_node_that_decodes_slowly_gets_only_short_replies_for_its_cached_prefix():
-    rig = taught(3)
+def with_a_slow_decoder(rig):
     for _ in range(10):
         for name, ms_per_token in (("n0", 60), ("n1", 10), ("n2", 10)):
             reply(rig, name, ms_per_token)
-    rig.store("n0", prompt := rig.text(4_000))
-    assert rig.choose(prompt).chosen.node.id != "n0"
-    assert rig.choose(prompt, max_tokens=5).chosen.node.id == "n0"
+    return rig
+
+
+def test_a_node_that_decodes_slowly_gets_a_smaller_part_of_the_load():
+    rig = with_a_slow_decoder(taught(3))
+    for _ in range(60):
+        rig.book(rig.text(320))
+        rig.pool.first_token(rig.booking_id, rig.now)
+    slow, *fast = (node.load.bookings for node in rig.nodes.values())
+    assert 1.8 * slow < min(fast)
+
+
+def test_a_slow_decode_node_costs_the_extra_time_of_the_reply_until_it_is_tried_again():
+    rig = with_a_slow_decoder(taught(3))
+
+    def extra_ms(**fields):
+        return rig.choose(rig.text(32), pair=True, **only("n0"), **fields).decode.cost.decode_ms
+
+    assert extra_ms() == pytest.approx(200 * (60 - 80 / 3), rel=0.02)
+    assert extra_ms(max_tokens=20) == pytest.approx(extra_ms() / 10)
     rig.now += 200
     rig.scrape("n0")
-    assert rig.choose(prompt).chosen.node.id == "n0"  # so that it is tried again
+    assert extra_ms() == 0
 
 
 def test_prefills_beside_a_reply_do_not_pass_for_slow_decoding():
