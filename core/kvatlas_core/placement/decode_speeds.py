@@ -3,7 +3,6 @@
 from typing import Final
 
 from kvatlas_core.fleet.bookings import Booking
-from kvatlas_core.fleet.load import NodeLoad
 from kvatlas_core.fleet.rates import Rate
 
 _MEMORY: Final = 256  # in replies

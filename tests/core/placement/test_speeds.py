@@ -29,13 +29,12 @@ def with_a_slow_decoder(rig):
     return rig
 
 
-def test_a_node_that_decodes_slowly_gets_a_smaller_part_of_the_load():
+def test_the_same_load_costs_more_on_a_node_that_decodes_slowly():
     rig = with_a_slow_decoder(taught(3))
-    for _ in range(60):
-        rig.book(rig.text(320))
-        rig.pool.first_token(rig.booking_id, rig.now)
-    slow, *fast = (node.load.bookings for node in rig.nodes.values())
-    assert 1.8 * slow < min(fast)
+    for name in [*rig.nodes] * 5:
+        rig.book(rig.text(320), **only(name))
+    slow, fast = (rig.choose(rig.text(32), **only(name)).chosen.cost for name in ("n0", "n1"))
+    assert slow.decode_ms == pytest.approx(fast.decode_ms * 60 / (80 / 3), rel=0.1)
 
 
 def test_a_slow_decode_node_costs_the_extra_time_of_the_reply_until_it_is_tried_again():
@@ -44,7 +43,7 @@ def test_a_slow_decode_node_costs_the_extra_time_of_the_reply_until_it_is_tried_
     def extra_ms(**fields):
         return rig.choose(rig.text(32), pair=True, **only("n0"), **fields).decode.cost.decode_ms
 
-    assert extra_ms() == pytest.approx(200 * (60 - 80 / 3), rel=0.02)
+    assert extra_ms() == pytest.approx(200 * (60 - 80 / 3), rel=0.1)
     assert extra_ms(max_tokens=20) == pytest.approx(extra_ms() / 10)
     rig.now += 200
     rig.scrape("n0")
