@@ -47,6 +47,10 @@ class TimedVllm(Vllm):
         }
         super().__init__(processes, *flags.split(), env=env)
 
+    def last_sequence(self):
+        """Not asked for: a replay of a full buffer may never end, and each run starts empty."""
+        return None
+
     def empty(self):
         """An engine refuses until its requests have ended, and tells of it with the next one."""
 
