@@ -49,7 +49,7 @@ class TimedVllm(Vllm):
 
     def last_sequence(self):
         """Not asked for: a replay of a full buffer may never end, and each run starts empty."""
-        return None
+        return
 
     def empty(self):
         """An engine refuses until its requests have ended, and tells of it with the next one."""

@@ -15,6 +15,7 @@ SUBCOMMANDS = {
     "gateway": "Run an OpenAI-compatible router.",
     "picker": "Pick endpoints for Envoy or a Kubernetes gateway.",
     "status": "Show pools, nodes, hit rates and warnings.",
+    "requests": "List recent requests, or explain one.",
     "explain": "Show where one prompt would go, and why.",
     "version": "List, move and invalidate model versions.",
     "node": "Drain, undrain and remove nodes.",

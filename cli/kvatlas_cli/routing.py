@@ -67,6 +67,10 @@ def _routing(
     prestage_tokens_per_s: Annotated[
         float, Option(help="The budget for warming other nodes; 0 turns that off.")
     ] = RoutingConfig.prestage_tokens_per_s,
+    access_log: Annotated[
+        Path | None,
+        Option(metavar="FILE", help="Add a line of JSON for each request; - is standard output."),
+    ] = None,
     record: Annotated[
         Path | None,
         Option(metavar="FILE", help="Add each request to this trace, without its text or tokens."),
@@ -93,6 +97,7 @@ def _routing(
         engine_api_key=os.environ.get("KVATLAS_ENGINE_API_KEY"),
         engine_api_key_file=engine_api_key_file,
         prestage_tokens_per_s=prestage_tokens_per_s,
+        access_log=access_log,
         record=record,
         record_mib=record_mib,
     )

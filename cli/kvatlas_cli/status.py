@@ -74,6 +74,7 @@ def _print_status(response: StatusResponse, most_nodes: int | None = None) -> No
         print()
         _print_pool(pool, clustered=len(response.members) > 1)
         _print_traffic(pool)
+        _print_changes(pool)
         print()
         _print_nodes(pool, most_nodes)
         _print_warnings(pool)
@@ -124,6 +125,18 @@ def _print_traffic(pool: PoolStatus) -> None:
             rows.append([f"  {name.replace('_', ' ')}", *map(_share, shares, tallies)])
     print()
     print_table(["TRAFFIC", "LAST MINUTE", "TOTAL"], rows)
+
+
+def _print_changes(pool: PoolStatus) -> None:
+    if pool.changes:
+        print("\nPrompts that differ from their conversation's last turn:")
+    for change in pool.changes:
+        whose, where = (
+            change.tenant and f"{change.tenant}: ",
+            change.part and f" in `{change.part}`",
+        )
+        cost = f"{change.tokens_per_hour:,.0f} tokens an hour"
+        _say(f"  {whose}{change.share:.0%} of prompts change{where}, {cost}")
 
 
 def _print_nodes(pool: PoolStatus, most: int | None) -> None:

@@ -17,15 +17,18 @@ from kvatlas.transport.errors import (
     UnauthenticatedError,
     UnavailableError,
 )
+from kvatlas_core.placement.miss import Comparison, Miss
 
 __all__ = [
     "AsyncClient",
     "Client",
+    "Comparison",
     "Cost",
     "Credentials",
     "InvalidRequestError",
     "KvatlasError",
     "LimitError",
+    "Miss",
     "NoEligibleNodeError",
     "NodeState",
     "NodeStatus",

@@ -25,10 +25,13 @@ from kvatlas.transport.credentials import (
 )
 from kvatlas.transport.errors import InvalidRequestError, SetupError
 from kvatlas.transport.link import Link
+from kvatlas.transport.parts import digest_parts
 from kvatlas.transport.queries import Queries
 from kvatlas.transport.queue_wait import QueueWait
 from kvatlas.transport.tracing import describe_placement
 from kvatlas_core.clock import RetentionClock
+from kvatlas_core.fleet.request import PromptParts
+from kvatlas_core.keys import root_seed
 from kvatlas_proto.v1.router_pb2 import (
     Answer,
     BookingReport,
@@ -83,7 +86,7 @@ class ClientBase:
         channel_credentials(credentials)
         self._timeout_s = timeout_s
         secret = key_secret() if secret is None else os.fsencode(secret).strip()
-        self._queries = Queries(secret, zone)
+        self._secret, self._queries = secret, Queries(secret, zone)
         self._directory = Directory(parse_addresses(servers), credentials)
         self._node_list = self._directory.node_list
         self._open: dict[str, OpenPlacements] = {}  # by model
@@ -100,6 +103,25 @@ class ClientBase:
         registry = self._directory.view.registry
         record = registry.pools.get(model)
         return f"{registry.id:x}.{record.invalidated_at if record else 0}"
+
+    def digest_parts(
+        self,
+        system: object,
+        tools: Sequence[object],
+        messages: Sequence[object],
+        *,
+        first_message: int = 0,
+        salt: str | None = None,
+    ) -> PromptParts:
+        """Keyed digests of a conversation's parts, which are JSON values, for `place`.
+
+        `first_message` is the number that a miss is to give the first of `messages`.
+        """
+        try:
+            seed = root_seed(None, salt, self._secret)
+            return digest_parts(seed, system, tools, messages, first_message)
+        except (TypeError, UnicodeError) as error:
+            raise InvalidRequestError(f"the parts must be JSON values: {error}") from None
 
     def watch_nodes(self) -> NodeList:
         """Connect, and return the list that the servers keep up to date. Not a public API."""

@@ -5,8 +5,9 @@ from collections.abc import Callable
 from operator import index
 from typing import Self
 
-from kvatlas._results import Cost, Prestage, Target, read_target
+from kvatlas._results import Cost, Prestage, Target, read_comparison, read_miss, read_target
 from kvatlas.transport.errors import InvalidRequestError
+from kvatlas_core.placement.miss import Comparison, Miss
 from kvatlas_proto.v1.router_pb2 import BookingReport, PlaceRequest, PlaceResponse, Rebook
 
 
@@ -29,6 +30,9 @@ class Placement:
     decode: Target | None  # with `pair=True`; the fields above then name the prefill node
     fallbacks: tuple[Target, ...]
     prestage: Prestage | None
+    request_id: str  # under which `kvatlas requests` shows it
+    miss: Miss | None  # on the chosen node; None if all is cached, or no server answered
+    comparison: Comparison | None  # with `compared_turn`
     degraded: bool  # chosen without knowing the caches, as when no server answers
     partial: bool  # chosen without the caches of a shard that did not answer
 
@@ -42,6 +46,8 @@ class Placement:
         if response.HasField("prestage"):
             hint = response.prestage
             self.prestage = Prestage(target=read_target(hint.target, request), tokens=hint.tokens)
+        self.request_id = request.request_id or request.booking_id
+        self.miss, self.comparison = read_miss(response), read_comparison(response)
         self.degraded = response.degraded
         self.partial = response.partial
         self.waited_s = response.waited_ms / 1000

@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from enum import StrEnum
 from functools import lru_cache
 
+from kvatlas_core.placement.miss import Cause, Comparison, Miss
 from kvatlas_engines import adapter_for
 from kvatlas_proto.v1 import router_pb2, types_pb2
 
@@ -149,6 +150,18 @@ def read_target(target: router_pb2.Target, request: router_pb2.PlaceRequest) -> 
         headers=headers,
         fields=_fields_for(target, request),
     )
+
+
+def read_miss(response: router_pb2.PlaceResponse) -> Miss | None:
+    miss = response.miss
+    return Miss(Cause(miss.cause), miss.tokens, miss.changed_at) if miss.cause else None
+
+
+def read_comparison(response: router_pb2.PlaceResponse) -> Comparison | None:
+    if not response.HasField("comparison"):
+        return None
+    found = response.comparison
+    return Comparison(found.changed_at, found.missed_tokens, found.reusable_tokens)
 
 
 def _fields_for(

@@ -3,8 +3,10 @@
 from collections.abc import Callable
 
 from kvatlas_core.accounting.accounts import Accounts
+from kvatlas_core.accounting.diagnosis import Diagnosis
 from kvatlas_core.accounting.outages import outages
 from kvatlas_core.accounting.overload import overload
+from kvatlas_core.accounting.request_log import RequestEnd, RequestLog
 from kvatlas_core.accounting.warnings import PoolWarning, diagnose
 from kvatlas_core.admission.queue import Queue, QueueRejectedError
 from kvatlas_core.admission.queued_request import QueuedRequest
@@ -33,6 +35,7 @@ class Pool:
         self.fleet = Fleet(grain)
         self.accounts = Accounts(self.fleet)
         self.bookings = Bookings(self.fleet)
+        self.diagnosis, self.requests = Diagnosis(grain), RequestLog(self.bookings)
         self.ejection = Ejection(self.fleet)
         self.placer = Placer(self.fleet, policy or DefaultPolicy())
         self.estimates, self.prefixes = self.placer.estimates, self.placer.history.prefixes
@@ -55,9 +58,15 @@ class Pool:
                 self._begin(request, now)
                 return self.queue.await_node(request, rematch, now)
             return self.queue.admit(self._arrive(request, match, now), rematch)
-        except QueueRejectedError:
-            self.accounts.refuse(request.booking_id)
+        except QueueRejectedError as error:
+            self.refuse(request, error, now)
             raise
+
+    def refuse(self, request: Request, error: Exception, now: float) -> None:
+        """Record that a request got no node."""
+        request.arrived_at = request.arrived_at or now
+        self.accounts.refuse(request.booking_id)
+        self.requests.refused(request, str(error), now)
 
     def rebook(self, booking: Booking, failed_node: str = "", busy: bool = False) -> None:
         """Book a request on a node that its router names, in place of any booking of that id."""
@@ -70,6 +79,7 @@ class Pool:
         self.accounts.move(booking.request.booking_id, booking.node, booking.expected_tokens)
         booking.timed = False
         self._open(booking)
+        self.requests.opened(booking)
 
     def first_token(self, booking_id: str, now: float, elapsed_ms: float | None = None) -> None:
         booking = self.bookings.get(booking_id)
@@ -120,6 +130,7 @@ class Pool:
         `failed` says that no engine ran the request. `failed_node` is the node at fault, if that is
         known, and `busy` says that this node's queue was full.
         """
+        was_open = self.bookings.get(booking_id) is not None
         if not cancelled and (booking := self.bookings.get(booking_id)):
             if failed or failed_node:
                 self.ejection.failed(booking, failed_node, busy, now)
@@ -141,6 +152,11 @@ class Pool:
                 self.queue.demand.served(now)
                 self.queue.throttle.finished(booking, now)
         self._end(booking_id, now)
+        if was_open:
+            end = RequestEnd.FAILED if failed or failed_node else RequestEnd.SERVED
+            self.requests.finished(
+                booking_id, RequestEnd.CANCELLED if cancelled else end, output_tokens
+            )
 
     def abandon(self, booking_id: str, now: float) -> None:
         """End a booking without knowing what became of its request."""
@@ -214,8 +230,8 @@ class Pool:
         self._begin(request, now)
         try:
             eligible = self.placer.filter(request)
-        except NoCandidatesError:
-            self.accounts.refuse(request.booking_id)
+        except NoCandidatesError as error:
+            self.refuse(request, error, now)
             if self.queue.readiness.is_out:
                 self.queue.demand.unserved(now)
             raise
@@ -223,7 +239,7 @@ class Pool:
 
     def _book(self, arrival: Arrival) -> PlacementResult:
         request, now, placement = arrival.request, arrival.now, self.placer.choose(arrival)
-        node = placement.chosen.node
+        node, logged = placement.chosen.node, self.requests.placed(arrival, placement)
         reach, grain = arrival.match.reach(node.slot), self.fleet.grain
         booking = Booking(request, node, now, arrival.cached_tokens(node))
         booking.gpu_tokens, booking.claimed_tokens = reach[0] * grain, reach[-1] * grain
@@ -237,6 +253,10 @@ class Pool:
         self._open(booking)
         retains = self.evicts_by_priority()
         sighting = self.accounts.open(arrival, placement.chosen, with_distance=retains)
+        split = self.accounts.unsettled[request.booking_id]
+        if request.compared_turn:
+            placement.comparison = self.diagnosis.compare(request, split)
+        placement.miss = logged.planned_miss = self.diagnosis.miss(booking, split)
         recomputed_tokens = max(sighting.seen_tokens - booking.expected_tokens, 0)
         capacity_tokens = self.estimates.capacity_tokens
         self.queue.recomputation.observe(booking.prefill_tokens, recomputed_tokens, capacity_tokens)
@@ -270,6 +290,7 @@ class Pool:
 
     def _close(self, booking: Booking, now: float) -> None:
         self.ejection.closed(booking, now)
+        self.requests.closed(booking, now)
         self.bookings.close(booking, now)
         self._requote(booking)
 

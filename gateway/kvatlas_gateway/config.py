@@ -58,6 +58,7 @@ class RoutingConfig:
     engine_tls: EngineTls = field(default_factory=EngineTls)
     prestage_tokens_per_s: float = 2000
 
+    access_log: Path | None = None  # "-" for standard output
     record: Path | None = None
     record_mib: float = 1024
     # For a recording's ids, if there is no fleet secret. It is never stored.

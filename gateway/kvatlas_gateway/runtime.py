@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 from kvatlas import AsyncClient, SetupError
 from kvatlas.node_list import NodeList
+from kvatlas_gateway.access_log import AccessLog, RequestFacts
 from kvatlas_gateway.bearer import Bearer
 from kvatlas_gateway.config import MIB, RoutingConfig
 from kvatlas_gateway.metrics import GatewayMetrics
@@ -31,6 +32,13 @@ class Runtime(NamedTuple):
     engine_key: Bearer
     metrics: GatewayMetrics
     upkeep: list[Callable[[], None]]  # each is called every second
+    access_log: AccessLog | None = None
+
+    def account_for(self, facts: RequestFacts) -> None:
+        """Call it once for each request, when it is over."""
+        self.metrics.count_request(facts.tenant, facts.request, facts.status)
+        if self.access_log:
+            self.access_log.write(facts)
 
 
 @contextlib.asynccontextmanager
@@ -49,6 +57,9 @@ async def open_runtime(
     key = Bearer(config.engine_api_key, config.engine_api_key_file, "the engine API key")
     tenants, metrics = Tenants(config.api_keys_file), GatewayMetrics()
     async with contextlib.AsyncExitStack() as opened:
+        access_log = None
+        if config.access_log:
+            access_log = opened.enter_context(contextlib.closing(AccessLog(config.access_log)))
         session = await opened.enter_async_context(open_session(config.engine_tls.context()))
         atlas = AsyncClient(
             config.servers, zone=config.zone, credentials=config.credentials, secret=config.secret
@@ -65,7 +76,7 @@ async def open_runtime(
         upkeep = [reload_keys, key.reload, _outage_logger(pipeline.catalog.node_list)]
         opened.callback(asyncio.create_task(_repeat(upkeep)).cancel)
         gc.freeze()  # a body of many objects starts collections, which need not walk all of this
-        yield Runtime(pipeline, tenants, key, metrics, upkeep)
+        yield Runtime(pipeline, tenants, key, metrics, upkeep, access_log)
 
 
 def _settings(config: RoutingConfig) -> PipelineSettings:

@@ -34,6 +34,7 @@ from kvatlas_server.registry.edits import store_clock
 from kvatlas_server.registry.views import Views
 from kvatlas_server.status.cluster_status import ClusterStatus
 from kvatlas_server.status.metrics import exposition
+from kvatlas_server.status.requests import RecentRequests
 
 _TICK_S = 0.05
 _REVIEW_S = 0.5
@@ -71,7 +72,7 @@ class App:
             AdminService(call_guard, self.committer.commit, dispatcher, holdings, homes),
             PeerService(call_guard, dispatcher, feed, holdings, homes, clustered=bool(config.etcd)),
             RouterService(call_guard, dispatcher, feed, holdings),
-            StatusService(call_guard, status),
+            StatusService(call_guard, status, RecentRequests(pools, servers, names)),
             UplinkService(call_guard, self.uplink, self.restores),
         ]
         self.metrics = partial(

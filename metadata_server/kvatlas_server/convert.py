@@ -19,15 +19,21 @@ from kvatlas_core.fleet.load import EngineLoad
 from kvatlas_core.fleet.node import EngineInfo, Eviction, Node, NodeInfo, Role
 from kvatlas_core.fleet.request import (
     DEFAULT_LEASE_S,
+    DIGEST_BYTES,
     MAX_LEASE_S,
+    MAX_MESSAGES,
     MAX_PROMPT_TOKENS,
+    MAX_REQUEST_ID,
+    MAX_TOOLS,
     MAX_WAIT_S,
+    PromptParts,
     Request,
 )
 from kvatlas_core.index import Match
 from kvatlas_core.index.planes import Group, Tier
 from kvatlas_core.keys import GRAIN, KEY_BYTES, chain_keys, pack_tokens, root_seed
 from kvatlas_core.placement import filters
+from kvatlas_core.placement.miss import Miss
 from kvatlas_core.placement.offers import Offer, PlacementResult
 from kvatlas_proto.v1 import router_pb2, types_pb2, uplink_pb2
 
@@ -78,12 +84,39 @@ def read_place(place: router_pb2.PlaceRequest, secret: bytes, router: str) -> Re
     if place.wait_ms:
         request.wait_s = min(place.wait_ms / 1000, MAX_WAIT_S)
         request.waited_s = min(place.waited_ms / 1000, request.wait_s)
-        request.priority, request.tenant = place.priority, checked_name(place.tenant, "tenant")
+        request.priority = place.priority
+    request.tenant = checked_name(place.tenant, "tenant")
+    if place.request_id:
+        request.request_id = checked_name(place.request_id, "request_id", MAX_REQUEST_ID)
+    request.tokenize_s, request.router_wait_s = (
+        _seconds(place.tokenize_ms),
+        _seconds(place.router_wait_ms),
+    )
+    if place.HasField("parts"):
+        request.parts = _read_parts(place.parts)
+        request.turn = checked_name(place.turn, "turn")
+        request.compared_turn = checked_name(place.compared_turn, "compared_turn")
     if place.nodes:
         if len(place.nodes) > _MAX_LISTED:
             raise LimitError(f"a request may name at most {_MAX_LISTED:,} nodes")
         request.nodes = frozenset(checked_name(node, "a node id") for node in place.nodes)
     return request
+
+
+def _read_parts(parts: router_pb2.Parts) -> PromptParts:
+    read = PromptParts(parts.system, parts.tools, parts.messages, parts.first_message)
+    for digests, most in ((read.system, 1), (read.tools, MAX_TOOLS), (read.messages, MAX_MESSAGES)):
+        if len(digests) % DIGEST_BYTES or len(digests) > most * DIGEST_BYTES:
+            raise InvalidRequestError(
+                f"parts has digests of {DIGEST_BYTES} bytes each: one for the system text, and "
+                f"one each for at most {MAX_TOOLS} tools and {MAX_MESSAGES:,} messages"
+            )
+    return read
+
+
+def _seconds(ms: float) -> float:
+    """0 for what is no time, such as NaN."""
+    return min(ms / 1000, MAX_WAIT_S) if ms > 0 else 0.0
 
 
 def read_overlap(overlap: router_pb2.OverlapRequest, secret: bytes) -> Request:
@@ -144,9 +177,9 @@ def read_load(load: types_pb2.Load) -> EngineLoad:
     return EngineLoad(load.running, load.waiting, usage, load.capacity_tokens)
 
 
-def checked_name(name: str, field: str) -> str:
-    if len(name) > MAX_NAME:
-        raise InvalidRequestError(f"{field} is longer than {MAX_NAME} characters")
+def checked_name(name: str, field: str, most: int = MAX_NAME) -> str:
+    if len(name) > most:
+        raise InvalidRequestError(f"{field} is longer than {most} characters")
     return name
 
 
@@ -180,6 +213,14 @@ def write_placement(out: router_pb2.PlaceResponse, placement: PlacementResult) -
         out.degraded = True
     if placement.waited_s:
         out.waited_ms = round(placement.waited_s * 1000)
+    if placement.miss:
+        write_miss(out.miss, placement.miss)
+    if placement.comparison:
+        out.comparison.CopyFrom(router_pb2.Comparison(**placement.comparison._asdict()))
+
+
+def write_miss(out: router_pb2.Miss, miss: Miss) -> None:
+    out.cause, out.tokens, out.changed_at = miss
 
 
 def write_offer(out: router_pb2.Target, offer: Offer, retention: int | None = None) -> None:

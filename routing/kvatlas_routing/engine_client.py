@@ -21,6 +21,7 @@ _NOT_PASSED_BACK = frozenset(
         *("connection", "keep-alive", "proxy-authenticate", "te", "trailer", "upgrade"),
         *("content-encoding", "content-length", "transfer-encoding"),
         *("alt-svc", "date", "location", "server", "server-timing", "set-cookie"),
+        "x-request-id",  # the caller gets ours
     }
 )
 

@@ -6,17 +6,21 @@ from dataclasses import dataclass
 from typing import NamedTuple
 from urllib.parse import urlsplit
 
+import msgspec
+
 from kvatlas import NodeStatus, Placement, Target
+from kvatlas_core.fleet.request import PromptParts
 from kvatlas_engines import adapter_for
-from kvatlas_engines.requests import KvTransfer, PrefillNode
+from kvatlas_engines.requests import Json, KvTransfer, PrefillNode
 from kvatlas_routing.apis import Work
+from kvatlas_routing.apis.diagnostics import diagnose
 from kvatlas_routing.counters import Counters
 from kvatlas_routing.engine_client import passed_back, refusal
 from kvatlas_routing.errors import BUSY_STATUSES, ApiError
 from kvatlas_routing.outbound import Outbound, asking_for_usage, only_prefilling, outbound
 from kvatlas_routing.progress import Progress, Stage
 from kvatlas_routing.request import ApiRequest
-from kvatlas_routing.response import ApiResponse, Timing
+from kvatlas_routing.response import ApiResponse, Plan, Timing
 from kvatlas_routing.response_ids import ResponseIds
 from kvatlas_routing.salts import SaltProbe
 from kvatlas_routing.sse import Meaning, SseEvent, SseReader, error_of
@@ -34,6 +38,7 @@ class Tokenized(NamedTuple):
     session: str | None
     seconds: float
     waited_s: float = 0.0  # before that, for the pool to have a node
+    parts: PromptParts | None = None
 
 
 class Handling(NamedTuple):
@@ -60,6 +65,7 @@ class Exchange:
     nodes: Mapping[str, NodeStatus]
     response_ids: ResponseIds
     counters: Counters
+    planned_tokens: int  # cached on the node that was chosen first
     salt_probe: SaltProbe | None = None
 
     def __post_init__(self) -> None:
@@ -72,6 +78,7 @@ class Exchange:
         self.error: ApiError | None = None
         self.culprit: str | None = None  # the node that the error is to be blamed on
         self.prefill_usage = Usage()  # by the node that computed the prompt
+        is_diagnosed = prompt.complete and request.reads_prefix_cache and not placement.degraded
         self.response = ApiResponse(
             node=self.target.node,
             version=placement.version,
@@ -79,6 +86,7 @@ class Exchange:
             prompt_tokens=len(prompt.tokens) if prompt.complete else None,
             expected_tokens=placement.cached_tokens if request.reads_prefix_cache else 0,
             timing=self.timing,
+            plan=Plan(placement.miss, self.planned_tokens) if is_diagnosed else None,
         )
         self._hides_usage = (
             self.handling.edits_stream and request.streams and not request.wants_usage
@@ -102,7 +110,9 @@ class Exchange:
         if self._hides_usage:
             body = asking_for_usage(body)
         if self.request.api.stores_responses:
-            body["request_id"] = self.response_ids.make(self.request.tenant, self.target.node)
+            body["request_id"] = self.response_ids.make(
+                self.request.tenant, self.request.turn, self.target.node
+            )
         return outbound(self.request, self.target, body)
 
     def prefill_outbound(self) -> Outbound:
@@ -136,7 +146,10 @@ class Exchange:
         may_skim = self.progress.stage is Stage.GENERATING and not self.handling.keeps_chunks
         if may_skim and self._reader.is_plain_content(received):
             return received
-        return b"".join(event.text for event in self._reader.feed(received) if self._passes(event))
+        events = self._reader.feed(received)
+        if self.request.diagnostics:
+            events = map(self._diagnosed_event, events)
+        return b"".join(event.text for event in events if self._passes(event))
 
     def end(self) -> None:
         """The response is over. Of a stream, `response.ending` is still to be passed on."""
@@ -148,11 +161,14 @@ class Exchange:
         else:
             response.body = b"".join(self._whole)
             self.complete(read_usage(response.body))
+            if self.request.diagnostics:
+                response.body = self._diagnosed(response.body)
 
     def first_token(self) -> None:
         if self.progress.advance(Stage.GENERATING):
             self.placement.first_token()
             waited_s = time.monotonic() - self.request.arrived_at
+            self.response.first_token_s = waited_s
             self.counters.observe("first_token_seconds", self.request.pool, waited_s)
 
     def complete(self, usage: Usage | None = None) -> None:
@@ -221,6 +237,26 @@ class Exchange:
                     return False
                 self.first_token()
         return not self.progress.is_over
+
+    def _diagnosed_event(self, event: SseEvent) -> SseEvent:
+        if event.meaning not in (Meaning.OPENING, Meaning.LAST):
+            return event
+        return event._replace(
+            text=event.text.replace(event.data, b" " + self._diagnosed(event.data))
+        )
+
+    def _diagnosed(self, content: bytes) -> bytes:
+        """A reply or an event with the cache diagnostics that its caller asked for."""
+        request, response, found = self.request, self.response, None
+        if request.diagnostics and (earlier := request.diagnostics.compared_turn) is not None:
+            tokens = response.prompt_tokens or 0, response.reused_tokens
+            found = diagnose(request.turn, earlier, self.placement.comparison, *tokens)
+        try:
+            reply = msgspec.json.decode(content, type=Json)
+        except ValueError:
+            return content.strip()
+        request.api.add_diagnostics(reply, request.turn, found)
+        return msgspec.json.encode(reply)
 
     def _refused(self, node: str, status: int, content: bytes, headers: dict[str, str]) -> None:
         error = refusal(node, status, content, headers)

@@ -28,10 +28,11 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 
 from kvatlas import AsyncClient
-from kvatlas_core.fleet.request import USUAL_WAIT_S
+from kvatlas_core.fleet.request import USUAL_WAIT_S, PromptParts
 from kvatlas_engines import adapter_for
 from kvatlas_engines.requests import Json
 from kvatlas_routing.apis import APIS, Work
+from kvatlas_routing.apis.diagnostics import new_turn_id
 from kvatlas_routing.bodies import check_body, is_large
 from kvatlas_routing.capable_nodes import engine_for
 from kvatlas_routing.catalog import Catalog, Model
@@ -45,7 +46,7 @@ from kvatlas_routing.placing import Placing
 from kvatlas_routing.prestaging import Prestager
 from kvatlas_routing.progress import Stage
 from kvatlas_routing.recorder import Recorder
-from kvatlas_routing.request import ApiRequest, Caller, passed_on, session_of
+from kvatlas_routing.request import ApiRequest, Caller, passed_on, request_id_of, session_of
 from kvatlas_routing.response import ApiResponse, Relay, Timing
 from kvatlas_routing.response_ids import ResponseIds
 from kvatlas_routing.salts import SaltChecks, salt_for
@@ -140,6 +141,8 @@ class Pipeline:
         self, caller: Caller, path: str, headers: Mapping[str, str], body: Json, model: Model
     ) -> ApiRequest:
         """The end of `parse`, where a router starts that has already read the body."""
+        body, diagnostics = APIS[path].take_diagnostics(body)
+        has_turn = diagnostics or APIS[path].stores_responses
         holder = None  # the node with the stored response that this request continues
         if APIS[path].stores_responses and (earlier := body.get("previous_response_id")):
             holder = self.response_ids.holder(caller.tenant, earlier).node
@@ -155,6 +158,9 @@ class Pipeline:
             session=session_of(headers),
             holder=holder,
             headers=passed_on(headers),
+            id=caller.request_id or request_id_of(headers),
+            turn=new_turn_id(model.pool, model.lora) if has_turn else "",
+            diagnostics=diagnostics,
         )
 
     async def _model_of(self, body: Json) -> Model:
@@ -180,9 +186,20 @@ class Pipeline:
             prompt = await self._readers.read(request, engine)
             generates = request.api.work is Work.GENERATES
             session = request.session_id(prompt.affinity) if generates else None
+            parts = await self.lanes.work_on(request, partial(self._parts_of, request))
         if prompt.failed:
             self._counters.count("tokenize_failures", request.pool)
-        return Tokenized(prompt, engine, session, time.monotonic() - began, waited_s)
+        return Tokenized(prompt, engine, session, time.monotonic() - began, waited_s, parts)
+
+    def _parts_of(self, request: ApiRequest) -> PromptParts | None:
+        if request.api.work is not Work.GENERATES:
+            return None
+        if not (found := request.api.conversation(request.body)):
+            return None
+        system, tools, messages, first = found
+        return self.atlas.digest_parts(
+            system, tools, messages, first_message=first, salt=request.salt
+        )
 
     # 3. Place
 
@@ -215,6 +232,7 @@ class Pipeline:
                 nodes=pool.listed,
                 response_ids=self.response_ids,
                 counters=self._counters,
+                planned_tokens=placement.cached_tokens,
             )
             # A tenant's first prompts on a node show whether that node honours cache salts.
             is_exact = prompt.complete and not (prompt.media or placement.degraded)

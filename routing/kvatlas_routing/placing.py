@@ -71,6 +71,12 @@ class Placing:
                     pair=self._catalog.pool(request.pool).is_disaggregated and handling.sends_pairs,
                     max_tokens=request.max_tokens,
                     fallbacks=_FALLBACKS,
+                    parts=tokenized.parts,
+                    turn=request.turn,
+                    compared_turn=request.diagnostics.compared_turn
+                    if request.diagnostics
+                    else None,
+                    tokenize_s=tokenized.seconds,
                     stream=request.streams and handling.sees_stream,
                     **self._queueing(request, waited_s),
                 )
@@ -102,10 +108,12 @@ class Placing:
         return self._salts.safe_nodes(request, pool, capable_nodes(request, pool, nodes))
 
     def _queueing(self, request: ApiRequest, waited_s: float) -> dict[str, Any]:
-        """The arguments of a placement that concern the pool's queue."""
+        """The arguments of a placement that concern the pool's queue and its log."""
         may_wait = request.api.work is not Work.COUNTS
         return {
             "wait_s": max(self._max_wait_s - waited_s, 0) if may_wait else 0,
+            "router_wait_s": waited_s,
+            "request_id": request.id,
             "priority": request.priority,
             "tenant": request.fairness_id or request.tenant or None,
         }

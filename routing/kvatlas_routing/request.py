@@ -1,6 +1,7 @@
 """One request, once it has been read."""
 
 import hashlib
+import os
 import time
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -9,9 +10,11 @@ from typing import Any, NamedTuple
 
 import msgspec
 
+from kvatlas_core.fleet.request import MAX_REQUEST_ID
 from kvatlas_engines import ADAPTERS
 from kvatlas_engines.requests import CHAT, MESSAGES, Json
 from kvatlas_routing.apis import APIS, Api
+from kvatlas_routing.apis.diagnostics import AskedDiagnostics
 
 # Each names a conversation. The first that a request has counts.
 _SESSION_HEADERS = (
@@ -30,6 +33,7 @@ class Caller(NamedTuple):
     tenant: str = ""  # empty without API keys
     priority: int = 0  # among queued requests, the lower goes first
     fairness_id: str = ""  # whose share of the queue it uses, if not its tenant's
+    request_id: str = ""  # if the router has chosen one already
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -45,6 +49,9 @@ class ApiRequest:
     session: str | None = None  # from the request's headers
     holder: str | None = None  # the node with the stored response that it continues
     headers: dict[str, str] = field(default_factory=dict)  # for the engine
+    id: str = ""  # for operators; the caller may have chosen it
+    turn: str = ""  # names it in its response's id, if a later request may be compared with it
+    diagnostics: AskedDiagnostics | None = None
     large: bool = False  # work on its body would hold up the event loop
     arrived_at: float = field(default_factory=time.monotonic)
 
@@ -143,6 +150,13 @@ def session_of(headers: Mapping[str, str]) -> str | None:
     if not (name := next(filter(None, map(headers.get, _SESSION_HEADERS)), None)):
         return None
     return ascii((name, subagent) if (subagent := headers.get(_SUBAGENT_HEADER)) else name)
+
+
+def request_id_of(headers: Mapping[str, str]) -> str:
+    """The caller's own if it is fit for headers and logs, or else a new one."""
+    own = headers.get("x-request-id", "")
+    is_fit = 0 < len(own) <= MAX_REQUEST_ID and own.isascii() and own.isprintable()
+    return own if is_fit else os.urandom(16).hex()
 
 
 def passed_on(headers: Mapping[str, str]) -> dict[str, str]:

@@ -6,6 +6,7 @@ from enum import StrEnum
 from typing import NamedTuple
 from urllib.parse import quote
 
+from kvatlas_core.placement.miss import Miss, corrected
 from kvatlas_routing.usage import Usage
 
 
@@ -19,6 +20,13 @@ class Timing(NamedTuple):
     tokenize_s: float
     place_s: float
     waited_s: float = 0
+
+
+class Plan(NamedTuple):
+    """What the server expected on the node that it chose."""
+
+    miss: Miss | None
+    cached_tokens: int
 
 
 @dataclass(kw_only=True, slots=True)
@@ -36,6 +44,8 @@ class ApiResponse:
     chunks: list[bytes] = field(default_factory=list)  # of a stream, if they were to be kept
     ending: bytes = b""  # a stream's last event, which is not relayed with the others
     timing: Timing | None = None
+    first_token_s: float | None = None  # since the request arrived, if it streams
+    plan: Plan | None = None  # unless the prompt's tokens or the caches were not known
     age_s: float | None = None  # in a response cache
     similarity: float | None = None
 
@@ -51,6 +61,12 @@ class ApiResponse:
         """The best figure so far."""
         return self.expected_tokens if self.cached_tokens is None else self.cached_tokens
 
+    @property
+    def miss(self) -> Miss | None:
+        if not self.plan or self.layer is not CacheLayer.PREFIX:
+            return None
+        return corrected(*self.plan, self.expected_tokens, self.cached_tokens)
+
     def headers(self) -> dict[str, str]:
         """Our own, for the caller."""
         missed = self.layer is CacheLayer.PREFIX and not self.reused_tokens
@@ -61,6 +77,10 @@ class ApiResponse:
         }
         if self.prompt_tokens is not None:
             headers["X-Kvatlas-Prompt-Tokens"] = str(self.prompt_tokens)
+        if miss := self.miss:
+            headers["X-Kvatlas-Miss"] = miss.cause.value
+            if miss.changed_at:
+                headers["X-Kvatlas-Changed-At"] = miss.changed_at
         if self.degraded:
             headers["X-Kvatlas-Degraded"] = "true"
         if self.timing and self.layer is CacheLayer.PREFIX:

@@ -5,7 +5,6 @@ Engines let a request choose its response's id. So any router can follow one, wi
 
 import hashlib
 import hmac
-import os
 import re
 
 from kvatlas import NodeStatus
@@ -21,15 +20,15 @@ class ResponseIds:
         self._secret = secret
         self._catalog = catalog
 
-    def make(self, tenant: str, node: str) -> str:
-        chance, mark = os.urandom(10).hex(), _mark(node)
-        return f"resp_{chance}{mark}{self._seal(tenant, chance, mark)}"
+    def make(self, tenant: str, turn: str, node: str) -> str:
+        mark = _mark(node)
+        return f"resp_{turn}{mark}{self._seal(tenant, turn, mark)}"
 
     def holder(self, tenant: str, response_id: str) -> NodeStatus:
         """Another tenant's response is as unknown as one that never was."""
         if parts := _ID.fullmatch(response_id):
-            chance, mark, seal = parts.groups()
-            if hmac.compare_digest(seal, self._seal(tenant, chance, mark)):
+            turn, mark, seal = parts.groups()
+            if hmac.compare_digest(seal, self._seal(tenant, turn, mark)):
                 for pool in self._catalog.pools.values():
                     for node in pool.listed.values():
                         if _mark(node.node) == mark:
@@ -37,8 +36,8 @@ class ResponseIds:
         message = f"The response `{response_id[:200]}` was not found."
         raise ApiError(404, message, code="response_not_found")
 
-    def _seal(self, tenant: str, chance: str, mark: str) -> str:
-        return sign(self._secret, "response", tenant, chance, mark)[:24]
+    def _seal(self, tenant: str, turn: str, mark: str) -> str:
+        return sign(self._secret, "response", tenant, turn, mark)[:24]
 
 
 def _mark(node: str) -> str:

@@ -5,6 +5,7 @@ import json
 
 from kvatlas import Placement
 from kvatlas.node_list import NodeList
+from kvatlas.transport.parts import digest_parts
 from kvatlas_gateway.metrics import GatewayMetrics
 from kvatlas_proto.v1.router_pb2 import NodeListUpdate, PlaceRequest, PlaceResponse
 from kvatlas_routing.apis import APIS
@@ -41,6 +42,9 @@ class Rig:
         status = {"model": "m", "serving": True, "adapters": ["sql"], "state": "NODE_STATE_READY"}
         kinds = enumerate([self.engine, *self.other_engines])
         return listing(*(status | {"node": f"{k}{n}", "engine": {"kind": k}} for n, k in kinds))
+
+    def digest_parts(self, *parts, first_message, salt):
+        return digest_parts(0, *parts, first_message)
 
     async def place(self, model, tokens, **options):
         self.options = options

@@ -64,6 +64,7 @@ async def rig(engine):
     text = new_text()
     async with open_session() as session:
         atlas, metrics = SimpleNamespace(place=place, watch_nodes=watch_nodes), GatewayMetrics()
+        atlas.digest_parts = lambda *parts, **_: None
         engines = EngineClient(session, lambda _: {}, 60)
         pipeline = Pipeline(PipelineSettings(prestage_tokens_per_s=0.01), atlas, engines, metrics)
         rig = SimpleNamespace(serve=serve, reports=[], hints=False, metrics=metrics, text=text)

@@ -9,7 +9,7 @@ from typing import Any, Protocol, TypedDict
 
 from kvatlas.transport.errors import InvalidRequestError, LimitError
 from kvatlas_core.accounting.seen_prompts import sketch
-from kvatlas_core.fleet.request import MAX_LEASE_S, MAX_PROMPT_TOKENS, MAX_WAIT_S
+from kvatlas_core.fleet.request import MAX_LEASE_S, MAX_PROMPT_TOKENS, MAX_WAIT_S, PromptParts
 from kvatlas_core.keys import TOKEN_BYTES, chain_keys, pack_tokens, root_seed
 from kvatlas_proto.v1.router_pb2 import Prompt, Query
 
@@ -21,6 +21,7 @@ class _Array(Protocol):
 Tokens = Sequence[int] | _Array
 
 _TEXT = str | None
+_TEXTS = ("salt", "lora", "version", "session", "tenant", "request_id", "turn", "compared_turn")
 
 
 class OverlapOptions(TypedDict, total=False):
@@ -42,6 +43,12 @@ class PlaceOptions(OverlapOptions, total=False):
     wait_s: float  # how long the request may be queued until a node is ready
     priority: int  # among queued requests, lower values go first
     tenant: str | None  # within a priority, tenants share the pool evenly
+    request_id: str | None  # under which `kvatlas requests` shows it
+    tokenize_s: float  # the time already spent on it, tokenizing and waiting for a node
+    router_wait_s: float
+    parts: PromptParts | None  # from `digest_parts`, so that a miss can name the part that changed
+    turn: str | None  # a name for this turn
+    compared_turn: str | None  # an earlier turn's name, for `Placement.comparison`
 
 
 class Queries:
@@ -102,7 +109,19 @@ def _choices(options: PlaceOptions) -> dict[str, object]:
         "wait_ms": _wait_ms(options.get("wait_s")),
         "priority": _priority(options.get("priority")),
         "tenant": options.get("tenant"),
+        "request_id": options.get("request_id"),
+        "tokenize_ms": options.get("tokenize_s", 0) * 1000,
+        "router_wait_ms": options.get("router_wait_s", 0) * 1000,
+        "parts": _parts(options.get("parts")),
+        "turn": options.get("turn"),
+        "compared_turn": options.get("compared_turn"),
     }
+
+
+def _parts(parts: PromptParts | None) -> dict[str, object] | None:
+    if parts is not None and not isinstance(parts, PromptParts):
+        raise ValueError("parts must come from the client's `digest_parts`")
+    return parts._asdict() if parts else None
 
 
 def _media(media: Iterable[tuple[int, str]] | None) -> list[tuple[int, str]]:
@@ -155,7 +174,7 @@ def _refuse_unknown(options: Mapping[str, object], kind: Any) -> None:
 
 def _invalid(error: Exception, model: str, options: Mapping[str, object]) -> InvalidRequestError:
     """Protobuf does not say which field had the wrong type, so look for it."""
-    texts = {name: options.get(name) for name in ("salt", "lora", "version", "session", "tenant")}
+    texts = {name: options.get(name) for name in _TEXTS}
     for name, text in {"model": model, **texts}.items():
         if not isinstance(text, str if name == "model" else _TEXT):
             return InvalidRequestError(f"{name} must be a string, not {type(text).__name__}")

@@ -10,6 +10,7 @@ class Split:
     sequence: int  # the node's last delta at placement
     invalidated: bool  # the prefix was invalidated after it was last seen
     distance: int  # the size of the smallest cache that would have kept what was seen
+    best: int  # the longest prefix that any node has
     seen: int  # the longest prefix that any earlier prompt had
 
     def __init__(self, tokens: int, grain: int, best_grains: int, seen_grains: int) -> None:

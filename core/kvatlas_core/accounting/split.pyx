@@ -24,7 +24,8 @@ cdef class Split:
     cdef readonly object node, sequence
     cdef public bint invalidated
     cdef public int64_t distance, seen
-    cdef int64_t tokens, grain, best, expected
+    cdef readonly int64_t best
+    cdef int64_t tokens, grain, expected
     cdef int64_t[TIERS] reach
 
     def __init__(self, int64_t tokens, int64_t grain, int64_t best_grains, int64_t seen_grains):

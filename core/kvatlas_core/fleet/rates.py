@@ -96,11 +96,12 @@ class FadingRate:
         self._sum, self._at, self._since = 0.0, 0.0, inf
 
     def add(self, amount: float, now: float) -> None:
-        self._sum, self._at, self._since = self._faded(now) + amount, now, min(self._since, now)
+        self._sum, self._at, self._since = self.faded(now) + amount, now, min(self._since, now)
 
     def per_s(self, now: float) -> float:
         observed_s = max(now - self._since, self._memory_s / 10)
-        return self._faded(now) / (self._memory_s * (1 - exp(-observed_s / self._memory_s)))
+        return self.faded(now) / (self._memory_s * (1 - exp(-observed_s / self._memory_s)))
 
-    def _faded(self, now: float) -> float:
+    def faded(self, now: float) -> float:
+        """The sum of the amounts, each weighed less the older it is."""
         return self._sum * exp(min(self._at - now, 0.0) / self._memory_s)

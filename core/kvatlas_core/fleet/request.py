@@ -1,6 +1,6 @@
 """What a router asks of a pool."""
 
-from typing import Final
+from typing import Final, NamedTuple
 
 from mypy_extensions import mypyc_attr
 
@@ -9,7 +9,20 @@ MAX_LEASE_S: Final = 86_400.0
 USUAL_WAIT_S: Final = 60.0  # how long kvatlas's own routers let a request be queued
 MAX_WAIT_S: Final = 86_400.0
 MAX_PROMPT_TOKENS: Final = 8 << 20
+MAX_REQUEST_ID: Final = 128  # characters
+DIGEST_BYTES: Final = 4
+MAX_TOOLS: Final = 256  # that have a digest
+MAX_MESSAGES: Final = 1_024
 _ALL_NODES: Final = frozenset[str]()
+
+
+class PromptParts(NamedTuple):
+    """Keyed digests of a conversation's parts, packed."""
+
+    system: bytes
+    tools: bytes
+    messages: bytes
+    first_message: int  # its position in the caller's list, which may open with the system text
 
 
 @mypyc_attr(serializable=True)  # so that it can be copied
@@ -33,6 +46,12 @@ class Request:
     priority: int = 0  # lower values go first
     tenant: str = ""
     router: str = ""  # who asks, so that one router cannot take all the bookings
+    request_id: str = ""  # for operators; by default its booking id
+    tokenize_s: float = 0.0  # these two were spent in its router, before it asked
+    router_wait_s: float = 0.0
+    parts: PromptParts | None = None
+    turn: str = ""  # a name by which a later request may ask to be compared with this one
+    compared_turn: str = ""
 
     def __init__(self, keys: bytes, tokens: int, lora: str = "", booking_id: str = "") -> None:
         self.keys, self.tokens, self.lora, self.booking_id = keys, tokens, lora, booking_id

@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 from kvatlas_core.fleet.node import Node
+from kvatlas_core.placement.miss import Comparison, Miss
 
 
 class CostTerms(NamedTuple):
@@ -41,6 +42,8 @@ class PlacementResult:
     decode: Offer | None = None
     prestage: PrestageHint | None = None
     waited_s: float = 0.0
+    miss: Miss | None = None
+    comparison: Comparison | None = None  # if the request names a turn to be compared with
     # The eviction priority for the prompt's blocks, if any node of the pool evicts by priority.
     retention: int | None = None
 

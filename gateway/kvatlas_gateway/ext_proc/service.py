@@ -2,10 +2,10 @@
 
 import contextlib
 import secrets
-from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
+from kvatlas_gateway.access_log import RequestFacts
 from kvatlas_gateway.ext_proc import contract
 from kvatlas_gateway.ext_proc.chooser import Chooser, Pick
 from kvatlas_gateway.ext_proc.stream import (
@@ -18,13 +18,12 @@ from kvatlas_gateway.ext_proc.stream import (
     read_metadata,
 )
 from kvatlas_gateway.ext_proc.tracker import ResponseTracker
-from kvatlas_gateway.metrics import CALLER_LEFT
 from kvatlas_gateway.runtime import Runtime
 from kvatlas_gateway.tracing import traced
 from kvatlas_proto.v1.ext_proc_pb2 import FromProxy
 from kvatlas_routing.apis import api_of
 from kvatlas_routing.errors import ApiError
-from kvatlas_routing.request import ApiRequest
+from kvatlas_routing.request import request_id_of
 
 # In a stream's gRPC metadata, this says that the proxy has an observer.
 _OBSERVED = "x-kvatlas-observed"
@@ -33,17 +32,10 @@ _FAILS_OPEN = "x-kvatlas-fail-open"
 _NAMESPACE, _TRACKER = "kvatlas", "tracker"
 
 
-@dataclass(slots=True)
-class _RequestLog:
-    tenant: str = ""
-    parsed: ApiRequest | None = None
-    status: int = CALLER_LEFT
-
-
 class ExtProcService:
     def __init__(self, runtime: Runtime, chooser: Chooser, max_body_bytes: int) -> None:
         self._pipeline, self._metrics = runtime.pipeline, runtime.metrics
-        self._engine_key = runtime.engine_key
+        self._engine_key, self._account_for = runtime.engine_key, runtime.account_for
         self._chooser = chooser
         self._max_body_bytes = max_body_bytes
         self._trackers: dict[str, ResponseTracker] = {}
@@ -60,35 +52,36 @@ class ExtProcService:
                 await self._serve(stream, any(name == _OBSERVED for name, _ in said))
 
     async def _serve(self, stream: ProcessingStream, observed: bool) -> None:
-        outcome = _RequestLog()
+        facts = RequestFacts(request_id_of(stream.request.headers))
         self._metrics.in_flight.inc()
         try:
-            await self._route(stream, outcome, observed)
+            await self._route(stream, facts, observed)
         except ApiError as error:
-            outcome.status = error.status
+            facts.status = error.status
             challenge = {"www-authenticate": "Bearer"} if error.status == 401 else {}
             content = api_of(stream.request.path).error_body(error)
-            await stream.respond(DirectResponse(error.status, content, error.headers | challenge))
+            headers = error.headers | challenge | {"x-request-id": facts.request_id}
+            await stream.respond(DirectResponse(error.status, content, headers))
         finally:
             self._metrics.in_flight.dec()
-            self._metrics.count_request(outcome.tenant, outcome.parsed, outcome.status)
+            self._account_for(facts)
 
-    async def _route(self, stream: ProcessingStream, outcome: _RequestLog, observed: bool) -> None:
+    async def _route(self, stream: ProcessingStream, facts: RequestFacts, observed: bool) -> None:
         chooser, request = self._chooser, stream.request
-        caller = chooser.identify(request)
-        outcome.tenant = caller.tenant
+        caller = chooser.identify(request)._replace(request_id=facts.request_id)
+        facts.tenant = caller.tenant
         await stream.read_body(self._max_body_bytes)
-        outcome.parsed = parsed = await chooser.parse(caller, request)
+        facts.request = parsed = await chooser.parse(caller, request)
         if not parsed:
             choice = await chooser.without_prompt(caller, request)
             if isinstance(choice, DirectResponse):
-                outcome.status = choice.status
+                facts.status = choice.status
                 await stream.respond(choice)
             else:
-                await self._carry(stream, choice, outcome)
+                await self._carry(stream, choice, facts)
             return
         sees_stream = observed or stream.carries_response
-        with traced(parsed), contextlib.suppress(ProxyLeftError):
+        with traced(parsed, facts), contextlib.suppress(ProxyLeftError):
             exchange, name = (
                 await chooser.place(parsed, request, sees_stream),
                 secrets.token_hex(12),
@@ -98,7 +91,7 @@ class ExtProcService:
                 pick = await chooser.pick(exchange, request)
                 if observed:
                     pick.forward.metadata[_NAMESPACE] = {_TRACKER: name}
-                await self._carry(stream, pick, outcome, tracker)
+                await self._carry(stream, pick, facts, tracker)
             finally:
                 if observed:
                     tracker.close_after_observer()
@@ -114,7 +107,7 @@ class ExtProcService:
         self,
         stream: ProcessingStream,
         pick: Pick,
-        outcome: _RequestLog,
+        facts: RequestFacts,
         tracker: ResponseTracker | None = None,
     ) -> None:
         """Until the proxy ends the stream. Ending it ourselves would lose chunks on their way."""
@@ -123,11 +116,12 @@ class ExtProcService:
             message = await stream.next()
             if message.HasField("response_headers"):
                 headers = read_headers(message.response_headers)
-                outcome.status = int(headers.get(":status", 200))
+                facts.status = int(headers.get(":status", 200))
                 ours = {"x-kvatlas-node": pick.node}
                 if tracker:
-                    ours = self._begin(tracker, pick, message, outcome.status, headers)
-                await stream.add_response_headers(ours)
+                    ours = self._begin(tracker, pick, message, facts.status, headers)
+                    facts.response = tracker.exchange.response
+                await stream.add_response_headers(ours | {"x-request-id": facts.request_id})
                 continue
             if tracker and message.HasField("response_body"):
                 tracker.feed(message.response_body.content, message.response_body.end)

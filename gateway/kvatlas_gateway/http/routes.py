@@ -11,6 +11,7 @@ from aiohttp import web
 from aiohttp.typedefs import Handler
 
 from kvatlas_engines.requests import RESPONSES
+from kvatlas_gateway.access_log import RequestFacts
 from kvatlas_gateway.config import GatewayConfig
 from kvatlas_gateway.http.shutdown import Shutdown
 from kvatlas_gateway.metrics import CALLER_LEFT
@@ -23,10 +24,11 @@ from kvatlas_gateway.tracing import traced
 from kvatlas_routing.apis import APIS, api_of
 from kvatlas_routing.engine_client import HTTP_FAILURES, outage, passed_back, refusal
 from kvatlas_routing.errors import ApiError, body_too_large
-from kvatlas_routing.request import ApiRequest
+from kvatlas_routing.request import ApiRequest, request_id_of
 from kvatlas_routing.response import ApiResponse, CacheLayer
 from kvatlas_serving.monitoring import health_routes, metrics_route
 
+_REQUEST_ID = "X-Request-Id"
 _STREAM_HEADERS = {"Content-Type": "text/event-stream; charset=utf-8", "X-Accel-Buffering": "no"}
 
 
@@ -37,15 +39,15 @@ class _CallerLeftError(Exception):
 class _EventResponse:
     """A response whose headers wait for the first bytes, until when its status can be changed."""
 
-    def __init__(self, http: web.Request) -> None:
-        self._http = http
+    def __init__(self, http: web.Request, facts: RequestFacts) -> None:
+        self._http, self._facts = http, facts
         self._begun = False
-        self.response = web.StreamResponse()
+        self.response = web.StreamResponse(headers={_REQUEST_ID: facts.request_id})
 
     async def relay(self, answer: ApiResponse, events: bytes) -> None:
         try:
             if not self._begun:
-                self._begun = True
+                self._begun, self._facts.response = True, answer
                 if answer.layer is CacheLayer.PREFIX:  # the prediction, even if a count came early
                     answer = replace(answer, cached_tokens=None)
                 self.response.headers.update(answer.engine_headers)
@@ -72,7 +74,7 @@ class HttpApi:
             runtime.metrics,
         )
         self._cards = ModelCards(self._pipeline.catalog, self._pipeline.engines)
-        self._cache = cache
+        self._cache, self._account_for = cache, runtime.account_for
         self._shutdown = shutdown
 
     def application(self) -> web.Application:
@@ -95,39 +97,43 @@ class HttpApi:
         if not self._config.api_keys_file:  # or else callers could read all tenants' usage
             app.add_routes([metrics_route(self._metrics.page)])
         app.on_response_prepare.append(self._shutdown.close_connection)
+        app.on_response_prepare.append(_add_request_id)
         return app
 
     def why_not_ready(self) -> str:
         return "stopping" if self._shutdown.has_begun else self._pipeline.catalog.why_not_ready()
 
     async def _serve(self, http: web.Request) -> web.StreamResponse:
-        stream, tenant, request, status = _EventResponse(http), "", None, 500
+        facts = RequestFacts(request_id_of(http.headers), status=500)
+        stream = _EventResponse(http, facts)
         self._metrics.in_flight.inc()
         try:
-            caller = self._tenants.identify(http.headers)
-            tenant = caller.tenant
+            caller = self._tenants.identify(http.headers)._replace(request_id=facts.request_id)
+            facts.tenant = caller.tenant
             async with self._shutdown.request():
                 content = await self._read_body(http)
                 request = await self._pipeline.parse(caller, http.path, http.headers, content)
-                with traced(request):
-                    response = await self._answer(http, request, stream)
-            status = 200
+                facts.request = request
+                with traced(request, facts):
+                    response = await self._answer(http, request, stream, facts)
+            facts.status = 200
             return response
         except (ApiError, web.HTTPException, RecursionError) as failure:
             error = _as_api_error(http, failure)
-            status = error.status
+            facts.status = error.status
             if not stream.response.prepared:
+                error.headers[_REQUEST_ID] = facts.request_id
                 raise error from None
             return await stream.end(api_of(http.path).error_event(error))
         except _CallerLeftError:
-            status = CALLER_LEFT
+            facts.status = CALLER_LEFT
             return stream.response
         except asyncio.CancelledError:
-            status = CALLER_LEFT
+            facts.status = CALLER_LEFT
             raise
         finally:
             self._metrics.in_flight.dec()
-            self._metrics.count_request(tenant, request, status)
+            self._account_for(facts)
 
     async def _read_body(self, http: web.Request) -> bytes:
         if (http.content_length or 0) > http.client_max_size:
@@ -141,12 +147,13 @@ class HttpApi:
             raise ApiError(408, f"The body did not arrive within {timeout_s:g} s.") from None
 
     async def _answer(
-        self, http: web.Request, request: ApiRequest, stream: _EventResponse
+        self, http: web.Request, request: ApiRequest, stream: _EventResponse, facts: RequestFacts
     ) -> web.StreamResponse:
         control = CacheControl.parse(",".join(http.headers.getall("Cache-Control", ())))
-        answer = await self._cache.serve(request, control, stream.relay)
+        answer = facts.response = await self._cache.serve(request, control, stream.relay)
         if not request.streams:
             headers = {"content-type": "application/json"} | answer.engine_headers
+            headers[_REQUEST_ID] = facts.request_id
             return web.Response(body=answer.body, headers=headers | answer.headers())
         if answer.layer is not CacheLayer.PREFIX:
             await stream.relay(answer, chunks.replay(answer.body, show_usage=request.wants_usage))
@@ -185,6 +192,11 @@ class HttpApi:
     async def _show_model(self, http: web.Request) -> web.Response:
         self._tenants.identify(http.headers)
         return web.json_response(await self._cards.card(http.match_info["model"]))
+
+
+async def _add_request_id(http: web.Request, response: web.StreamResponse) -> None:
+    if _REQUEST_ID not in response.headers:
+        response.headers[_REQUEST_ID] = request_id_of(http.headers)
 
 
 @web.middleware

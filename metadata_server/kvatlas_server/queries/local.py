@@ -44,7 +44,7 @@ class LocalQueries:
     ) -> Pending | None:
         """Fill `out` now, or return Pending if the request is queued. `rows` are remote matches."""
         if limit := self._past_limit(pool, request.router):
-            pool.accounts.refuse(request.booking_id)
+            pool.refuse(request, limit, now)
             raise limit
         if pool.queue.waiting:
             self._waiting.withdraw(pool, request.booking_id)

@@ -96,7 +96,7 @@ def _deliver(
 ) -> None:
     booking_id = outcome.queued.request.booking_id
     if not isinstance(outcome.result, PlacementResult):
-        pool.accounts.refuse(booking_id)
+        pool.refuse(outcome.queued.request, outcome.result, time.monotonic())
         _settle(future, refusal(pool.model, outcome.result))
     elif future.cancelled():
         pool.finish(booking_id, time.monotonic(), failed=True, cancelled=True)

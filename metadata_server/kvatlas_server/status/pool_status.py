@@ -15,6 +15,7 @@ from kvatlas_server.cluster.servers import Servers
 from kvatlas_server.pools.pool import ServedPool
 
 _PREFIXES = 10
+_CHANGES = 10
 
 
 async def home_status(pool: ServedPool, servers: Servers) -> pb.PoolStatus:
@@ -25,6 +26,8 @@ async def home_status(pool: ServedPool, servers: Servers) -> pb.PoolStatus:
     for warning in pool.warnings(time.monotonic()):
         status.warnings.add(**warning._asdict(), remedy=REMEDIES[warning.kind])
     await asyncio.sleep(0)
+    for cost in pool.diagnosis.costs(time.monotonic())[:_CHANGES]:
+        status.changes.add(**cost._asdict())
     # Only these few are matched. A whole ranking would keep a large pool's queries waiting.
     prefixes = pool.prefixes.most_valuable(time.monotonic())[:_PREFIXES]
     rows = await remote_rows(pool, [prefix.request for prefix in prefixes], servers)

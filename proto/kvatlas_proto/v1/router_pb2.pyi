@@ -34,7 +34,7 @@ class Media(_message.Message):
     def __init__(self, offset: _Optional[int] = ..., id: _Optional[str] = ...) -> None: ...
 
 class PlaceRequest(_message.Message):
-    __slots__ = ("model", "prompt", "session", "version", "nodes", "zone", "booking_id", "lease_ms", "pair", "fallbacks", "costs", "wait_ms", "priority", "tenant", "waited_ms", "stream", "max_tokens")
+    __slots__ = ("model", "prompt", "session", "version", "nodes", "zone", "booking_id", "lease_ms", "pair", "fallbacks", "costs", "wait_ms", "priority", "tenant", "waited_ms", "stream", "max_tokens", "request_id", "tokenize_ms", "router_wait_ms", "parts", "turn", "compared_turn")
     MODEL_FIELD_NUMBER: _ClassVar[int]
     PROMPT_FIELD_NUMBER: _ClassVar[int]
     SESSION_FIELD_NUMBER: _ClassVar[int]
@@ -52,6 +52,12 @@ class PlaceRequest(_message.Message):
     WAITED_MS_FIELD_NUMBER: _ClassVar[int]
     STREAM_FIELD_NUMBER: _ClassVar[int]
     MAX_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    REQUEST_ID_FIELD_NUMBER: _ClassVar[int]
+    TOKENIZE_MS_FIELD_NUMBER: _ClassVar[int]
+    ROUTER_WAIT_MS_FIELD_NUMBER: _ClassVar[int]
+    PARTS_FIELD_NUMBER: _ClassVar[int]
+    TURN_FIELD_NUMBER: _ClassVar[int]
+    COMPARED_TURN_FIELD_NUMBER: _ClassVar[int]
     model: str
     prompt: Prompt
     session: str
@@ -69,7 +75,45 @@ class PlaceRequest(_message.Message):
     waited_ms: int
     stream: bool
     max_tokens: int
-    def __init__(self, model: _Optional[str] = ..., prompt: _Optional[_Union[Prompt, _Mapping]] = ..., session: _Optional[str] = ..., version: _Optional[str] = ..., nodes: _Optional[_Iterable[str]] = ..., zone: _Optional[str] = ..., booking_id: _Optional[str] = ..., lease_ms: _Optional[int] = ..., pair: bool = ..., fallbacks: _Optional[int] = ..., costs: bool = ..., wait_ms: _Optional[int] = ..., priority: _Optional[int] = ..., tenant: _Optional[str] = ..., waited_ms: _Optional[int] = ..., stream: bool = ..., max_tokens: _Optional[int] = ...) -> None: ...
+    request_id: str
+    tokenize_ms: float
+    router_wait_ms: float
+    parts: Parts
+    turn: str
+    compared_turn: str
+    def __init__(self, model: _Optional[str] = ..., prompt: _Optional[_Union[Prompt, _Mapping]] = ..., session: _Optional[str] = ..., version: _Optional[str] = ..., nodes: _Optional[_Iterable[str]] = ..., zone: _Optional[str] = ..., booking_id: _Optional[str] = ..., lease_ms: _Optional[int] = ..., pair: bool = ..., fallbacks: _Optional[int] = ..., costs: bool = ..., wait_ms: _Optional[int] = ..., priority: _Optional[int] = ..., tenant: _Optional[str] = ..., waited_ms: _Optional[int] = ..., stream: bool = ..., max_tokens: _Optional[int] = ..., request_id: _Optional[str] = ..., tokenize_ms: _Optional[float] = ..., router_wait_ms: _Optional[float] = ..., parts: _Optional[_Union[Parts, _Mapping]] = ..., turn: _Optional[str] = ..., compared_turn: _Optional[str] = ...) -> None: ...
+
+class Parts(_message.Message):
+    __slots__ = ("system", "tools", "messages", "first_message")
+    SYSTEM_FIELD_NUMBER: _ClassVar[int]
+    TOOLS_FIELD_NUMBER: _ClassVar[int]
+    MESSAGES_FIELD_NUMBER: _ClassVar[int]
+    FIRST_MESSAGE_FIELD_NUMBER: _ClassVar[int]
+    system: bytes
+    tools: bytes
+    messages: bytes
+    first_message: int
+    def __init__(self, system: _Optional[bytes] = ..., tools: _Optional[bytes] = ..., messages: _Optional[bytes] = ..., first_message: _Optional[int] = ...) -> None: ...
+
+class Miss(_message.Message):
+    __slots__ = ("cause", "tokens", "changed_at")
+    CAUSE_FIELD_NUMBER: _ClassVar[int]
+    TOKENS_FIELD_NUMBER: _ClassVar[int]
+    CHANGED_AT_FIELD_NUMBER: _ClassVar[int]
+    cause: str
+    tokens: int
+    changed_at: str
+    def __init__(self, cause: _Optional[str] = ..., tokens: _Optional[int] = ..., changed_at: _Optional[str] = ...) -> None: ...
+
+class Comparison(_message.Message):
+    __slots__ = ("changed_at", "missed_tokens", "reusable_tokens")
+    CHANGED_AT_FIELD_NUMBER: _ClassVar[int]
+    MISSED_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    REUSABLE_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    changed_at: str
+    missed_tokens: int
+    reusable_tokens: int
+    def __init__(self, changed_at: _Optional[str] = ..., missed_tokens: _Optional[int] = ..., reusable_tokens: _Optional[int] = ...) -> None: ...
 
 class Cost(_message.Message):
     __slots__ = ("queue_ms", "prefill_ms", "reload_ms", "network_ms", "decode_ms", "recompute_ms", "tail_ms", "crowding_ms", "sharing_ms", "balance_ms")
@@ -128,7 +172,7 @@ class Prestage(_message.Message):
     def __init__(self, target: _Optional[_Union[Target, _Mapping]] = ..., tokens: _Optional[int] = ...) -> None: ...
 
 class PlaceResponse(_message.Message):
-    __slots__ = ("booking_id", "target", "decode", "fallbacks", "prestage", "partial", "degraded", "term", "stamp", "waited_ms", "retention_clock")
+    __slots__ = ("booking_id", "target", "decode", "fallbacks", "prestage", "partial", "degraded", "term", "stamp", "waited_ms", "retention_clock", "miss", "comparison")
     BOOKING_ID_FIELD_NUMBER: _ClassVar[int]
     TARGET_FIELD_NUMBER: _ClassVar[int]
     DECODE_FIELD_NUMBER: _ClassVar[int]
@@ -140,6 +184,8 @@ class PlaceResponse(_message.Message):
     STAMP_FIELD_NUMBER: _ClassVar[int]
     WAITED_MS_FIELD_NUMBER: _ClassVar[int]
     RETENTION_CLOCK_FIELD_NUMBER: _ClassVar[int]
+    MISS_FIELD_NUMBER: _ClassVar[int]
+    COMPARISON_FIELD_NUMBER: _ClassVar[int]
     booking_id: str
     target: Target
     decode: Target
@@ -151,7 +197,9 @@ class PlaceResponse(_message.Message):
     stamp: _types_pb2.Stamp
     waited_ms: int
     retention_clock: int
-    def __init__(self, booking_id: _Optional[str] = ..., target: _Optional[_Union[Target, _Mapping]] = ..., decode: _Optional[_Union[Target, _Mapping]] = ..., fallbacks: _Optional[_Iterable[_Union[Target, _Mapping]]] = ..., prestage: _Optional[_Union[Prestage, _Mapping]] = ..., partial: bool = ..., degraded: bool = ..., term: _Optional[int] = ..., stamp: _Optional[_Union[_types_pb2.Stamp, _Mapping]] = ..., waited_ms: _Optional[int] = ..., retention_clock: _Optional[int] = ...) -> None: ...
+    miss: Miss
+    comparison: Comparison
+    def __init__(self, booking_id: _Optional[str] = ..., target: _Optional[_Union[Target, _Mapping]] = ..., decode: _Optional[_Union[Target, _Mapping]] = ..., fallbacks: _Optional[_Iterable[_Union[Target, _Mapping]]] = ..., prestage: _Optional[_Union[Prestage, _Mapping]] = ..., partial: bool = ..., degraded: bool = ..., term: _Optional[int] = ..., stamp: _Optional[_Union[_types_pb2.Stamp, _Mapping]] = ..., waited_ms: _Optional[int] = ..., retention_clock: _Optional[int] = ..., miss: _Optional[_Union[Miss, _Mapping]] = ..., comparison: _Optional[_Union[Comparison, _Mapping]] = ...) -> None: ...
 
 class OverlapRequest(_message.Message):
     __slots__ = ("model", "prompt", "version")

@@ -23,10 +23,11 @@ _sym_db = _symbol_database.Default()
 
 
 from kvatlas_proto.v1 import admin_pb2 as kvatlas__proto_dot_v1_dot_admin__pb2
+from kvatlas_proto.v1 import router_pb2 as kvatlas__proto_dot_v1_dot_router__pb2
 from kvatlas_proto.v1 import types_pb2 as kvatlas__proto_dot_v1_dot_types__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1dkvatlas_proto/v1/status.proto\x12\nkvatlas.v1\x1a\x1ckvatlas_proto/v1/admin.proto\x1a\x1ckvatlas_proto/v1/types.proto\"-\n\rStatusRequest\x12\r\n\x05model\x18\x01 \x01(\t\x12\r\n\x05local\x18\x02 \x01(\x08\"\x84\x01\n\x0eStatusResponse\x12)\n\x07members\x18\x01 \x03(\x0b\x32\x18.kvatlas.v1.MemberStatus\x12%\n\x05pools\x18\x02 \x03(\x0b\x32\x16.kvatlas.v1.PoolStatus\x12 \n\x05stamp\x18\x03 \x01(\x0b\x32\x11.kvatlas.v1.Stamp\"B\n\x0cMemberStatus\x12\x0f\n\x07\x61\x64\x64ress\x18\x01 \x01(\t\x12\x10\n\x08\x61nswered\x18\x02 \x01(\x08\x12\x0f\n\x07leaving\x18\x03 \x01(\x08\"\xc4\x02\n\nPoolStatus\x12\r\n\x05model\x18\x01 \x01(\t\x12\x0c\n\x04home\x18\x02 \x01(\t\x12\'\n\x06shards\x18\x03 \x03(\x0b\x32\x17.kvatlas.v1.ShardStatus\x12%\n\x08versions\x18\x04 \x03(\x0b\x32\x13.kvatlas.v1.Version\x12%\n\x05nodes\x18\x05 \x03(\x0b\x32\x16.kvatlas.v1.NodeStatus\x12$\n\x07traffic\x18\x06 \x01(\x0b\x32\x13.kvatlas.v1.Traffic\x12)\n\x08warnings\x18\x07 \x03(\x0b\x32\x17.kvatlas.v1.PoolWarning\x12)\n\x08prefixes\x18\x08 \x03(\x0b\x32\x17.kvatlas.v1.PrefixValue\x12&\n\x05queue\x18\t \x01(\x0b\x32\x17.kvatlas.v1.QueueStatus\"\xbf\x01\n\x0bQueueStatus\x12\x11\n\tadmission\x18\x01 \x01(\t\x12\x0c\n\x04held\x18\x02 \x01(\r\x12\x16\n\x0elongest_wait_s\x18\x03 \x01(\x02\x12\x15\n\rrecent_wait_s\x18\x04 \x01(\x02\x12\x0f\n\x07refused\x18\x05 \x01(\x04\x12\x14\n\x0cneeded_nodes\x18\x06 \x01(\x02\x12\x1c\n\x14needed_prefill_nodes\x18\x07 \x01(\x02\x12\x1b\n\x13needed_decode_nodes\x18\x08 \x01(\x02\";\n\x0bShardStatus\x12\r\n\x05shard\x18\x01 \x01(\r\x12\x0e\n\x06owners\x18\x02 \x03(\t\x12\r\n\x05nodes\x18\x03 \x01(\r\"\xf4\x01\n\x07Traffic\x12 \n\x05total\x18\x01 \x01(\x0b\x32\x11.kvatlas.v1.Tally\x12!\n\x06recent\x18\x02 \x01(\x0b\x32\x11.kvatlas.v1.Tally\x12\x44\n\x11recent_placements\x18\x03 \x03(\x0b\x32).kvatlas.v1.Traffic.RecentPlacementsEntry\x12%\n\x07history\x18\x04 \x03(\x0b\x32\x14.kvatlas.v1.Interval\x1a\x37\n\x15RecentPlacementsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x04:\x02\x38\x01\"\xf1\x01\n\x05Tally\x12\x12\n\nplacements\x18\x01 \x01(\x04\x12\x1b\n\x13reported_placements\x18\x02 \x01(\x04\x12\x15\n\rprompt_tokens\x18\x03 \x01(\x04\x12\x15\n\x08hit_rate\x18\x04 \x01(\x01H\x00\x88\x01\x01\x12#\n\x06tokens\x18\x05 \x01(\x0b\x32\x13.kvatlas.v1.Buckets\x12\x1a\n\x12refused_placements\x18\x06 \x01(\x04\x12\x1b\n\x13\x64\x65graded_placements\x18\x07 \x01(\x04\x12\x1e\n\x16untokenized_placements\x18\x08 \x01(\x04\x42\x0b\n\t_hit_rate\"\xb7\x01\n\x07\x42uckets\x12\x0f\n\x07hit_gpu\x18\x01 \x01(\x04\x12\x0f\n\x07hit_cpu\x18\x02 \x01(\x04\x12\x10\n\x08hit_disk\x18\x03 \x01(\x04\x12\x14\n\x0chit_external\x18\x04 \x01(\x04\x12\x13\n\x0bindex_error\x18\x05 \x01(\x04\x12\x13\n\x0bpassed_over\x18\x06 \x01(\x04\x12\x0f\n\x07\x65victed\x18\x07 \x01(\x04\x12\x13\n\x0binvalidated\x18\x08 \x01(\x04\x12\x12\n\nnever_seen\x18\t \x01(\x04\"D\n\x08Interval\x12\r\n\x05\x61ge_s\x18\x01 \x01(\x02\x12\x15\n\rprompt_tokens\x18\x02 \x01(\x04\x12\x12\n\nhit_tokens\x18\x03 \x01(\x04\"r\n\x0bPoolWarning\x12\x0c\n\x04kind\x18\x01 \x01(\t\x12\x0f\n\x07message\x18\x02 \x01(\t\x12\x0e\n\x06remedy\x18\x03 \x01(\t\x12\r\n\x05nodes\x18\x04 \x03(\t\x12\x15\n\rneeded_tokens\x18\x05 \x01(\x04\x12\x0e\n\x06outage\x18\x06 \x01(\x08\x32L\n\x06Status\x12\x42\n\tGetStatus\x12\x19.kvatlas.v1.StatusRequest\x1a\x1a.kvatlas.v1.StatusResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1dkvatlas_proto/v1/status.proto\x12\nkvatlas.v1\x1a\x1ckvatlas_proto/v1/admin.proto\x1a\x1dkvatlas_proto/v1/router.proto\x1a\x1ckvatlas_proto/v1/types.proto\"-\n\rStatusRequest\x12\r\n\x05model\x18\x01 \x01(\t\x12\r\n\x05local\x18\x02 \x01(\x08\"\x84\x01\n\x0eStatusResponse\x12)\n\x07members\x18\x01 \x03(\x0b\x32\x18.kvatlas.v1.MemberStatus\x12%\n\x05pools\x18\x02 \x03(\x0b\x32\x16.kvatlas.v1.PoolStatus\x12 \n\x05stamp\x18\x03 \x01(\x0b\x32\x11.kvatlas.v1.Stamp\"B\n\x0cMemberStatus\x12\x0f\n\x07\x61\x64\x64ress\x18\x01 \x01(\t\x12\x10\n\x08\x61nswered\x18\x02 \x01(\x08\x12\x0f\n\x07leaving\x18\x03 \x01(\x08\"\xef\x02\n\nPoolStatus\x12\r\n\x05model\x18\x01 \x01(\t\x12\x0c\n\x04home\x18\x02 \x01(\t\x12\'\n\x06shards\x18\x03 \x03(\x0b\x32\x17.kvatlas.v1.ShardStatus\x12%\n\x08versions\x18\x04 \x03(\x0b\x32\x13.kvatlas.v1.Version\x12%\n\x05nodes\x18\x05 \x03(\x0b\x32\x16.kvatlas.v1.NodeStatus\x12$\n\x07traffic\x18\x06 \x01(\x0b\x32\x13.kvatlas.v1.Traffic\x12)\n\x08warnings\x18\x07 \x03(\x0b\x32\x17.kvatlas.v1.PoolWarning\x12)\n\x08prefixes\x18\x08 \x03(\x0b\x32\x17.kvatlas.v1.PrefixValue\x12&\n\x05queue\x18\t \x01(\x0b\x32\x17.kvatlas.v1.QueueStatus\x12)\n\x07\x63hanges\x18\n \x03(\x0b\x32\x18.kvatlas.v1.PromptChange\"T\n\x0cPromptChange\x12\x0e\n\x06tenant\x18\x01 \x01(\t\x12\x0c\n\x04part\x18\x02 \x01(\t\x12\r\n\x05share\x18\x03 \x01(\x02\x12\x17\n\x0ftokens_per_hour\x18\x04 \x01(\x02\"\xbf\x01\n\x0bQueueStatus\x12\x11\n\tadmission\x18\x01 \x01(\t\x12\x0c\n\x04held\x18\x02 \x01(\r\x12\x16\n\x0elongest_wait_s\x18\x03 \x01(\x02\x12\x15\n\rrecent_wait_s\x18\x04 \x01(\x02\x12\x0f\n\x07refused\x18\x05 \x01(\x04\x12\x14\n\x0cneeded_nodes\x18\x06 \x01(\x02\x12\x1c\n\x14needed_prefill_nodes\x18\x07 \x01(\x02\x12\x1b\n\x13needed_decode_nodes\x18\x08 \x01(\x02\";\n\x0bShardStatus\x12\r\n\x05shard\x18\x01 \x01(\r\x12\x0e\n\x06owners\x18\x02 \x03(\t\x12\r\n\x05nodes\x18\x03 \x01(\r\"\xf4\x01\n\x07Traffic\x12 \n\x05total\x18\x01 \x01(\x0b\x32\x11.kvatlas.v1.Tally\x12!\n\x06recent\x18\x02 \x01(\x0b\x32\x11.kvatlas.v1.Tally\x12\x44\n\x11recent_placements\x18\x03 \x03(\x0b\x32).kvatlas.v1.Traffic.RecentPlacementsEntry\x12%\n\x07history\x18\x04 \x03(\x0b\x32\x14.kvatlas.v1.Interval\x1a\x37\n\x15RecentPlacementsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x04:\x02\x38\x01\"\xf1\x01\n\x05Tally\x12\x12\n\nplacements\x18\x01 \x01(\x04\x12\x1b\n\x13reported_placements\x18\x02 \x01(\x04\x12\x15\n\rprompt_tokens\x18\x03 \x01(\x04\x12\x15\n\x08hit_rate\x18\x04 \x01(\x01H\x00\x88\x01\x01\x12#\n\x06tokens\x18\x05 \x01(\x0b\x32\x13.kvatlas.v1.Buckets\x12\x1a\n\x12refused_placements\x18\x06 \x01(\x04\x12\x1b\n\x13\x64\x65graded_placements\x18\x07 \x01(\x04\x12\x1e\n\x16untokenized_placements\x18\x08 \x01(\x04\x42\x0b\n\t_hit_rate\"\xb7\x01\n\x07\x42uckets\x12\x0f\n\x07hit_gpu\x18\x01 \x01(\x04\x12\x0f\n\x07hit_cpu\x18\x02 \x01(\x04\x12\x10\n\x08hit_disk\x18\x03 \x01(\x04\x12\x14\n\x0chit_external\x18\x04 \x01(\x04\x12\x13\n\x0bindex_error\x18\x05 \x01(\x04\x12\x13\n\x0bpassed_over\x18\x06 \x01(\x04\x12\x0f\n\x07\x65victed\x18\x07 \x01(\x04\x12\x13\n\x0binvalidated\x18\x08 \x01(\x04\x12\x12\n\nnever_seen\x18\t \x01(\x04\"D\n\x08Interval\x12\r\n\x05\x61ge_s\x18\x01 \x01(\x02\x12\x15\n\rprompt_tokens\x18\x02 \x01(\x04\x12\x12\n\nhit_tokens\x18\x03 \x01(\x04\"r\n\x0bPoolWarning\x12\x0c\n\x04kind\x18\x01 \x01(\t\x12\x0f\n\x07message\x18\x02 \x01(\t\x12\x0e\n\x06remedy\x18\x03 \x01(\t\x12\r\n\x05nodes\x18\x04 \x03(\t\x12\x15\n\rneeded_tokens\x18\x05 \x01(\x04\x12\x0e\n\x06outage\x18\x06 \x01(\x08\"\x94\x01\n\x13ListRequestsRequest\x12\n\n\x02id\x18\x01 \x01(\t\x12\r\n\x05model\x18\x02 \x01(\t\x12\x0e\n\x06tenant\x18\x03 \x01(\t\x12\x0c\n\x04node\x18\x04 \x01(\t\x12\x15\n\rslower_than_s\x18\x05 \x01(\x02\x12\x0f\n\x07slowest\x18\x06 \x01(\x08\x12\r\n\x05limit\x18\x07 \x01(\r\x12\r\n\x05local\x18\x08 \x01(\x08\"W\n\x14ListRequestsResponse\x12+\n\x08requests\x18\x01 \x03(\x0b\x32\x19.kvatlas.v1.RequestRecord\x12\x12\n\nunanswered\x18\x02 \x03(\t\"\xd7\x03\n\rRequestRecord\x12\n\n\x02id\x18\x01 \x01(\t\x12\r\n\x05model\x18\x02 \x01(\t\x12\x0e\n\x06tenant\x18\x03 \x01(\t\x12\x0e\n\x06router\x18\x04 \x01(\t\x12\r\n\x05\x61ge_s\x18\x05 \x01(\x02\x12\x0f\n\x07outcome\x18\x06 \x01(\t\x12\x0c\n\x04node\x18\x07 \x01(\t\x12\x13\n\x0b\x63hosen_node\x18\x08 \x01(\t\x12\x0e\n\x06reason\x18\t \x01(\t\x12\x11\n\trunner_up\x18\n \x01(\t\x12\x1f\n\x17runner_up_cached_tokens\x18\x0b \x01(\r\x12\x15\n\rprompt_tokens\x18\x0c \x01(\r\x12\x18\n\x10predicted_tokens\x18\r \x01(\r\x12\x1a\n\rcached_tokens\x18\x0e \x01(\rH\x00\x88\x01\x01\x12\x15\n\routput_tokens\x18\x0f \x01(\r\x12\x1e\n\x04miss\x18\x10 \x01(\x0b\x32\x10.kvatlas.v1.Miss\x12\x10\n\x08waited_s\x18\x11 \x01(\x02\x12\x12\n\ntokenize_s\x18\x12 \x01(\x02\x12\x10\n\x08queued_s\x18\x13 \x01(\x02\x12\x10\n\x08\x65ngine_s\x18\x14 \x01(\x02\x12\x16\n\tprefill_s\x18\x15 \x01(\x02H\x01\x88\x01\x01\x42\x10\n\x0e_cached_tokensB\x0c\n\n_prefill_s2\x9f\x01\n\x06Status\x12\x42\n\tGetStatus\x12\x19.kvatlas.v1.StatusRequest\x1a\x1a.kvatlas.v1.StatusResponse\x12Q\n\x0cListRequests\x12\x1f.kvatlas.v1.ListRequestsRequest\x1a .kvatlas.v1.ListRequestsResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -35,30 +36,38 @@ if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
   _globals['_TRAFFIC_RECENTPLACEMENTSENTRY']._loaded_options = None
   _globals['_TRAFFIC_RECENTPLACEMENTSENTRY']._serialized_options = b'8\001'
-  _globals['_STATUSREQUEST']._serialized_start=105
-  _globals['_STATUSREQUEST']._serialized_end=150
-  _globals['_STATUSRESPONSE']._serialized_start=153
-  _globals['_STATUSRESPONSE']._serialized_end=285
-  _globals['_MEMBERSTATUS']._serialized_start=287
-  _globals['_MEMBERSTATUS']._serialized_end=353
-  _globals['_POOLSTATUS']._serialized_start=356
-  _globals['_POOLSTATUS']._serialized_end=680
-  _globals['_QUEUESTATUS']._serialized_start=683
-  _globals['_QUEUESTATUS']._serialized_end=874
-  _globals['_SHARDSTATUS']._serialized_start=876
-  _globals['_SHARDSTATUS']._serialized_end=935
-  _globals['_TRAFFIC']._serialized_start=938
-  _globals['_TRAFFIC']._serialized_end=1182
-  _globals['_TRAFFIC_RECENTPLACEMENTSENTRY']._serialized_start=1127
-  _globals['_TRAFFIC_RECENTPLACEMENTSENTRY']._serialized_end=1182
-  _globals['_TALLY']._serialized_start=1185
-  _globals['_TALLY']._serialized_end=1426
-  _globals['_BUCKETS']._serialized_start=1429
-  _globals['_BUCKETS']._serialized_end=1612
-  _globals['_INTERVAL']._serialized_start=1614
-  _globals['_INTERVAL']._serialized_end=1682
-  _globals['_POOLWARNING']._serialized_start=1684
-  _globals['_POOLWARNING']._serialized_end=1798
-  _globals['_STATUS']._serialized_start=1800
-  _globals['_STATUS']._serialized_end=1876
+  _globals['_STATUSREQUEST']._serialized_start=136
+  _globals['_STATUSREQUEST']._serialized_end=181
+  _globals['_STATUSRESPONSE']._serialized_start=184
+  _globals['_STATUSRESPONSE']._serialized_end=316
+  _globals['_MEMBERSTATUS']._serialized_start=318
+  _globals['_MEMBERSTATUS']._serialized_end=384
+  _globals['_POOLSTATUS']._serialized_start=387
+  _globals['_POOLSTATUS']._serialized_end=754
+  _globals['_PROMPTCHANGE']._serialized_start=756
+  _globals['_PROMPTCHANGE']._serialized_end=840
+  _globals['_QUEUESTATUS']._serialized_start=843
+  _globals['_QUEUESTATUS']._serialized_end=1034
+  _globals['_SHARDSTATUS']._serialized_start=1036
+  _globals['_SHARDSTATUS']._serialized_end=1095
+  _globals['_TRAFFIC']._serialized_start=1098
+  _globals['_TRAFFIC']._serialized_end=1342
+  _globals['_TRAFFIC_RECENTPLACEMENTSENTRY']._serialized_start=1287
+  _globals['_TRAFFIC_RECENTPLACEMENTSENTRY']._serialized_end=1342
+  _globals['_TALLY']._serialized_start=1345
+  _globals['_TALLY']._serialized_end=1586
+  _globals['_BUCKETS']._serialized_start=1589
+  _globals['_BUCKETS']._serialized_end=1772
+  _globals['_INTERVAL']._serialized_start=1774
+  _globals['_INTERVAL']._serialized_end=1842
+  _globals['_POOLWARNING']._serialized_start=1844
+  _globals['_POOLWARNING']._serialized_end=1958
+  _globals['_LISTREQUESTSREQUEST']._serialized_start=1961
+  _globals['_LISTREQUESTSREQUEST']._serialized_end=2109
+  _globals['_LISTREQUESTSRESPONSE']._serialized_start=2111
+  _globals['_LISTREQUESTSRESPONSE']._serialized_end=2198
+  _globals['_REQUESTRECORD']._serialized_start=2201
+  _globals['_REQUESTRECORD']._serialized_end=2672
+  _globals['_STATUS']._serialized_start=2675
+  _globals['_STATUS']._serialized_end=2834
 # @@protoc_insertion_point(module_scope)

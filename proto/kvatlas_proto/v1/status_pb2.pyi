@@ -1,4 +1,5 @@
 from kvatlas_proto.v1 import admin_pb2 as _admin_pb2
+from kvatlas_proto.v1 import router_pb2 as _router_pb2
 from kvatlas_proto.v1 import types_pb2 as _types_pb2
 from google.protobuf.internal import containers as _containers
 from google.protobuf import descriptor as _descriptor
@@ -36,7 +37,7 @@ class MemberStatus(_message.Message):
     def __init__(self, address: _Optional[str] = ..., answered: bool = ..., leaving: bool = ...) -> None: ...
 
 class PoolStatus(_message.Message):
-    __slots__ = ("model", "home", "shards", "versions", "nodes", "traffic", "warnings", "prefixes", "queue")
+    __slots__ = ("model", "home", "shards", "versions", "nodes", "traffic", "warnings", "prefixes", "queue", "changes")
     MODEL_FIELD_NUMBER: _ClassVar[int]
     HOME_FIELD_NUMBER: _ClassVar[int]
     SHARDS_FIELD_NUMBER: _ClassVar[int]
@@ -46,6 +47,7 @@ class PoolStatus(_message.Message):
     WARNINGS_FIELD_NUMBER: _ClassVar[int]
     PREFIXES_FIELD_NUMBER: _ClassVar[int]
     QUEUE_FIELD_NUMBER: _ClassVar[int]
+    CHANGES_FIELD_NUMBER: _ClassVar[int]
     model: str
     home: str
     shards: _containers.RepeatedCompositeFieldContainer[ShardStatus]
@@ -55,7 +57,20 @@ class PoolStatus(_message.Message):
     warnings: _containers.RepeatedCompositeFieldContainer[PoolWarning]
     prefixes: _containers.RepeatedCompositeFieldContainer[_admin_pb2.PrefixValue]
     queue: QueueStatus
-    def __init__(self, model: _Optional[str] = ..., home: _Optional[str] = ..., shards: _Optional[_Iterable[_Union[ShardStatus, _Mapping]]] = ..., versions: _Optional[_Iterable[_Union[_admin_pb2.Version, _Mapping]]] = ..., nodes: _Optional[_Iterable[_Union[_types_pb2.NodeStatus, _Mapping]]] = ..., traffic: _Optional[_Union[Traffic, _Mapping]] = ..., warnings: _Optional[_Iterable[_Union[PoolWarning, _Mapping]]] = ..., prefixes: _Optional[_Iterable[_Union[_admin_pb2.PrefixValue, _Mapping]]] = ..., queue: _Optional[_Union[QueueStatus, _Mapping]] = ...) -> None: ...
+    changes: _containers.RepeatedCompositeFieldContainer[PromptChange]
+    def __init__(self, model: _Optional[str] = ..., home: _Optional[str] = ..., shards: _Optional[_Iterable[_Union[ShardStatus, _Mapping]]] = ..., versions: _Optional[_Iterable[_Union[_admin_pb2.Version, _Mapping]]] = ..., nodes: _Optional[_Iterable[_Union[_types_pb2.NodeStatus, _Mapping]]] = ..., traffic: _Optional[_Union[Traffic, _Mapping]] = ..., warnings: _Optional[_Iterable[_Union[PoolWarning, _Mapping]]] = ..., prefixes: _Optional[_Iterable[_Union[_admin_pb2.PrefixValue, _Mapping]]] = ..., queue: _Optional[_Union[QueueStatus, _Mapping]] = ..., changes: _Optional[_Iterable[_Union[PromptChange, _Mapping]]] = ...) -> None: ...
+
+class PromptChange(_message.Message):
+    __slots__ = ("tenant", "part", "share", "tokens_per_hour")
+    TENANT_FIELD_NUMBER: _ClassVar[int]
+    PART_FIELD_NUMBER: _ClassVar[int]
+    SHARE_FIELD_NUMBER: _ClassVar[int]
+    TOKENS_PER_HOUR_FIELD_NUMBER: _ClassVar[int]
+    tenant: str
+    part: str
+    share: float
+    tokens_per_hour: float
+    def __init__(self, tenant: _Optional[str] = ..., part: _Optional[str] = ..., share: _Optional[float] = ..., tokens_per_hour: _Optional[float] = ...) -> None: ...
 
 class QueueStatus(_message.Message):
     __slots__ = ("admission", "held", "longest_wait_s", "recent_wait_s", "refused", "needed_nodes", "needed_prefill_nodes", "needed_decode_nodes")
@@ -173,3 +188,77 @@ class PoolWarning(_message.Message):
     needed_tokens: int
     outage: bool
     def __init__(self, kind: _Optional[str] = ..., message: _Optional[str] = ..., remedy: _Optional[str] = ..., nodes: _Optional[_Iterable[str]] = ..., needed_tokens: _Optional[int] = ..., outage: bool = ...) -> None: ...
+
+class ListRequestsRequest(_message.Message):
+    __slots__ = ("id", "model", "tenant", "node", "slower_than_s", "slowest", "limit", "local")
+    ID_FIELD_NUMBER: _ClassVar[int]
+    MODEL_FIELD_NUMBER: _ClassVar[int]
+    TENANT_FIELD_NUMBER: _ClassVar[int]
+    NODE_FIELD_NUMBER: _ClassVar[int]
+    SLOWER_THAN_S_FIELD_NUMBER: _ClassVar[int]
+    SLOWEST_FIELD_NUMBER: _ClassVar[int]
+    LIMIT_FIELD_NUMBER: _ClassVar[int]
+    LOCAL_FIELD_NUMBER: _ClassVar[int]
+    id: str
+    model: str
+    tenant: str
+    node: str
+    slower_than_s: float
+    slowest: bool
+    limit: int
+    local: bool
+    def __init__(self, id: _Optional[str] = ..., model: _Optional[str] = ..., tenant: _Optional[str] = ..., node: _Optional[str] = ..., slower_than_s: _Optional[float] = ..., slowest: bool = ..., limit: _Optional[int] = ..., local: bool = ...) -> None: ...
+
+class ListRequestsResponse(_message.Message):
+    __slots__ = ("requests", "unanswered")
+    REQUESTS_FIELD_NUMBER: _ClassVar[int]
+    UNANSWERED_FIELD_NUMBER: _ClassVar[int]
+    requests: _containers.RepeatedCompositeFieldContainer[RequestRecord]
+    unanswered: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, requests: _Optional[_Iterable[_Union[RequestRecord, _Mapping]]] = ..., unanswered: _Optional[_Iterable[str]] = ...) -> None: ...
+
+class RequestRecord(_message.Message):
+    __slots__ = ("id", "model", "tenant", "router", "age_s", "outcome", "node", "chosen_node", "reason", "runner_up", "runner_up_cached_tokens", "prompt_tokens", "predicted_tokens", "cached_tokens", "output_tokens", "miss", "waited_s", "tokenize_s", "queued_s", "engine_s", "prefill_s")
+    ID_FIELD_NUMBER: _ClassVar[int]
+    MODEL_FIELD_NUMBER: _ClassVar[int]
+    TENANT_FIELD_NUMBER: _ClassVar[int]
+    ROUTER_FIELD_NUMBER: _ClassVar[int]
+    AGE_S_FIELD_NUMBER: _ClassVar[int]
+    OUTCOME_FIELD_NUMBER: _ClassVar[int]
+    NODE_FIELD_NUMBER: _ClassVar[int]
+    CHOSEN_NODE_FIELD_NUMBER: _ClassVar[int]
+    REASON_FIELD_NUMBER: _ClassVar[int]
+    RUNNER_UP_FIELD_NUMBER: _ClassVar[int]
+    RUNNER_UP_CACHED_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    PROMPT_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    PREDICTED_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    CACHED_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    OUTPUT_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    MISS_FIELD_NUMBER: _ClassVar[int]
+    WAITED_S_FIELD_NUMBER: _ClassVar[int]
+    TOKENIZE_S_FIELD_NUMBER: _ClassVar[int]
+    QUEUED_S_FIELD_NUMBER: _ClassVar[int]
+    ENGINE_S_FIELD_NUMBER: _ClassVar[int]
+    PREFILL_S_FIELD_NUMBER: _ClassVar[int]
+    id: str
+    model: str
+    tenant: str
+    router: str
+    age_s: float
+    outcome: str
+    node: str
+    chosen_node: str
+    reason: str
+    runner_up: str
+    runner_up_cached_tokens: int
+    prompt_tokens: int
+    predicted_tokens: int
+    cached_tokens: int
+    output_tokens: int
+    miss: _router_pb2.Miss
+    waited_s: float
+    tokenize_s: float
+    queued_s: float
+    engine_s: float
+    prefill_s: float
+    def __init__(self, id: _Optional[str] = ..., model: _Optional[str] = ..., tenant: _Optional[str] = ..., router: _Optional[str] = ..., age_s: _Optional[float] = ..., outcome: _Optional[str] = ..., node: _Optional[str] = ..., chosen_node: _Optional[str] = ..., reason: _Optional[str] = ..., runner_up: _Optional[str] = ..., runner_up_cached_tokens: _Optional[int] = ..., prompt_tokens: _Optional[int] = ..., predicted_tokens: _Optional[int] = ..., cached_tokens: _Optional[int] = ..., output_tokens: _Optional[int] = ..., miss: _Optional[_Union[_router_pb2.Miss, _Mapping]] = ..., waited_s: _Optional[float] = ..., tokenize_s: _Optional[float] = ..., queued_s: _Optional[float] = ..., engine_s: _Optional[float] = ..., prefill_s: _Optional[float] = ...) -> None: ...

@@ -40,6 +40,11 @@ class StatusStub(object):
                 request_serializer=kvatlas__proto_dot_v1_dot_status__pb2.StatusRequest.SerializeToString,
                 response_deserializer=kvatlas__proto_dot_v1_dot_status__pb2.StatusResponse.FromString,
                 _registered_method=True)
+        self.ListRequests = channel.unary_unary(
+                '/kvatlas.v1.Status/ListRequests',
+                request_serializer=kvatlas__proto_dot_v1_dot_status__pb2.ListRequestsRequest.SerializeToString,
+                response_deserializer=kvatlas__proto_dot_v1_dot_status__pb2.ListRequestsResponse.FromString,
+                _registered_method=True)
 
 
 class StatusServicer(object):
@@ -53,6 +58,12 @@ class StatusServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def ListRequests(self, request, context):
+        """Missing associated documentation comment in .proto file."""
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_StatusServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -60,6 +71,11 @@ def add_StatusServicer_to_server(servicer, server):
                     servicer.GetStatus,
                     request_deserializer=kvatlas__proto_dot_v1_dot_status__pb2.StatusRequest.FromString,
                     response_serializer=kvatlas__proto_dot_v1_dot_status__pb2.StatusResponse.SerializeToString,
+            ),
+            'ListRequests': grpc.unary_unary_rpc_method_handler(
+                    servicer.ListRequests,
+                    request_deserializer=kvatlas__proto_dot_v1_dot_status__pb2.ListRequestsRequest.FromString,
+                    response_serializer=kvatlas__proto_dot_v1_dot_status__pb2.ListRequestsResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -90,6 +106,33 @@ class Status(object):
             '/kvatlas.v1.Status/GetStatus',
             kvatlas__proto_dot_v1_dot_status__pb2.StatusRequest.SerializeToString,
             kvatlas__proto_dot_v1_dot_status__pb2.StatusResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ListRequests(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/kvatlas.v1.Status/ListRequests',
+            kvatlas__proto_dot_v1_dot_status__pb2.ListRequestsRequest.SerializeToString,
+            kvatlas__proto_dot_v1_dot_status__pb2.ListRequestsResponse.FromString,
             options,
             channel_credentials,
             insecure,

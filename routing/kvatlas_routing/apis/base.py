@@ -2,11 +2,13 @@
 
 from dataclasses import dataclass
 from enum import Enum, auto
+from typing import Any, NamedTuple
 
 import msgspec
 
 from kvatlas_engines.chats import ATTRIBUTION
 from kvatlas_engines.requests import Json
+from kvatlas_routing.apis.diagnostics import AskedDiagnostics, Diagnostics
 from kvatlas_routing.bodies import parse_json
 from kvatlas_routing.errors import ApiError
 
@@ -17,10 +19,20 @@ class Work(Enum):
     COUNTS = auto()  # runs no model, so it is never queued and says nothing of its node's health
 
 
+class Conversation(NamedTuple):
+    """The parts of a prompt that a miss can name."""
+
+    system: object
+    tools: list[Any]
+    messages: list[Any]
+    first_message: int = 0  # its position in the caller's list
+
+
 @dataclass(frozen=True, kw_only=True)
 class Api:
     path: str
     work: Work
+    operation: str = ""  # OpenTelemetry's name for it, if there is one
     required: tuple[str, ...] = ()  # fields; without `model`, a request is for the only pool
 
     # Its prompt is a conversation, or else text or token ids in the first of these fields.
@@ -47,6 +59,16 @@ class Api:
         """Take out what would only keep the prompt from being cached."""
         return body
 
+    def conversation(self, body: Json) -> Conversation | None:
+        return None
+
+    def take_diagnostics(self, body: Json) -> tuple[Json, AskedDiagnostics | None]:
+        """The body without its request for cache diagnostics, which is ours to answer."""
+        return body, None
+
+    def add_diagnostics(self, reply: Json, turn: str, found: Diagnostics | None) -> None:
+        """To a whole reply, or to an event that opens or ends a stream. A first turn has none."""
+
     def encode(self, body: Json, headers: dict[str, str]) -> bytes:
         """It may add to the `headers` for the engine."""
         return msgspec.json.encode(body)
@@ -57,6 +79,24 @@ class Api:
     def error_event(self, error: ApiError) -> bytes:
         """As the last event of a stream."""
         return b"data: %b\n\n" % self.error_body(error)
+
+
+def conversation_of(instructions: object, tools: object, messages: object) -> Conversation:
+    """The system text includes the system messages with which `messages` opens."""
+    listed = messages if isinstance(messages, list) else [messages]
+    system = [instructions] if instructions else []
+    first = 0
+    while first < len(listed) and isinstance(message := listed[first], dict):
+        if message.get("role") not in ("system", "developer"):
+            break
+        system.append(message.get("content"))
+        first += 1
+    return Conversation(
+        system[0] if len(system) == 1 else system,
+        tools if isinstance(tools, list) else [],
+        listed[first:],
+        first,
+    )
 
 
 def without_attribution(content: object) -> object:

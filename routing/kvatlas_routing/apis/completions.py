@@ -1,10 +1,13 @@
 """OpenAI's chat and text completions, and the engines' own routes for plain prompts."""
 
 from kvatlas_engines.requests import CHAT, TEXT, Json
-from kvatlas_routing.apis.base import Api, Work, without_attribution
+from kvatlas_routing.apis.base import Api, Conversation, Work, conversation_of, without_attribution
 
 
 class _Chat(Api):
+    def conversation(self, body: Json) -> Conversation:
+        return conversation_of(None, body.get("tools") or body.get("functions"), body["messages"])
+
     def clean(self, body: Json) -> Json:
         """A proxy in front of us may have made this chat of a request from Claude Code."""
         first, *rest = body["messages"]
@@ -18,6 +21,7 @@ class _Chat(Api):
 APIS = (
     _Chat(
         path=CHAT,
+        operation="chat",
         work=Work.GENERATES,
         required=("messages",),
         is_conversation=True,
@@ -28,6 +32,7 @@ APIS = (
     ),
     Api(
         path=TEXT,
+        operation="text_completion",
         work=Work.GENERATES,
         prompt_fields=("prompt",),
         is_universal=True,

@@ -1,9 +1,12 @@
 """Anthropic's Messages API."""
 
+import re
+
 import msgspec
 
 from kvatlas_engines.requests import COUNT_TOKENS, MESSAGES, Json
-from kvatlas_routing.apis.base import Api, Work, without_attribution
+from kvatlas_routing.apis.base import Api, Conversation, Work, conversation_of, without_attribution
+from kvatlas_routing.apis.diagnostics import TURN_DIGITS, AskedDiagnostics, Diagnostics, Finding
 from kvatlas_routing.errors import ApiError
 
 _ERROR_TYPES = {
@@ -14,11 +17,43 @@ _ERROR_TYPES = {
     429: "rate_limit_error",
     529: "overloaded_error",
 }
+_ID = re.compile(rf"msg_turn([0-9a-f]{{{TURN_DIGITS}}})")
+_UNEXPLAINED = {Finding.NOT_FOUND: "previous_message_not_found", Finding.UNAVAILABLE: "unavailable"}
 
 
 class _Messages(Api):
     def clean(self, body: Json) -> Json:
         return body | {"system": without_attribution(body["system"])} if "system" in body else body
+
+    def conversation(self, body: Json) -> Conversation:
+        return conversation_of(body.get("system"), body.get("tools"), body["messages"])
+
+    def take_diagnostics(self, body: Json) -> tuple[Json, AskedDiagnostics | None]:
+        if (asked := body.get("diagnostics")) is None:
+            return body, None
+        earlier = asked.get("previous_message_id") if isinstance(asked, dict) else asked
+        if not (isinstance(asked, dict) and isinstance(earlier, str | None)):
+            message = (
+                "`diagnostics` must be an object whose `previous_message_id` is a string or null."
+            )
+            raise ApiError(400, message, param="diagnostics")
+        rest = {name: value for name, value in body.items() if name != "diagnostics"}
+        if earlier is None:
+            return rest, AskedDiagnostics(None)
+        return rest, AskedDiagnostics(found[1] if (found := _ID.fullmatch(earlier)) else "")
+
+    def add_diagnostics(self, reply: Json, turn: str, found: Diagnostics | None) -> None:
+        """The message gets an id of ours, by which any router can find its turn."""
+        message = reply.get("message") if reply.get("type") == "message_start" else reply
+        if not isinstance(message, dict) or message.get("type") == "message_stop":
+            return
+        message["id"], message["diagnostics"] = f"msg_turn{turn}", None
+        if found and found.finding in _UNEXPLAINED:
+            message["diagnostics"] = {"cache_miss_reason": {"type": _UNEXPLAINED[found.finding]}}
+        elif found and found.finding is not Finding.SAME:
+            kind = f"{found.finding.name.lower()}_changed"
+            reason = {"type": kind, "cache_missed_input_tokens": found.missed_tokens}
+            message["diagnostics"] = {"cache_miss_reason": reason}
 
     def error_body(self, error: ApiError) -> bytes:
         """An engine's own error passes as it is, since clients decide by it whether to retry."""
@@ -35,6 +70,7 @@ class _Messages(Api):
 APIS = (
     _Messages(
         path=MESSAGES,
+        operation="chat",
         work=Work.GENERATES,
         required=("model", "messages"),
         is_conversation=True,

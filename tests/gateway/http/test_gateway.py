@@ -98,6 +98,9 @@ def test_its_span_lies_between_the_callers_and_the_engines(fleet, processes):
     assert (their_trace, parent != span_id) == (trace_id, True)
     assert f'"span_id": "0x{parent}"' in process.log
     assert f'"parent_id": "0x{span_id}"' in process.log
+    assert (
+        '"gen_ai.operation.name": "chat"' in process.log and '"kvatlas.miss": "new"' in process.log
+    )
 
 
 def test_it_starts_before_any_server_and_says_why_it_is_not_ready(processes):

@@ -39,7 +39,13 @@ ENV = {f"KVATLAS_{role.upper()}_TOKEN": token for role, token in TOKENS.items()}
 def roles_for(method):
     if method.name == "ListNodes":
         return {"router", "viewer", "admin"}
-    reads = ("Status.GetStatus", "Admin.ListVersions", "Admin.GetPoolSettings", "Admin.Rank")
+    reads = (
+        "Status.GetStatus",
+        "Status.ListRequests",
+        "Admin.ListVersions",
+        "Admin.GetPoolSettings",
+        "Admin.Rank",
+    )
     if method.full_name.endswith(reads):
         return {"viewer", "admin"}
     return {{"Router": "router", "Uplink": "agent"}.get(method.containing_service.name, "admin")}
