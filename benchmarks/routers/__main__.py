@@ -55,37 +55,45 @@ def medians(runs):
     return Figures(*map(median, zip(*runs, strict=True)))
 
 
-def row(engines, flags, workload, share, router):
+def run(engines, flags, workload, share, router, seed):
+    """The measured figures, and for our own modes the simulated ones."""
     times = flags.warm_up_s or workload.warm_up_s, flags.window_s or workload.window_s
-    measured, simulated = [], []
-    for seed in flags.seeds:
-        trace = workload.trace(seed)
-        with router_before(engines, router, flags.peers) as url:
-            measured.append(uvloop.run(measure(url, trace, workload.clients, share, *times)))
-        print(f"{router}, seed {seed}: {measured[-1]}", file=sys.stderr)
-        if router not in PEERS:
-            setup = Setup(
-                ENGINES,
-                HARDWARE,
-                settings=Settings(admission=Admission(router)),
-                wait_s=USUAL_WAIT_S,
-                clients=workload.clients,
-                streamed_share=share,
-            )
-            simulated.append(predict(trace, setup, *times))
+    trace = workload.trace(seed)
+    with router_before(engines, router, flags.peers) as url:
+        measured = uvloop.run(measure(url, trace, workload.clients, share, *times))
+    print(f"{router}, seed {seed}: {measured}", file=sys.stderr)
+    if router in PEERS:
+        return measured, None
+    setup = Setup(
+        ENGINES,
+        HARDWARE,
+        settings=Settings(admission=Admission(router)),
+        wait_s=USUAL_WAIT_S,
+        clients=workload.clients,
+        streamed_share=share,
+    )
+    return measured, predict(trace, setup, *times)
+
+
+def cells(runs):
+    measured, simulated = zip(*runs, strict=True)
     per_s, hits, mean_s, worst_s, failures, idle = medians(measured)
-    cells = [f"{per_s:.2f}", f"{hits:.0%}", f"{mean_s:.3f} s", f"{worst_s:.1f} s"]
-    cells += [f"{failures:g}", f"{idle:.0%}"]
-    if not simulated:
-        return [*cells, "", ""]
+    made = [f"{per_s:.2f}", f"{hits:.0%}", f"{mean_s:.3f} s", f"{worst_s:.1f} s"]
+    made += [f"{failures:g}", f"{idle:.0%}"]
+    if not all(simulated):
+        return [*made, "", ""]
     per_s, hits, *_ = medians(simulated)
-    return [*cells, f"{per_s:.2f}", f"{hits:.0%}"]
+    return [*made, f"{per_s:.2f}", f"{hits:.0%}"]
 
 
 def rows(engines, flags):
-    for name, replies, router in itertools.product(flags.workloads, flags.replies, flags.routers):
-        cells = row(engines, flags, WORKLOADS[name], STREAMED_SHARES[replies], router)
-        yield [name, replies, router, *cells]
+    """Routers take turns for each seed, so that a change in the host's speed meets them alike."""
+    for name, replies in itertools.product(flags.workloads, flags.replies):
+        runs, share = {router: [] for router in flags.routers}, STREAMED_SHARES[replies]
+        for seed, router in itertools.product(flags.seeds, flags.routers):
+            runs[router].append(run(engines, flags, WORKLOADS[name], share, router, seed))
+        for router in flags.routers:
+            yield [name, replies, router, *cells(runs[router])]
 
 
 def parser():

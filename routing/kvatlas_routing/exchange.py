@@ -20,7 +20,7 @@ from kvatlas_routing.errors import BUSY_STATUSES, ApiError
 from kvatlas_routing.outbound import Outbound, asking_for_usage, only_prefilling, outbound
 from kvatlas_routing.progress import Progress, Stage
 from kvatlas_routing.request import ApiRequest
-from kvatlas_routing.response import ApiResponse, Plan, Timing
+from kvatlas_routing.response import ApiResponse, ExpectedMiss, Timing
 from kvatlas_routing.response_ids import ResponseIds
 from kvatlas_routing.salts import SaltProbe
 from kvatlas_routing.sse import Meaning, SseEvent, SseReader, error_of
@@ -86,7 +86,7 @@ class Exchange:
             prompt_tokens=len(prompt.tokens) if prompt.complete else None,
             expected_tokens=placement.cached_tokens if request.reads_prefix_cache else 0,
             timing=self.timing,
-            plan=Plan(placement.miss, self.planned_tokens) if is_diagnosed else None,
+            plan=ExpectedMiss(placement.miss, self.planned_tokens) if is_diagnosed else None,
         )
         self._hides_usage = (
             self.handling.edits_stream and request.streams and not request.wants_usage

@@ -22,7 +22,7 @@ class Timing(NamedTuple):
     waited_s: float = 0
 
 
-class Plan(NamedTuple):
+class ExpectedMiss(NamedTuple):
     """What the server expected on the node that it chose."""
 
     miss: Miss | None
@@ -45,7 +45,7 @@ class ApiResponse:
     ending: bytes = b""  # a stream's last event, which is not relayed with the others
     timing: Timing | None = None
     first_token_s: float | None = None  # since the request arrived, if it streams
-    plan: Plan | None = None  # unless the prompt's tokens or the caches were not known
+    plan: ExpectedMiss | None = None  # unless the prompt's tokens or the caches were not known
     age_s: float | None = None  # in a response cache
     similarity: float | None = None
 

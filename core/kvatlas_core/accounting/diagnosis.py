@@ -4,7 +4,7 @@ from collections import OrderedDict
 from typing import Final, NamedTuple
 
 from kvatlas_core.accounting.split import Split
-from kvatlas_core.accounting.turns import Turn, Turns, first_difference, only_asks_anew
+from kvatlas_core.accounting.turns import EarlierTurn, Turns, first_difference, only_asks_anew
 from kvatlas_core.fleet.bookings import Booking
 from kvatlas_core.fleet.rates import FadingRate
 from kvatlas_core.fleet.request import Request
@@ -106,7 +106,7 @@ class Diagnosis:
             tokens.add(change.tokens, now)
 
 
-def _compare(request: Request, turn: Turn, split: Split) -> Comparison:
+def _compare(request: Request, turn: EarlierTurn, split: Split) -> Comparison:
     changed_at = first_difference(turn.parts, request.parts) if turn.parts and request.parts else ""
     missed = min(turn.tokens, request.tokens) - max(split.seen, split.best)
     return Comparison(changed_at, max(missed, 0), max(turn.tokens, 1))

@@ -13,21 +13,21 @@ _NAMES: Final = 65_536  # about 15,000 turns
 _NEW_MESSAGES: Final = 8  # the last turn's end is looked for among this many of the last messages
 
 
-class Turn(NamedTuple):
+class EarlierTurn(NamedTuple):
     parts: PromptParts | None
     tokens: int
 
 
 class Turns:
     def __init__(self) -> None:
-        self._by_name: OrderedDict[int, Turn] = OrderedDict()
+        self._by_name: OrderedDict[int, EarlierTurn] = OrderedDict()
 
     def record(self, request: Request) -> None:
         parts, tenant = request.parts, request.tenant
         names: list[str | bytes | int] = [request.session, request.turn]
         if parts:
             names += [_opening(parts.messages), _ending(parts.messages), request.sketch]
-        turn = Turn(parts, request.tokens)
+        turn = EarlierTurn(parts, request.tokens)
         for name in names:
             if name:
                 self._by_name[key := hash((tenant, name))] = turn
@@ -35,10 +35,10 @@ class Turns:
         while len(self._by_name) > _NAMES:
             self._by_name.popitem(last=False)
 
-    def named(self, tenant: str, name: str | bytes | int) -> Turn | None:
+    def named(self, tenant: str, name: str | bytes | int) -> EarlierTurn | None:
         return self._by_name.get(hash((tenant, name))) if name else None
 
-    def before(self, request: Request) -> Turn | None:
+    def before(self, request: Request) -> EarlierTurn | None:
         """The turn that this request follows: by its messages, its session or its similar text."""
         parts, tenant = request.parts, request.tenant
         if not parts:

@@ -19,7 +19,7 @@ class Work(Enum):
     COUNTS = auto()  # runs no model, so it is never queued and says nothing of its node's health
 
 
-class Conversation(NamedTuple):
+class PromptSections(NamedTuple):
     """The parts of a prompt that a miss can name."""
 
     system: object
@@ -59,7 +59,7 @@ class Api:
         """Take out what would only keep the prompt from being cached."""
         return body
 
-    def conversation(self, body: Json) -> Conversation | None:
+    def conversation(self, body: Json) -> PromptSections | None:
         return None
 
     def take_diagnostics(self, body: Json) -> tuple[Json, AskedDiagnostics | None]:
@@ -81,7 +81,7 @@ class Api:
         return b"data: %b\n\n" % self.error_body(error)
 
 
-def conversation_of(instructions: object, tools: object, messages: object) -> Conversation:
+def conversation_of(instructions: object, tools: object, messages: object) -> PromptSections:
     """The system text includes the system messages with which `messages` opens."""
     listed = messages if isinstance(messages, list) else [messages]
     system = [instructions] if instructions else []
@@ -91,7 +91,7 @@ def conversation_of(instructions: object, tools: object, messages: object) -> Co
             break
         system.append(message.get("content"))
         first += 1
-    return Conversation(
+    return PromptSections(
         system[0] if len(system) == 1 else system,
         tools if isinstance(tools, list) else [],
         listed[first:],

@@ -1,11 +1,17 @@
 """OpenAI's chat and text completions, and the engines' own routes for plain prompts."""
 
 from kvatlas_engines.requests import CHAT, TEXT, Json
-from kvatlas_routing.apis.base import Api, Conversation, Work, conversation_of, without_attribution
+from kvatlas_routing.apis.base import (
+    Api,
+    PromptSections,
+    Work,
+    conversation_of,
+    without_attribution,
+)
 
 
 class _Chat(Api):
-    def conversation(self, body: Json) -> Conversation:
+    def conversation(self, body: Json) -> PromptSections:
         return conversation_of(None, body.get("tools") or body.get("functions"), body["messages"])
 
     def clean(self, body: Json) -> Json:

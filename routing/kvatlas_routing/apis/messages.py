@@ -5,7 +5,13 @@ import re
 import msgspec
 
 from kvatlas_engines.requests import COUNT_TOKENS, MESSAGES, Json
-from kvatlas_routing.apis.base import Api, Conversation, Work, conversation_of, without_attribution
+from kvatlas_routing.apis.base import (
+    Api,
+    PromptSections,
+    Work,
+    conversation_of,
+    without_attribution,
+)
 from kvatlas_routing.apis.diagnostics import TURN_DIGITS, AskedDiagnostics, Diagnostics, Finding
 from kvatlas_routing.errors import ApiError
 
@@ -25,7 +31,7 @@ class _Messages(Api):
     def clean(self, body: Json) -> Json:
         return body | {"system": without_attribution(body["system"])} if "system" in body else body
 
-    def conversation(self, body: Json) -> Conversation:
+    def conversation(self, body: Json) -> PromptSections:
         return conversation_of(body.get("system"), body.get("tools"), body["messages"])
 
     def take_diagnostics(self, body: Json) -> tuple[Json, AskedDiagnostics | None]:

@@ -5,7 +5,7 @@ import re
 import msgspec
 
 from kvatlas_engines.requests import RESPONSES, Json
-from kvatlas_routing.apis.base import Api, Conversation, Work, conversation_of
+from kvatlas_routing.apis.base import Api, PromptSections, Work, conversation_of
 from kvatlas_routing.apis.diagnostics import (
     TURN_DIGITS,
     AskedDiagnostics,
@@ -25,7 +25,7 @@ _REASONS = {
 
 
 class _Responses(Api):
-    def conversation(self, body: Json) -> Conversation:
+    def conversation(self, body: Json) -> PromptSections:
         parts = conversation_of(body.get("instructions"), body.get("tools"), body.get("input"))
         # A stored response stands for the earlier messages, so they cannot have changed.
         return parts._replace(messages=[]) if body.get("previous_response_id") else parts
