@@ -86,16 +86,16 @@ def test_the_charts_picker_serves_and_a_stopping_engine_waits_for_its_request(pr
         def send():
             return Exchange(at, body, key, tls=tls, tls_name="kvatlas-picker")
 
-        def is_refused():
-            with send() as another:
-                return another.status == 503
+        def is_draining():
+            metrics = stage.get(server.host, 7401, "/metrics", "https")
+            return 'kvatlas_nodes{model="sim",state="draining"} 1' in metrics
 
         with send() as request:
             url = f"http://{request.endpoints[0]}/v1/chat/completions"
             authorization = {"Authorization": request.headers["authorization"]}
             assert fetch(url, request.content, authorization)[0] == 200
             hook = processes.program(*stopping)
-            wait_until(is_refused, 60)
+            wait_until(is_draining, 60)
             assert hook.popen.poll() is None
         assert hook.popen.wait(60) == 0
 

@@ -62,7 +62,33 @@ def fleet(tmp_path_factory):
 
 def test_every_page_with_python_has_a_test_here():
     pages = {page.name for page in PAGES if blocks(page, "python")}
-    assert pages == {"README.md", "admission.md", "api.md", "gateway.md", "policies.md", "text.md"}
+    assert pages == {
+        "README.md",
+        "admission.md",
+        "api.md",
+        "gateway.md",
+        "misses.md",
+        "policies.md",
+        "text.md",
+    }
+
+
+def test_the_examples_on_misses_name_the_change(fleet, capsys):
+    for_anthropic, for_openai, for_routers = blocks("docs/misses.md", "python")
+    asked = [{"role": "user", "content": "Why? " * 200}]
+    with Gateway(fleet) as gateway:
+        request = {"model": "llama", "max_tokens": 1, "messages": asked, "system": "One"}
+        names = {"request": request, "next_request": request | {"system": "Two"}}
+        exec(for_anthropic, names | {"client": gateway.anthropic()})
+        request = {"model": "llama", "max_output_tokens": 1, "input": asked, "instructions": "One"}
+        names = {"client": gateway.openai, "first": gateway.openai.responses.create(**request)}
+        exec(for_openai, names | {"next_request": request | {"instructions": "Three"}})
+    names = {"atlas": fleet.client, "tools": [], "messages": asked, "salt": "s", "request_id": "r"}
+    for number in (1, 2):
+        exec(for_routers, ran := names | {"system": number, "tokens": [number] * 300})
+        ran["placement"].finish()
+    printed = ["system_changed", "cache_miss", "new", "changed", "system"]
+    assert capsys.readouterr().out.split() == printed
 
 
 @pytest.mark.parametrize("page", [p for p in PAGES if commands(p)], ids=lambda page: page.name)

@@ -23,7 +23,7 @@ _LEAST_REQUESTS: Final = 32
 _SURELY_KEPT: Final = 0.8
 # Retention pauses once it is behind LRU by this share of the recent prompt tokens. The pause lasts
 # this many turnovers, and doubles each time until retention is ahead again.
-_BEHIND: Final = 0.005
+_BEHIND: Final = 0.01
 _SHORTEST_PAUSE: Final = 4
 _LONGEST_PAUSE: Final = 32
 # After a pause, handicaps start at this share of their size. It doubles with each turnover ahead.

@@ -111,7 +111,7 @@ def test_the_booking_follows_the_endpoint_that_served(fleet, picker, pickers):
         assert address_of(fleet.engine_of(node)) == second
         wait_until(lambda: booked() == [second])
     with Exchange(picker, chat()) as request:
-        assert request.respond(served="192.0.2.1:8000") == {}
+        assert request.respond(served="192.0.2.1:8000").keys() == {"x-request-id"}
         wait_until(lambda: not booked())
 
 
