@@ -9,7 +9,7 @@ from urllib.parse import urlsplit
 
 from kvatlas import Credentials, SetupError
 from kvatlas.transport.channels import is_loopback, split_address
-from kvatlas_core.fleet.request import MAX_WAIT_S
+from kvatlas_core.fleet.request import MAX_WAIT_S, USUAL_WAIT_S
 from kvatlas_serving.tls import EngineTls, TlsFiles
 
 MIB = 1 << 20
@@ -50,7 +50,7 @@ class RoutingConfig:
 
     api_keys_file: Path | None = None
     max_body_mib: float = 16
-    max_wait_s: float = 60
+    max_wait_s: float = USUAL_WAIT_S
     tokenizers: Sequence[str] = ()  # each as [MODEL=]HUB_ID_OR_DIR
 
     engine_api_key: str | None = field(default=None, repr=False)

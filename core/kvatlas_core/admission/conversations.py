@@ -6,9 +6,8 @@ from typing import Final, NamedTuple
 
 from kvatlas_core.fleet.request import Request
 from kvatlas_core.keys import KEY_BYTES, key_at
+from kvatlas_core.placement.history import REWRITTEN_GRAINS
 
-# A chat template may rewrite this many grains at a prompt's end in the next turn.
-_REWRITTEN_GRAINS: Final = 2
 _REMEMBERED: Final = 16_384
 # The shares start as if this part of the caches had been seen, with nothing continued or lost.
 _PRIOR: Final = 0.1
@@ -44,7 +43,7 @@ class Conversations:
         self._ended = self._ended * kept + request.tokens
         self._continued, self._lost = self._continued * kept, self._lost * kept
         self._prior = _PRIOR * capacity_tokens
-        if (position := len(request.keys) // KEY_BYTES - 1 - _REWRITTEN_GRAINS) >= 0:
+        if (position := len(request.keys) // KEY_BYTES - 1 - REWRITTEN_GRAINS) >= 0:
             self._paused[key_at(request.keys, position)] = _Turn(request.tokens, expires_at)
             if len(self._paused) > _REMEMBERED:
                 self._paused.popitem(last=False)
@@ -56,7 +55,7 @@ class Conversations:
         for key in self._paused.keys() & keys[len(keys) // 2 :]:
             turn = self._paused[key]
             # Another question on the same document shares as much, but is no longer.
-            grew = request.tokens >= turn.tokens + _REWRITTEN_GRAINS * self._grain
+            grew = request.tokens >= turn.tokens + REWRITTEN_GRAINS * self._grain
             if grew and now <= self._paused.pop(key).expires_at:
                 request.history_tokens = turn.tokens
                 self._continued += turn.tokens

@@ -11,7 +11,7 @@ from kvatlas_core.placement.prefixes import Prefixes
 # The limit of each table of last turns. That is about 4 MB, since only hashes are kept as keys.
 MAX_TURNS: Final = 16_384
 # A chat template may rewrite this many grains at a prompt's end in the next turn.
-_REWRITTEN_GRAINS: Final = 2
+REWRITTEN_GRAINS: Final = 2
 
 
 class LastTurn(NamedTuple):
@@ -46,7 +46,7 @@ class History:
         if request.session:
             _remember(self._by_session, hash(request.session), LastTurn(node.id, request.tokens))
         if node.health.incomplete and request.keys and not node.info.engine.no_events:
-            position = max(len(request.keys) // KEY_BYTES - _REWRITTEN_GRAINS, 0)
+            position = max(len(request.keys) // KEY_BYTES - REWRITTEN_GRAINS, 0)
             turn = LastTurn(node.id, request.tokens)
             _remember(self._by_key, key_at(request.keys, position), turn)
             self._keyed_at = self.prefixes.arrivals
