@@ -1,77 +1,82 @@
-"""Hits and false hits of the gateway's semantic cache by threshold, on model-labelled pairs.
+"""Hits and false hits of the gateway's semantic cache with its defaults, on model-labelled pairs.
 
-For each threshold a gateway is started. Each pair's first question is asked, and then its second,
-under a system prompt of the pair's own, so that it can match nothing but its partner.
+Each pair's first question is asked, and then its second, under a system prompt of the pair's own,
+so that it can match nothing but its partner. The thresholds were chosen on the `tuning` pairs. The
+`test` pairs were written afterwards, and must have no part in choosing them.
 """
 
 import argparse
 import csv
 import tempfile
+import time
 from collections import Counter
 from pathlib import Path
+from statistics import median
 
 from benchmarks.gateway.routing import CHAT, chat, connect, gateway_before, post
+from benchmarks.harness.tables import print_table
 from tests.support.processes import Process, accepts_connections, free_port, wait_until
 
-THRESHOLDS = (0.7, 0.8, 0.85, 0.9, 0.95, 0.97, 0.98, 0.99, 0.995)
+MODELS = Path(__file__).parents[2] / "deploy" / "semantic_models.py"
 SAME = ("paraphrase", "respelling")  # one answer fits both questions; in other kinds it does not
 
 
-def read_pairs():
-    lines = Path(__file__).with_name("semantic_pairs.txt").read_text("utf-8").splitlines()
+def read_pairs(name):
+    lines = Path(__file__).with_name(f"semantic_{name}.txt").read_text("utf-8").splitlines()
     return list(csv.reader((line for line in lines if line[0] != "#"), delimiter="|"))
 
 
-def similarities(pairs, port, threshold):
-    """The similarity of each pair that hit, by the pair's number."""
-    flags = f"""
-        --semantic-cache --semantic-threshold {threshold} --semantic-check-share 0
-        --embeddings-url http://127.0.0.1:{port}/v1 --embeddings-model Xenova/all-MiniLM-L6-v2
+def hits_of(pairs, port, flags):
+    """The pairs that hit, each with the seconds that it took."""
+    flags += f"""
+        --semantic-cache --semantic-check-share 0 --entailment-url http://127.0.0.1:{port}
+        --embeddings-url http://127.0.0.1:{port}/v1 --embeddings-model all-MiniLM-L6-v2
     """
-    hits = {}
+    hits = []
     with gateway_before(1, *flags.split()) as (_, url), connect(url) as gateway:
-        for number, (_, *questions) in enumerate(pairs):
-            for question in questions:
+        for number, pair in enumerate(pairs):
+            for question in pair[1:]:
+                began = time.monotonic()
                 response, *_ = post(gateway, CHAT, chat(f"pair {number}", question, temperature=0))
             if response.getheader("X-Kvatlas-Cache") == "semantic":
-                hits[number] = float(response.getheader("X-Kvatlas-Similarity"))
+                hits.append((pair, time.monotonic() - began))
         gateway.request("GET", "/metrics")
         assert b'result="bypass"' not in gateway.getresponse().read(), "some lookups were skipped"
     return hits
 
 
-def report(pairs, port):
-    totals = Counter(kind for kind, *_ in pairs)
-    near_misses = [kind for kind in totals if kind not in SAME]
-    near_total = sum(totals[kind] for kind in near_misses)
-    columns = [f"{kind} ({totals[kind]})" for kind in (*SAME, *near_misses)]
-    columns.insert(len(SAME), f"all near misses ({near_total})")
-    print(f"| Threshold | {' | '.join(columns)} |")
-    false_hits = {}
-    for threshold in THRESHOLDS:
-        hits = similarities(pairs, port, threshold)
-        false_hits |= {number: s for number, s in hits.items() if pairs[number][0] not in SAME}
-        counts = Counter(pairs[number][0] for number in hits)
-        cells = [f"{counts[kind] / totals[kind]:.0%}" for kind in SAME]
-        cells.append(f"{sum(counts[kind] for kind in near_misses) / near_total:.0%}")
-        cells += [str(counts[kind]) for kind in near_misses]
-        print(f"| {threshold} | {' | '.join(cells)} |")
-    print("\nThe most similar near misses:")
-    for number, similarity in Counter(false_hits).most_common(5):
-        print(f"{similarity:.4f}", *pairs[number][1:], sep="  ")
+def row(name, port, flags):
+    pairs = read_pairs(name)
+    hits = hits_of(pairs, port, flags)
+    totals, counts = (
+        Counter(kind if kind in SAME else "near miss" for kind, *_ in each)
+        for each in (pairs, [pair for pair, _ in hits])
+    )
+    cells = [f"{counts[kind]} of {totals[kind]}" for kind in (*SAME, "near miss")]
+    false = "; ".join(" / ".join(pair[1:]) for pair, _ in hits if pair[0] not in SAME)
+    return [name, *cells, f"{median(seconds for _, seconds in hits):.2f} s", false]
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("python", help="one that has onnxruntime, tokenizers and huggingface-hub")
-    port = free_port()
-    command = [parser.parse_args().python, Path(__file__).with_name("semantic_endpoint.py"), port]
+    parser.add_argument("python", help="one that has aiohttp, torch and transformers")
+    parser.add_argument("--pairs", nargs="+", default=["tuning", "test"])
+    parser.add_argument("--gateway-flags", default="")
+    given, port = parser.parse_args(), free_port()
     with tempfile.TemporaryDirectory() as folder:
-        endpoint = Process(command, Path(folder) / "endpoint.log")
+        endpoint = Process([given.python, MODELS, "--port", port], Path(folder) / "models.log")
         try:
             address = f"127.0.0.1:{port}"
             wait_until(lambda: accepts_connections(address) or endpoint.popen.poll(), 600)
             assert endpoint.popen.poll() is None, endpoint.log
-            report(read_pairs(), port)
+            heading = [
+                "Pairs",
+                "Paraphrases",
+                "Respellings",
+                "Near misses",
+                "A hit takes",
+                "False hits",
+            ]
+            print_table(heading, (row(name, port, given.gateway_flags) for name in given.pairs))
         finally:
             endpoint.kill()

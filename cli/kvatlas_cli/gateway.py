@@ -66,8 +66,8 @@ def gateway(
         bool, Option("--cache-sampled", help="Cache requests that are not deterministic too.")
     ] = False,
     semantic_threshold: Annotated[
-        float | None, Option(help="The least cosine similarity of a semantic hit.")
-    ] = None,
+        float, Option(help="The cosine similarity from which a stored question is checked.")
+    ] = SemanticConfig.threshold,
     semantic_check_share: Annotated[
         float, Option(help="The share of semantic hits to run again, to count false ones.")
     ] = SemanticConfig.check_share,
@@ -80,31 +80,45 @@ def gateway(
     embeddings_api_key_file: Annotated[
         Path | None, Option(help="Its API key; or set KVATLAS_EMBEDDINGS_API_KEY.")
     ] = None,
+    entailment_url: Annotated[
+        str | None, Option(metavar="URL", help="A /predict API that confirms each semantic hit.")
+    ] = None,
+    entailment_threshold: Annotated[
+        float, Option(help="How surely each of two questions must entail the other.")
+    ] = SemanticConfig.entailment_threshold,
+    entailment_api_key_file: Annotated[Path | None, Option(help="That API's key.")] = None,
     log_level: LogLevel = Level.INFO,
     log_format: LogFormat = Format.TEXT,
 ) -> None:
     """Serve the engines' APIs, and send each request to the node that suits it best."""
     semantic = None
     if semantic_cache:
-        if not embeddings_url or not embeddings_model or semantic_threshold is None:
+        if not (embeddings_url and embeddings_model and entailment_url):
             raise SetupError(
-                "--semantic-cache needs --embeddings-url, --embeddings-model "
-                "and --semantic-threshold"
+                "--semantic-cache needs --embeddings-url, --embeddings-model and --entailment-url. "
+                "Embeddings alone take many different questions for the same (docs/gateway.md)"
             )
         semantic = SemanticConfig(
             url=embeddings_url,
             model=embeddings_model,
             threshold=semantic_threshold,
+            entailment_url=entailment_url,
+            entailment_threshold=entailment_threshold,
+            entailment_key_file=entailment_api_key_file,
             check_share=semantic_check_share,
             api_key=os.environ.get("KVATLAS_EMBEDDINGS_API_KEY"),
             api_key_file=embeddings_api_key_file,
         )
     elif (
         any((embeddings_url, embeddings_model, embeddings_api_key_file))
-        or semantic_threshold is not None
+        or any((entailment_url, entailment_api_key_file))
+        or semantic_threshold != SemanticConfig.threshold
+        or entailment_threshold != SemanticConfig.entailment_threshold
         or semantic_check_share != SemanticConfig.check_share
     ):
-        raise SetupError("the --embeddings-* and --semantic-* flags need --semantic-cache")
+        raise SetupError(
+            "the --embeddings-*, --entailment-* and --semantic-* flags need --semantic-cache"
+        )
     config = GatewayConfig(
         **vars(routing),
         listen=listen,

@@ -19,16 +19,23 @@ MIB = 1 << 20
 class SemanticConfig:
     url: str  # the base URL of an OpenAI-compatible API, up to and including /v1
     model: str
-    threshold: float
+    entailment_url: str
+    threshold: float = 0.6  # of cosine similarity, from which a stored question is a candidate
+    entailment_threshold: float = 0.9
     check_share: float = 0.02
     api_key: str | None = field(default=None, repr=False)
     api_key_file: Path | None = None
+    entailment_key_file: Path | None = None
 
     def __post_init__(self) -> None:
         if not _is_http_url(self.url):
             raise SetupError("--embeddings-url must look like http://HOST:PORT/v1")
         if not 0 < self.threshold <= 1:
             raise SetupError("--semantic-threshold must be above 0 and at most 1")
+        if not _is_http_url(self.entailment_url):
+            raise SetupError("--entailment-url must look like http://HOST:PORT")
+        if not 0.5 <= self.entailment_threshold <= 1:
+            raise SetupError("--entailment-threshold must be from 0.5 to 1")
         if not 0 <= self.check_share <= 1:
             raise SetupError("--semantic-check-share must be from 0 to 1")
 

@@ -1,4 +1,4 @@
-"""A gateway in a thread of the test's own process, and a stand-in for an embedding service."""
+"""A gateway in a thread of the test's own process, and a stand-in for the semantic models."""
 
 import asyncio
 import contextlib
@@ -120,13 +120,16 @@ class Gateway(Caller):
 
 
 class WordEmbeddings(http.server.ThreadingHTTPServer):
-    """A text's vector counts its words, so their order and case make no difference."""
+    """A text's vector counts its words, so their order and case make no difference.
+
+    A text entails one whose words it has in the same order.
+    """
 
     def __init__(self):
         super().__init__(("127.0.0.1", 0), _Embed)
         self.url = f"http://127.0.0.1:{self.server_port}/v1"
-        self.status = 200
-        self.authorization = None
+        self.status, self.label = 200, "entailment"
+        self.authorizations = {}
         threading.Thread(target=self.serve_forever, args=[0.01], daemon=True).start()
 
     def __exit__(self, *_):
@@ -137,13 +140,28 @@ class WordEmbeddings(http.server.ThreadingHTTPServer):
 class _Embed(http.server.BaseHTTPRequestHandler):
     def do_POST(self):
         request = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
-        vector = [0] * 512
-        for word in re.findall(r"\w+", request["input"].lower()):
-            vector[zlib.crc32(word.encode()) % len(vector)] += 1
-        self.server.authorization = self.headers["Authorization"]
-        self.send_response(self.server.status if self.path == "/v1/embeddings" else 404)
+        if self.path == "/v1/predict":
+            reply = [
+                [{"label": self.server.label, "score": _entails(*p)}] for p in request["inputs"]
+            ]
+        else:
+            vector = [0] * 512
+            for word in _words(request["input"]):
+                vector[zlib.crc32(word.encode()) % len(vector)] += 1
+            reply = {"data": [{"embedding": vector}]}
+        self.server.authorizations[self.path] = self.headers["Authorization"]
+        self.send_response(self.server.status)
         self.end_headers()
-        self.wfile.write(json.dumps({"data": [{"embedding": vector}]}).encode())
+        self.wfile.write(json.dumps(reply).encode())
 
     def log_message(self, *_):
         pass
+
+
+def _words(text):
+    return re.findall(r"\w+", text.lower())
+
+
+def _entails(premise, hypothesis):
+    left = iter(_words(premise))
+    return 0.95 if all(word in left for word in _words(hypothesis)) else 0.1

@@ -41,7 +41,9 @@ async def run(
         if config.semantic:
             session = await opened.enter_async_context(open_session())
             semantic = Semantic(session, config.semantic, int(config.cache_mib * MIB))
-            runtime.upkeep.append(semantic.embedder.bearer.reload)
+            runtime.upkeep.extend(
+                [semantic.embedder.bearer.reload, semantic.entailment.bearer.reload]
+            )
         cache = ResponseCache(config, runtime, semantic)
         opened.push_async_callback(cache.close)
 

@@ -13,9 +13,9 @@ import aiohttp
 from kvatlas import SetupError
 from kvatlas_gateway.config import MIB, GatewayConfig, SemanticConfig
 from kvatlas_gateway.response_cache import chunks, rules
-from kvatlas_gateway.response_cache.embeddings import Embedder
 from kvatlas_gateway.response_cache.exact import ExactCache
 from kvatlas_gateway.response_cache.rules import CacheControl, Freshness, Question, StoredResponse
+from kvatlas_gateway.response_cache.text_models import Embedder, Entailment
 from kvatlas_gateway.runtime import Runtime
 from kvatlas_routing.errors import ApiError
 from kvatlas_routing.exchange import Handling
@@ -23,11 +23,12 @@ from kvatlas_routing.request import ApiRequest
 from kvatlas_routing.response import ApiResponse, CacheLayer, Relay
 
 _MAX_CHECKS = 4  # at a time
+_MAX_CANDIDATES = 2  # that the entailment model is asked about
 _MAX_WAITS = 2  # for a twin in flight; more would line up the twins of a failing request
 
 
 class Semantic:
-    """The semantic cache with its source of vectors."""
+    """The semantic cache with its two models."""
 
     def __init__(self, session: aiohttp.ClientSession, config: SemanticConfig, size: int) -> None:
         try:
@@ -38,7 +39,7 @@ class Semantic:
                 "pip install '.[semantic]'"
             ) from None
         self.cache = SemanticCache(size, config.threshold)
-        self.embedder = Embedder(session, config)
+        self.embedder, self.entailment = Embedder(session, config), Entailment(session, config)
         self.check_share = config.check_share
 
     async def agree(self, completion: bytes, other: bytes) -> bool | None:
@@ -165,16 +166,21 @@ class ResponseCache:
         if not (question and lookup.vector and lookup.control.read):
             self._count(lookup.request, CacheLayer.SEMANTIC, "bypass")
             return None
-        found = semantic.cache.find(question, lookup.vector, self._freshness(lookup))
-        self._count(lookup.request, CacheLayer.SEMANTIC, "hit" if found else "miss")
-        if not found:
+        candidates = semantic.cache.candidates(question, lookup.vector, self._freshness(lookup))
+        nearest = list(candidates)[:_MAX_CANDIDATES]
+        confirmed = await semantic.entailment.first_equivalent(question.text, nearest) or ""
+        stored = semantic.cache.take(question._replace(text=confirmed), self._freshness(lookup))
+        outcome = "hit" if stored else "miss" if semantic.entailment.is_working else "bypass"
+        self._count(lookup.request, CacheLayer.SEMANTIC, outcome)
+        if not stored:
             return None
-        stored, similarity = found
         if random.random() < semantic.check_share and len(self._checks) < _MAX_CHECKS:
             check = asyncio.create_task(self._check(semantic, lookup, stored))
             self._checks.add(check)
             check.add_done_callback(self._checks.discard)
-        return replace(_response_from(stored, CacheLayer.SEMANTIC), similarity=similarity)
+        return replace(
+            _response_from(stored, CacheLayer.SEMANTIC), similarity=candidates[confirmed]
+        )
 
     async def _check(self, semantic: Semantic, lookup: _Lookup, served: StoredResponse) -> None:
         """Run a hit's request after all. Its own response is stored, and wins from then on."""

@@ -10,6 +10,7 @@ from kvatlas_core.arc import Arc
 from kvatlas_gateway.response_cache.rules import Freshness, Question, StoredResponse
 
 _CANDIDATES = 8  # the nearest may have expired
+_ALIKE_ANSWERS = 0.9
 _ROUNDING = 1e-6  # so that equal vectors meet a threshold of 1
 
 
@@ -61,19 +62,22 @@ class SemanticCache:
     def size(self) -> int:
         return self._entries.weight
 
-    def find(
+    def candidates(
         self, question: Question, vector: Sequence[float], freshness: Freshness
-    ) -> tuple[StoredResponse, float] | None:
-        """The nearest question's response and its cosine similarity, if that is enough."""
+    ) -> dict[str, float]:
+        """The nearest questions that have a response, with their cosine similarities."""
         scope = self._scopes.get(question.scope)
         if not scope or len(vector) != self._dimensions:
-            return None
-        for other, similarity in scope.nearest(vector):
-            stored = self._entries.peek(other)
-            if stored and similarity >= self._threshold and freshness.admits(stored):
-                self._entries.get(other)
-                return stored, similarity
-        return None
+            return {}
+        return {
+            other.text: similarity
+            for other, similarity in scope.nearest(vector)
+            if similarity >= self._threshold and self._fresh(other, freshness)
+        }
+
+    def take(self, question: Question, freshness: Freshness) -> StoredResponse | None:
+        """A candidate's response, if it is still there and fresh. That counts as a use."""
+        return self._entries.get(question) if self._fresh(question, freshness) else None
 
     def put(self, question: Question, vector: Sequence[float], stored: StoredResponse) -> None:
         if len(vector) != self._dimensions:  # the endpoint now serves another model
@@ -93,7 +97,11 @@ class SemanticCache:
 
     def are_alike(self, vector: Sequence[float], other: Sequence[float]) -> bool:
         lengths = np.linalg.norm(vector) * np.linalg.norm(other)
-        return len(vector) == len(other) and np.dot(vector, other) >= self._threshold * lengths
+        return len(vector) == len(other) and np.dot(vector, other) >= _ALIKE_ANSWERS * lengths
+
+    def _fresh(self, question: Question, freshness: Freshness) -> bool:
+        stored = self._entries.peek(question)
+        return stored is not None and freshness.admits(stored)
 
     def _unlist(self, question: Question) -> None:
         scope = self._scopes[question.scope]

@@ -117,13 +117,15 @@ def test_it_starts_before_any_server_and_says_why_it_is_not_ready(processes):
 def test_the_semantic_cache_names_the_flags_that_it_needs():
     ended = run_kvatlas("gateway", "--semantic-cache", "--server", free_address())
     assert (ended.returncode, ended.stderr.count("\n")) == (1, 1)
-    assert "--semantic-threshold" in ended.stderr
+    assert "--entailment-url" in ended.stderr
 
 
 def test_the_semantic_cache_names_its_extra(monkeypatch):
     monkeypatch.setitem(sys.modules, "usearch", None)
     monkeypatch.delitem(sys.modules, "kvatlas_gateway.response_cache.semantic", raising=False)
-    config = SemanticConfig(url="http://127.0.0.1:1/v1", model="m", threshold=0.9)
+    config = SemanticConfig(
+        url="http://127.0.0.1:1/v1", model="m", entailment_url="http://127.0.0.1:1"
+    )
     with pytest.raises(SetupError, match=r"\.\[semantic\]"):
         Semantic(None, config, 1)
 

@@ -27,7 +27,7 @@ def embeddings():
 
 def semantic(embeddings, **settings):
     defaults = {"url": embeddings.url, "model": "words", "threshold": 0.95, "check_share": 0}
-    return SemanticConfig(**defaults | settings)
+    return SemanticConfig(**defaults | settings, entailment_url=embeddings.url)
 
 
 @pytest.fixture(scope="module")
@@ -147,12 +147,12 @@ def test_twins_in_flight_share_one_answer_and_outlive_the_first_caller(fleet, ex
 def test_a_similar_question_hits_only_if_all_else_is_equal(both, embeddings):
     system = [{"role": "system", "content": new_text()}]
     _, first = both.chat(system + user("how tall is the tower"), temperature=0)
-    similar = user("The tower is HOW tall?")
+    similar = user("HOW tall is the tower?")
     headers, second = both.chat(system + similar, temperature=0)
 
     assert (headers["x-kvatlas-cache"], second.id) == ("semantic", first.id)
     assert float(headers["x-kvatlas-similarity"]) > 0.99
-    assert embeddings.authorization == "Bearer k"
+    assert embeddings.authorizations == {"/v1/embeddings": "Bearer k", "/v1/predict": None}
     assert both.layer(system + user("how old is the bridge")) in ROUTED
     assert both.layer([{"role": "system", "content": new_text()}, *similar]) in ROUTED
     assert both.layer(system + similar, max_tokens=3) in ROUTED
@@ -174,9 +174,24 @@ def test_checked_hits_estimate_the_false_ones(fleet, embeddings):
         gateway.layer("dog bites man")
         assert gateway.layer("dog  bites  man") == "semantic"  # the same tokens, so the same answer
         wait_until(lambda: gateway.metric("semantic_checks_total", result="true") == 1)
-        assert gateway.layer("man bites dog") == "semantic"
+        assert gateway.layer("Dog bites man!") == "semantic"
         wait_until(lambda: gateway.metric("semantic_checks_total", result="false") == 1)
         assert gateway.metric("semantic_false_hit_ratio") == 0.5
+
+
+def test_a_similar_question_must_be_confirmed_in_both_directions(fleet, embeddings):
+    with Gateway(fleet, semantic=semantic(embeddings, threshold=0.6)) as gateway:
+        gateway.layer("the dog bites the man")
+        for near_miss in ("the man bites the dog", "the dog bites", "the old dog bites the man"):
+            assert gateway.layer(near_miss) in ROUTED
+        assert gateway.layer("The dog bites the man.") == "semantic"
+
+
+def test_nothing_hits_without_an_entailment_model(fleet):
+    with WordEmbeddings() as other, Gateway(fleet, semantic=semantic(other)) as gateway:
+        other.label = "joy"
+        assert all(gateway.layer(text) in ROUTED for text in ("hello there", "Hello there!"))
+        assert gateway.metric("cache_lookups_total", layer="semantic", result="bypass") == 1
 
 
 def test_requests_are_served_without_embeddings(fleet):

@@ -1,7 +1,6 @@
 import random
 
 import numpy as np
-import pytest
 
 from kvatlas_gateway.response_cache.rules import Freshness, Question, StoredResponse
 from kvatlas_gateway.response_cache.semantic import SemanticCache
@@ -20,24 +19,29 @@ def test_every_vector_keeps_its_own_response_through_evictions():
     for step in range(3000):
         number = int(200 * chance.random() ** 2)
         question = Question(str(number), bytes([number % 3]))
-        if found := cache.find(question, vectors[number], FRESH):
-            assert found[0].response.node == question.text
+        if found := cache.candidates(question, vectors[number], FRESH):
+            assert [*found] == [cache.take(question, FRESH).response.node] == [question.text]
             hits += 1
         else:
             cache.put(question, vectors[number], stored(question.text, pool=str(number % 3)))
-            assert cache.find(question, vectors[number], FRESH)
+            assert cache.candidates(question, vectors[number], FRESH)
         if step % 500 == 0:
             cache.empty("1")
         assert cache.size() <= 40_000
     assert 500 < hits < 2500
 
 
-def test_the_nearest_fresh_question_above_the_threshold_wins():
+def test_fresh_questions_above_the_threshold_are_candidates_and_the_nearest_is_first():
     cache, asked = SemanticCache(40_000, threshold=0.7), Question("asked", b"")
     cache.put(Question("expired", b""), [1, 0], stored("expired", stored_at=-1))
     cache.put(Question("far", b""), [3, 3], stored("far"))
     cache.put(Question("near", b""), [4, 3], stored("near"))
-    found, similarity = cache.find(asked, [2, 0], FRESH)
-    assert (found.response.node, similarity) == ("near", pytest.approx(0.8, abs=1e-4))
-    assert cache.find(asked, [-1, 1], FRESH) is None
-    assert cache.find(asked, [1, 0, 0], FRESH) is None
+    found = cache.candidates(asked, [2, 0], FRESH)
+    assert [(text, round(value, 2)) for text, value in found.items()] == [
+        ("near", 0.8),
+        ("far", 0.71),
+    ]
+    assert cache.take(Question("expired", b""), FRESH) is None
+    assert (
+        cache.candidates(asked, [-1, 1], FRESH) == cache.candidates(asked, [1, 0, 0], FRESH) == {}
+    )
