@@ -1,10 +1,9 @@
 DYNAMO := ai-dynamo-runtime==1.6.1
 DYNAMO_PYTHON ?= .venv-dynamo/bin/python
-EMBEDDINGS_VENV := .venv-embeddings
 
 .PHONY: bench bench-growth bench-placement bench-admission bench-observability bench-recovery \
 	bench-failover bench-scaling bench-churn bench-gateway bench-text bench-chunks bench-semantic \
-	bench-neighbours bench-routers bench-demand
+	bench-neighbours bench-routers bench-demand bench-keeping bench-diagnosis
 
 # TRACE names a Mooncake trace. BENCH_FLAGS takes, for example, --only ingest --runs 5.
 bench: $(VENV)/.dev $(if $(filter file,$(origin DYNAMO_PYTHON)),.venv-dynamo/.installed)
@@ -58,6 +57,12 @@ bench-routers: $(VENV)/.dev .venv-routers/.installed $(if $(VLLM_PYTHON),,.venv-
 bench-demand: $(VENV)/.dev $(if $(VLLM_PYTHON),,.venv-vllm/.installed)
 	VLLM_PYTHON="$(VLLM_RUN)" $(BIN)/python -m benchmarks.routers.demand $(BENCH_FLAGS)
 
+bench-keeping: $(VENV)/.dev $(if $(VLLM_PYTHON),,.venv-vllm/.installed)
+	VLLM_PYTHON="$(VLLM_RUN)" $(BIN)/python -m benchmarks.routers.keeping $(BENCH_FLAGS)
+
+bench-diagnosis: $(VENV)/.dev
+	$(BIN)/python -m benchmarks.gateway.diagnosis $(BENCH_FLAGS)
+
 bench-text: $(VENV)/.dev .venv-routers/.installed
 	$(BIN)/python -m benchmarks.gateway.text .venv-routers/bin --engine-packages .venv-routers/engine
 
@@ -71,13 +76,9 @@ bench-chunks: $(VENV)/.dev .venv-routers/.installed
 	.venv-routers/bin/pip install --quiet --no-deps --target .venv-routers/engine tokenizers==0.23.3
 	touch $@
 
-bench-semantic: $(VENV)/.dev $(EMBEDDINGS_VENV)/.installed
-	$(BIN)/python -m benchmarks.gateway.semantic $(EMBEDDINGS_VENV)/bin/python
-
-$(EMBEDDINGS_VENV)/.installed:
-	$(PYTHON) -m venv $(EMBEDDINGS_VENV)
-	$(EMBEDDINGS_VENV)/bin/pip install --quiet --no-compile huggingface-hub onnxruntime 'tokenizers<1'
-	touch $@
+# The models run in vLLM's environment, since that has torch and transformers.
+bench-semantic: $(VENV)/.dev $(if $(VLLM_PYTHON),,.venv-vllm/.installed)
+	$(BIN)/python -m benchmarks.gateway.semantic "$(VLLM_RUN)" $(BENCH_FLAGS)
 
 .venv-dynamo/.installed:
 	$(PYTHON) -m venv .venv-dynamo

@@ -104,13 +104,16 @@ def prompt_of(job):
     """A text of the job's length, in which equal blocks have equal words."""
     keys = job.keys
     blocks = [_words(keys[at : at + KEY_BYTES]) for at in range(0, len(keys), KEY_BYTES)]
-    rest = Random(f"{job.time_s} {job.tokens}").choices(_vocabulary(), k=job.tokens % BLOCK_SIZE)
-    return "".join(blocks + rest)
+    return "".join(blocks) + text_of(Random(f"{job.time_s} {job.tokens}"), job.tokens % BLOCK_SIZE)
+
+
+def text_of(chance, tokens):
+    return "".join(chance.choices(_vocabulary(), k=tokens))
 
 
 @lru_cache(100_000)
 def _words(key):
-    return "".join(Random(key).choices(_vocabulary(), k=BLOCK_SIZE))
+    return text_of(Random(key), BLOCK_SIZE)
 
 
 @cache

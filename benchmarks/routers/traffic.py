@@ -36,7 +36,8 @@ class _Call:
     usage: dict | None = None
 
 
-async def measure(url, trace, clients, streamed_share, warm_up_s, window_s):
+async def measure(url, trace, clients, streamed_share, warm_up_s, window_s, marks=None):
+    """With `marks`, true or false, requests are chats that are all marked or all unmarked."""
     callers, calls, running = Callers(trace, clients, 1.0), [], set()
     began, answered, idle_before = time.monotonic(), asyncio.Event(), None
 
@@ -46,7 +47,7 @@ async def measure(url, trace, clients, streamed_share, warm_up_s, window_s):
     async def call(session, run):
         calls.append(made := _Call(is_streamed(run, streamed_share), now()))
         with contextlib.suppress(aiohttp.ClientError):
-            await _complete(session, url, run.job, made, now)
+            await _complete(session, url, run.job, made, now, marks)
         made.ended_at = now()
         callers.answered(run.job, now())
         answered.set()
@@ -91,11 +92,18 @@ def predict(trace, setup, warm_up_s, window_s):
     return _figures(calls, warm_up_s, end, idle_cpu=0)
 
 
-async def _complete(session, url, job, call, now):
-    body = {"model": MODEL, "prompt": prompt_of(job), "max_tokens": job.output_tokens}
+async def _complete(session, url, job, call, now, marks):
+    path, body = "/v1/completions", {"prompt": prompt_of(job)}
+    if marks is not None:
+        path, body = (
+            "/v1/chat/completions",
+            {"messages": [{"role": "user", "content": body["prompt"]}]},
+        )
+        body |= {"prompt_cache_options": {"ttl": "30m"}} if marks else {}
+    body |= {"model": MODEL, "max_tokens": job.output_tokens}
     if call.streamed:
         body |= {"stream": True, "stream_options": {"include_usage": True}}
-    async with session.post(f"{url}/v1/completions", json=body, raise_for_status=True) as response:
+    async with session.post(url + path, json=body, raise_for_status=True) as response:
         async for line in response.content:
             if b'"choices"' in line:
                 call.answered_at = min(call.answered_at, now())

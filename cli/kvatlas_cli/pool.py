@@ -48,6 +48,10 @@ def configure(
     max_share: Annotated[
         float | None, Option(help="Under load, the most of the arrivals that one node takes.")
     ] = None,
+    keep_share: Annotated[
+        float | None,
+        Option(help="The share of the GPU caches in which a tenant's marked prefixes are kept."),
+    ] = None,
     admission: Annotated[Admission | None, Option(help=ADMISSION_HELP)] = None,
     recompute_price: RecomputePrice = None,
     weight: WeightFlags = None,
@@ -69,6 +73,7 @@ def configure(
     settings = PoolSettings(
         shards=shards,
         max_share=max_share,
+        keep_share=keep_share,
         admission=admission,
         recompute_price=recompute_price,
         weights=parse_weights(weight),

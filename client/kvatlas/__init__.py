@@ -3,7 +3,16 @@
 from kvatlas._async_client import AsyncClient
 from kvatlas._client import Client
 from kvatlas._placement import Placement
-from kvatlas._results import Cost, NodeState, NodeStatus, Overlap, Overlaps, Prestage, Target
+from kvatlas._results import (
+    Cost,
+    NodeState,
+    NodeStatus,
+    Overlap,
+    Overlaps,
+    Prestage,
+    Renewals,
+    Target,
+)
 from kvatlas.transport.credentials import Credentials
 from kvatlas.transport.errors import (
     InvalidRequestError,
@@ -17,7 +26,8 @@ from kvatlas.transport.errors import (
     UnauthenticatedError,
     UnavailableError,
 )
-from kvatlas_core.placement.miss import Comparison, Miss
+from kvatlas_core.fleet.miss import Comparison, Miss
+from kvatlas_core.fleet.request import Mark
 
 __all__ = [
     "AsyncClient",
@@ -28,6 +38,7 @@ __all__ = [
     "InvalidRequestError",
     "KvatlasError",
     "LimitError",
+    "Mark",
     "Miss",
     "NoEligibleNodeError",
     "NodeState",
@@ -39,6 +50,7 @@ __all__ = [
     "PermissionDeniedError",
     "Placement",
     "Prestage",
+    "Renewals",
     "SetupError",
     "Target",
     "UnauthenticatedError",

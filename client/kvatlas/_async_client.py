@@ -1,13 +1,13 @@
 """The client for asyncio."""
 
 import asyncio
-from collections.abc import Coroutine, Generator
+from collections.abc import Coroutine, Generator, Iterable
 from typing import Any, Self, Unpack
 
 from kvatlas._attempts import Attempts
 from kvatlas._base import ClientBase
 from kvatlas._placement import Placement
-from kvatlas._results import NodeStatus, Overlaps, read_overlaps
+from kvatlas._results import NodeStatus, Overlaps, Renewals, read_overlaps, read_renewals
 from kvatlas.transport.mailbox import Mailbox
 from kvatlas.transport.queries import OverlapOptions, PlaceOptions, Tokens
 from kvatlas.transport.tracing import asking
@@ -59,6 +59,13 @@ class AsyncClient(ClientBase):
             if answer := await self._ask(query, attempts):
                 return read_overlaps(answer.overlap)
             raise attempts.failure()
+
+    async def renewals(self, model: str, held: Iterable[int]) -> Renewals:
+        """Which marked prefixes to renew. `held` are `Placement.mark_ids` of finished requests."""
+        query, attempts = self._queries.renewals(model, held), self._attempts(model)
+        if answer := await self._ask(query, attempts):
+            return read_renewals(model, answer.renewals)
+        raise attempts.failure()
 
     async def nodes(self, model: str | None = None) -> list[NodeStatus]:
         """The nodes of one pool, or of all. A model that has none gives an empty list."""

@@ -115,7 +115,7 @@ class Attempts:
             if not outcome.error.transient:
                 raise self.error
         else:
-            stamp = outcome.place.stamp if kind == "place" else outcome.overlap.stamp
+            stamp = getattr(outcome, kind or "place").stamp
             if stamp.revision >= self._registry.revision or stamp.registry_id != self._registry.id:
                 return outcome
             self._behind = True

@@ -7,7 +7,8 @@ from typing import Self
 
 from kvatlas._results import Cost, Prestage, Target, read_comparison, read_miss, read_target
 from kvatlas.transport.errors import InvalidRequestError
-from kvatlas_core.placement.miss import Comparison, Miss
+from kvatlas_core.fleet.miss import Comparison, Miss
+from kvatlas_core.fleet.request import MARK_TOKENS, sampled_keys
 from kvatlas_proto.v1.router_pb2 import BookingReport, PlaceRequest, PlaceResponse, Rebook
 
 
@@ -56,6 +57,13 @@ class Placement:
         self._send = send
         self._placed_at = time.monotonic()
         self._decoding = self._finished = False
+
+    @property
+    def mark_ids(self) -> list[int | None]:
+        """For each of its `marks`, the prefix's id, or None if it is too short to be kept."""
+        marks = self._request.marks
+        keys = [None, *sampled_keys(self._request.prompt.keys)] if marks else []
+        return [keys[min(mark.tokens // MARK_TOKENS, len(keys) - 1)] for mark in marks]
 
     def first_token(self, cached_tokens: int | None = None) -> None:
         """Prefill is over. `cached_tokens` is the engine's own count, if it is known."""

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from enum import StrEnum
 from functools import lru_cache
 
-from kvatlas_core.placement.miss import Cause, Comparison, Miss
+from kvatlas_core.fleet.miss import Cause, Comparison, Miss
 from kvatlas_engines import adapter_for
 from kvatlas_proto.v1 import router_pb2, types_pb2
 
@@ -74,6 +74,14 @@ class Prestage:
 
     target: Target
     tokens: int
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Renewals:
+    """What to do with the marked prefixes that a router holds, by their ids."""
+
+    due: dict[int, Target]  # send each to its target now, as a request for one token
+    released: list[int]  # forget these
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -150,6 +158,16 @@ def read_target(target: router_pb2.Target, request: router_pb2.PlaceRequest) -> 
         headers=headers,
         fields=_fields_for(target, request),
     )
+
+
+def read_renewals(model: str, response: router_pb2.RenewalsResponse) -> Renewals:
+    due = {
+        each.id: read_target(
+            each.target, router_pb2.PlaceRequest(model=model, prompt={"lora": each.lora})
+        )
+        for each in response.due
+    }
+    return Renewals(due=due, released=list(response.released))
 
 
 def read_miss(response: router_pb2.PlaceResponse) -> Miss | None:

@@ -4,9 +4,12 @@ from collections.abc import Callable
 
 from kvatlas_core.accounting.accounts import Accounts
 from kvatlas_core.accounting.diagnosis import Diagnosis
+from kvatlas_core.accounting.journal import Journal
 from kvatlas_core.accounting.outages import outages
+from kvatlas_core.accounting.outliers import Outliers
 from kvatlas_core.accounting.overload import overload
 from kvatlas_core.accounting.request_log import RequestEnd, RequestLog
+from kvatlas_core.accounting.timeline import Timeline
 from kvatlas_core.accounting.warnings import PoolWarning, diagnose
 from kvatlas_core.admission.queue import Queue, QueueRejectedError
 from kvatlas_core.admission.queued_request import QueuedRequest
@@ -19,6 +22,7 @@ from kvatlas_core.fleet.load import EngineLoad
 from kvatlas_core.fleet.node import Eviction, Node
 from kvatlas_core.fleet.request import Request
 from kvatlas_core.index import Match
+from kvatlas_core.keeping.keeper import Keeper
 from kvatlas_core.keys import GRAIN
 from kvatlas_core.placement.arrival import Arrival
 from kvatlas_core.placement.filters import NoCandidatesError
@@ -36,11 +40,12 @@ class Pool:
         self.accounts = Accounts(self.fleet)
         self.bookings = Bookings(self.fleet)
         self.diagnosis, self.requests = Diagnosis(grain), RequestLog(self.bookings)
+        self.timeline, self.journal, self._outliers = Timeline(), Journal(self.fleet), Outliers()
         self.ejection = Ejection(self.fleet)
         self.placer = Placer(self.fleet, policy or DefaultPolicy())
         self.estimates, self.prefixes = self.placer.estimates, self.placer.history.prefixes
         self.queue = Queue(self.placer, self._book)
-        self.clock = RetentionClock()
+        self.keeper, self.clock = Keeper(self.fleet), RetentionClock()
         self._retention: Retention | None = None
 
     def place(self, request: Request, match: Match, now: float) -> PlacementResult:
@@ -65,7 +70,7 @@ class Pool:
     def refuse(self, request: Request, error: Exception, now: float) -> None:
         """Record that a request got no node."""
         request.arrived_at = request.arrived_at or now
-        self.accounts.refuse(request.booking_id)
+        self.accounts.refuse(request.booking_id, self.queue.readiness.is_out)
         self.requests.refused(request, str(error), now)
 
     def rebook(self, booking: Booking, failed_node: str = "", busy: bool = False) -> None:
@@ -85,6 +90,7 @@ class Pool:
         booking = self.bookings.get(booking_id)
         if booking and not booking.decoding:
             if booking.prefilled_at is None:
+                self.timeline.first_token(booking, now)
                 together = [*self.bookings.dequeue_before(booking, now), booking]
                 self.estimates.prefilled(
                     together, elapsed_ms or (now - booking.placed_at) * 1000, now
@@ -98,6 +104,8 @@ class Pool:
     def stored(self, node: Node, now: float) -> None:
         """Call it when a node has stored keys, which may show that a prefill is over."""
         if bookings := self.bookings.dequeue_stored(node, now):
+            for booking in bookings:
+                self.timeline.first_token(booking, now)
             elapsed_ms = (now - bookings[-1].placed_at) * 1000
             self.estimates.prefilled(bookings, elapsed_ms, now, by_event=True)
             self.estimates.requote(node)
@@ -130,8 +138,8 @@ class Pool:
         `failed` says that no engine ran the request. `failed_node` is the node at fault, if that is
         known, and `busy` says that this node's queue was full.
         """
-        was_open = self.bookings.get(booking_id) is not None
-        if not cancelled and (booking := self.bookings.get(booking_id)):
+        booking = self.bookings.get(booking_id)
+        if booking and not cancelled:
             if failed or failed_node:
                 self.ejection.failed(booking, failed_node, busy, now)
                 if booking.node.health.silent:
@@ -140,19 +148,22 @@ class Pool:
                 booking.served = True
                 self.ejection.served(booking, now)
         if failed and busy:
-            if self.bookings.get(booking_id):
+            if booking:
                 self.accounts.turn_away(booking_id)
                 self.queue.demand.refused(now)
         elif failed:
             self.accounts.discard(booking_id)
         else:
             self.accounts.served(booking_id, None, now)
-            if booking := self.bookings.get(booking_id):
+            if booking:
                 self.estimates.finished(booking, 0 if cancelled else output_tokens, now)
                 self.queue.demand.served(now)
                 self.queue.throttle.finished(booking, now)
         self._end(booking_id, now)
-        if was_open:
+        if booking:
+            if not failed:
+                self.timeline.ran(booking)
+                self.keeper.ran(booking.origin or booking.request, booking.node, output_tokens, now)
             end = RequestEnd.FAILED if failed or failed_node else RequestEnd.SERVED
             self.requests.finished(
                 booking_id, RequestEnd.CANCELLED if cancelled else end, output_tokens
@@ -194,6 +205,8 @@ class Pool:
         self.fleet.tick(now)
         self.ejection.tick(now)
         self.estimates.reloads.age(now)
+        self._budget_keeping()
+        self.keeper.tick(now)
         if self.queue.waiting:
             for node in self.bookings.dequeue_overdue(now):
                 self.estimates.requote(node)
@@ -202,6 +215,10 @@ class Pool:
         backlog = len(self.queue.waiting) + self.bookings.queued
         self.queue.tally.sample(backlog, now)
         self.queue.demand.sample(backlog, now)
+        self.journal.follow_nodes(now)
+        if (ended := self.timeline.tick(now)) is not None:
+            self._outliers.observe(ended, self.fleet.nodes)
+            self.journal.follow_warnings(self.warnings(now), now)
 
     def evicts_by_priority(self) -> bool:
         """Whether any node's engine evicts by priority and can be sent retention priorities."""
@@ -218,6 +235,7 @@ class Pool:
         return (
             outages(self.fleet, recent, len(self.queue.waiting))
             + overload(self.fleet, self.queue, recent, now)
+            + self._outliers.warnings()
             + hit_rate
         )
 
@@ -256,11 +274,13 @@ class Pool:
         split = self.accounts.unsettled[request.booking_id]
         if request.compared_turn:
             placement.comparison = self.diagnosis.compare(request, split)
-        placement.miss = logged.planned_miss = self.diagnosis.miss(booking, split)
+        placement.miss = logged.planned_miss = booking.miss = self.diagnosis.miss(booking, split)
         recomputed_tokens = max(sighting.seen_tokens - booking.expected_tokens, 0)
         capacity_tokens = self.estimates.capacity_tokens
         self.queue.recomputation.observe(booking.prefill_tokens, recomputed_tokens, capacity_tokens)
         self.queue.demand.placed(booking.work, now)
+        if request.marks:
+            self._budget_keeping()
         if retains:
             placement.retention = self._retain(arrival, sighting)
         return placement
@@ -272,7 +292,12 @@ class Pool:
         retention.observe(request.tokens, cached, sighting, self.estimates.capacity_tokens)
         turnover_s, weight = self.estimates.turnover_s(now), self.placer.settings.weights.retention
         handicap_s = retention.handicap_s(request.tokens, sighting, turnover_s, weight)
+        if request.marks and self.keeper.would_keep(request.tenant, now):
+            handicap_s = 0.0  # or it might be evicted before its renewal is due
         return self.clock.read(now) - int(handicap_s * 1000)
+
+    def _budget_keeping(self) -> None:
+        self.keeper.budget = self.placer.settings.keep_share * self.estimates.capacity_tokens
 
     def _end(self, booking_id: str, now: float) -> None:
         if booking := self.bookings.get(booking_id):
@@ -286,6 +311,7 @@ class Pool:
         self.placer.guesses.record(booking.request, booking.node)
         self.bookings.open(booking)
         self.ejection.opened(booking)
+        self.keeper.review(booking.node, booking.placed_at)
         self._requote(booking)
 
     def _close(self, booking: Booking, now: float) -> None:

@@ -100,7 +100,7 @@ groups:
       - alert: KvatlasQueriesFail
         expr: >
           sum(rate(kvatlas_query_failures_total[5m]))
-            > 0.01 * sum(rate(kvatlas_query_duration_seconds_count{kind!="match"}[5m]))
+            > 0.01 * sum(rate(kvatlas_query_duration_seconds_count{kind=~"place|overlap"}[5m]))
         for: 5m
         labels:
           severity: warning

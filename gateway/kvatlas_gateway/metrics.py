@@ -29,6 +29,7 @@ _COUNTERS = {
     "degraded": ("Requests placed without knowing the caches.", []),
     "tokenize_failures": ("Requests placed without tokens because tokenizing failed.", []),
     "prestages": ("Pre-staging hints.", ["result"]),
+    "renewals": ("Requests that keep a marked prefix cached.", ["result"]),
     "tenant_requests": ("Requests with a known API key.", ["tenant", "status"]),
     "tenant_tokens": (
         "Their tokens: `prompt`, of those `cached`, and `output`.",

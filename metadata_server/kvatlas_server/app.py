@@ -33,6 +33,7 @@ from kvatlas_server.queries.waiting import QueueWaiters
 from kvatlas_server.registry.edits import store_clock
 from kvatlas_server.registry.views import Views
 from kvatlas_server.status.cluster_status import ClusterStatus
+from kvatlas_server.status.history import PoolHistories
 from kvatlas_server.status.metrics import exposition
 from kvatlas_server.status.requests import RecentRequests
 
@@ -65,6 +66,7 @@ class App:
             pools, local, servers, homes, names, expected, config.secret
         )
         self.status = status = ClusterStatus(pools, views, servers, homes, holdings)
+        histories = PoolHistories(pools, servers, homes, names)
         self.call_guard = call_guard = CallGuard(
             Access(config.tokens), views, self.notice_stall, expected
         )
@@ -72,13 +74,13 @@ class App:
             AdminService(call_guard, self.committer.commit, dispatcher, holdings, homes),
             PeerService(call_guard, dispatcher, feed, holdings, homes, clustered=bool(config.etcd)),
             RouterService(call_guard, dispatcher, feed, holdings),
-            StatusService(call_guard, status, RecentRequests(pools, servers, names)),
+            StatusService(call_guard, status, histories, RecentRequests(pools, servers, names)),
             UplinkService(call_guard, self.uplink, self.restores),
         ]
         self.metrics = partial(
             exposition, pools, homes, views, dispatcher.meter, limits, call_guard.access.bad_lines
         )
-        self.http = http_app(call_guard, status, self.metrics)
+        self.http = http_app(call_guard, status, histories, self.metrics)
         self._awake_at = time.monotonic()
 
     def notice_stall(self) -> None:

@@ -16,16 +16,21 @@ from kvatlas import (
 from kvatlas_core.accounting.seen_prompts import SKETCH_END, sketch
 from kvatlas_core.admission import queue
 from kvatlas_core.fleet.load import EngineLoad
+from kvatlas_core.fleet.miss import Miss
 from kvatlas_core.fleet.node import EngineInfo, Eviction, Node, NodeInfo, Role
 from kvatlas_core.fleet.request import (
     DEFAULT_LEASE_S,
     DIGEST_BYTES,
+    MARK_TOKENS,
     MAX_LEASE_S,
+    MAX_LIFETIME_S,
+    MAX_MARKS,
     MAX_MESSAGES,
     MAX_PROMPT_TOKENS,
     MAX_REQUEST_ID,
     MAX_TOOLS,
     MAX_WAIT_S,
+    Mark,
     PromptParts,
     Request,
 )
@@ -33,7 +38,6 @@ from kvatlas_core.index import Match
 from kvatlas_core.index.planes import Group, Tier
 from kvatlas_core.keys import GRAIN, KEY_BYTES, chain_keys, pack_tokens, root_seed
 from kvatlas_core.placement import filters
-from kvatlas_core.placement.miss import Miss
 from kvatlas_core.placement.offers import Offer, PlacementResult
 from kvatlas_proto.v1 import router_pb2, types_pb2, uplink_pb2
 
@@ -96,6 +100,8 @@ def read_place(place: router_pb2.PlaceRequest, secret: bytes, router: str) -> Re
         request.parts = _read_parts(place.parts)
         request.turn = checked_name(place.turn, "turn")
         request.compared_turn = checked_name(place.compared_turn, "compared_turn")
+    if place.marks:
+        request.marks = _read_marks(place, request.tokens)
     if place.nodes:
         if len(place.nodes) > _MAX_LISTED:
             raise LimitError(f"a request may name at most {_MAX_LISTED:,} nodes")
@@ -112,6 +118,13 @@ def _read_parts(parts: router_pb2.Parts) -> PromptParts:
                 f"one each for at most {MAX_TOOLS} tools and {MAX_MESSAGES:,} messages"
             )
     return read
+
+
+def _read_marks(place: router_pb2.PlaceRequest, prompt_tokens: int) -> tuple[Mark, ...]:
+    if len(place.marks) > MAX_MARKS or any(mark.tokens > prompt_tokens for mark in place.marks):
+        raise InvalidRequestError(f"a prompt may have {MAX_MARKS} marks, and none past its end")
+    marks = [mark for mark in place.marks if mark.tokens >= MARK_TOKENS]
+    return tuple(Mark(mark.tokens, min(mark.lifetime_s, MAX_LIFETIME_S)) for mark in marks)
 
 
 def _seconds(ms: float) -> float:

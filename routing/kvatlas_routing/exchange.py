@@ -1,24 +1,23 @@
 """One placed request and its node: what to send, and what the response has shown so far."""
 
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 from urllib.parse import urlsplit
 
-import msgspec
-
 from kvatlas import NodeStatus, Placement, Target
 from kvatlas_core.fleet.request import PromptParts
 from kvatlas_engines import adapter_for
-from kvatlas_engines.requests import Json, KvTransfer, PrefillNode
+from kvatlas_engines.requests import KvTransfer, PrefillNode
 from kvatlas_routing.apis import Work
-from kvatlas_routing.apis.diagnostics import diagnose
+from kvatlas_routing.apis.cache_options import MarkedBlock
 from kvatlas_routing.counters import Counters
 from kvatlas_routing.engine_client import passed_back, refusal
 from kvatlas_routing.errors import BUSY_STATUSES, ApiError
 from kvatlas_routing.outbound import Outbound, asking_for_usage, only_prefilling, outbound
 from kvatlas_routing.progress import Progress, Stage
+from kvatlas_routing.reply_edits import ReplyEdits
 from kvatlas_routing.request import ApiRequest
 from kvatlas_routing.response import ApiResponse, ExpectedMiss, Timing
 from kvatlas_routing.response_ids import ResponseIds
@@ -39,6 +38,7 @@ class Tokenized(NamedTuple):
     seconds: float
     waited_s: float = 0.0  # before that, for the pool to have a node
     parts: PromptParts | None = None
+    marks: Sequence[MarkedBlock] = ()
 
 
 class Handling(NamedTuple):
@@ -90,6 +90,10 @@ class Exchange:
         )
         self._hides_usage = (
             self.handling.edits_stream and request.streams and not request.wants_usage
+        )
+        is_edited = request.cache.diagnostics or request.cache.warms
+        self._edits = (
+            ReplyEdits(request, self.response, placement.comparison) if is_edited else None
         )
         self._reader = SseReader(request.api)
         self._status, self._sent_at = 0, time.monotonic()
@@ -147,8 +151,8 @@ class Exchange:
         if may_skim and self._reader.is_plain_content(received):
             return received
         events = self._reader.feed(received)
-        if self.request.diagnostics:
-            events = map(self._diagnosed_event, events)
+        if self._edits:
+            events = map(self._edits.event, events)
         return b"".join(event.text for event in events if self._passes(event))
 
     def end(self) -> None:
@@ -161,8 +165,8 @@ class Exchange:
         else:
             response.body = b"".join(self._whole)
             self.complete(read_usage(response.body))
-            if self.request.diagnostics:
-                response.body = self._diagnosed(response.body)
+            if self._edits:
+                response.body = self._edits.whole(response.body)
 
     def first_token(self) -> None:
         if self.progress.advance(Stage.GENERATING):
@@ -237,26 +241,6 @@ class Exchange:
                     return False
                 self.first_token()
         return not self.progress.is_over
-
-    def _diagnosed_event(self, event: SseEvent) -> SseEvent:
-        if event.meaning not in (Meaning.OPENING, Meaning.LAST):
-            return event
-        return event._replace(
-            text=event.text.replace(event.data, b" " + self._diagnosed(event.data))
-        )
-
-    def _diagnosed(self, content: bytes) -> bytes:
-        """A reply or an event with the cache diagnostics that its caller asked for."""
-        request, response, found = self.request, self.response, None
-        if request.diagnostics and (earlier := request.diagnostics.compared_turn) is not None:
-            tokens = response.prompt_tokens or 0, response.reused_tokens
-            found = diagnose(request.turn, earlier, self.placement.comparison, *tokens)
-        try:
-            reply = msgspec.json.decode(content, type=Json)
-        except ValueError:
-            return content.strip()
-        request.api.add_diagnostics(reply, request.turn, found)
-        return msgspec.json.encode(reply)
 
     def _refused(self, node: str, status: int, content: bytes, headers: dict[str, str]) -> None:
         error = refusal(node, status, content, headers)

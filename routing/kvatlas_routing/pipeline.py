@@ -32,6 +32,7 @@ from kvatlas_core.fleet.request import USUAL_WAIT_S, PromptParts
 from kvatlas_engines import adapter_for
 from kvatlas_engines.requests import Json
 from kvatlas_routing.apis import APIS, Work
+from kvatlas_routing.apis.cache_options import MarkedBlock, marked_blocks
 from kvatlas_routing.apis.diagnostics import new_turn_id
 from kvatlas_routing.bodies import check_body, is_large
 from kvatlas_routing.capable_nodes import engine_for
@@ -46,6 +47,7 @@ from kvatlas_routing.placing import Placing
 from kvatlas_routing.prestaging import Prestager
 from kvatlas_routing.progress import Stage
 from kvatlas_routing.recorder import Recorder
+from kvatlas_routing.renewer import Renewer
 from kvatlas_routing.request import ApiRequest, Caller, passed_on, request_id_of, session_of
 from kvatlas_routing.response import ApiResponse, Relay, Timing
 from kvatlas_routing.response_ids import ResponseIds
@@ -89,6 +91,7 @@ class Pipeline:
         self._salts = SaltChecks(atlas)
         self._placing = Placing(atlas, self.catalog, self._salts, settings.max_wait_s)
         self._prestager = Prestager(engines, settings.prestage_tokens_per_s, counters)
+        self._renewer = Renewer(atlas, engines, counters)
         self._sender = Sender(engines, self.lanes)
 
     async def serve(
@@ -141,8 +144,8 @@ class Pipeline:
         self, caller: Caller, path: str, headers: Mapping[str, str], body: Json, model: Model
     ) -> ApiRequest:
         """The end of `parse`, where a router starts that has already read the body."""
-        body, diagnostics = APIS[path].take_diagnostics(body)
-        has_turn = diagnostics or APIS[path].stores_responses
+        body, cache = APIS[path].take_cache_options(body)
+        has_turn = cache.diagnostics or APIS[path].stores_responses
         holder = None  # the node with the stored response that this request continues
         if APIS[path].stores_responses and (earlier := body.get("previous_response_id")):
             holder = self.response_ids.holder(caller.tenant, earlier).node
@@ -160,7 +163,7 @@ class Pipeline:
             headers=passed_on(headers),
             id=caller.request_id or request_id_of(headers),
             turn=new_turn_id(model.pool, model.lora) if has_turn else "",
-            diagnostics=diagnostics,
+            cache=cache,
         )
 
     async def _model_of(self, body: Json) -> Model:
@@ -186,20 +189,23 @@ class Pipeline:
             prompt = await self._readers.read(request, engine)
             generates = request.api.work is Work.GENERATES
             session = request.session_id(prompt.affinity) if generates else None
-            parts = await self.lanes.work_on(request, partial(self._parts_of, request))
+            parts, marks = await self.lanes.work_on(request, partial(self._examine, request))
         if prompt.failed:
             self._counters.count("tokenize_failures", request.pool)
-        return Tokenized(prompt, engine, session, time.monotonic() - began, waited_s, parts)
+        if prompt.media or not prompt.complete:
+            marks = []  # a renewal is made of token ids alone
+        return Tokenized(prompt, engine, session, time.monotonic() - began, waited_s, parts, marks)
 
-    def _parts_of(self, request: ApiRequest) -> PromptParts | None:
-        if request.api.work is not Work.GENERATES:
-            return None
-        if not (found := request.api.conversation(request.body)):
-            return None
+    def _examine(self, request: ApiRequest) -> tuple[PromptParts | None, list[MarkedBlock]]:
+        """The digests of a conversation's parts, and the prefixes that it asks to have kept."""
+        generates = request.api.work is Work.GENERATES
+        if not (generates and (found := request.api.conversation(request.body))):
+            return None, []
         system, tools, messages, first = found
-        return self.atlas.digest_parts(
+        parts = self.atlas.digest_parts(
             system, tools, messages, first_message=first, salt=request.salt
         )
+        return parts, marked_blocks([tools, system, messages], request.cache)
 
     # 3. Place
 
@@ -284,6 +290,7 @@ class Pipeline:
             )
             placement.finish(self._count_for_the_audit(exchange), output_tokens=output_tokens)
             self._counters.count_response(request, exchange.response)
+            self._hold_marked_prefixes(exchange)
             if exchange.salt_probe:
                 self._salts.check(exchange.salt_probe, exchange.prefill_usage.cached_tokens or 0)
         else:
@@ -293,6 +300,13 @@ class Pipeline:
             self._settings.recorder.note(
                 request, exchange.tokenized.prompt, exchange.response, nodes
             )
+
+    def _hold_marked_prefixes(self, exchange: Exchange) -> None:
+        tokens, marks = exchange.tokenized.prompt.tokens, exchange.tokenized.marks
+        for mark, prefix_id in zip(marks, exchange.placement.mark_ids, strict=True):
+            if prefix_id is not None:
+                prefix = tokens[: mark.token_range(len(tokens))[1]]
+                self._renewer.hold(exchange.request, prefix_id, prefix, mark.lifetime_s)
 
     def _count_for_the_audit(self, exchange: Exchange) -> int | None:
         """The engine's count audits the index, so it is given only if it is about our tokens."""
@@ -309,6 +323,7 @@ class Pipeline:
 
     async def close(self) -> None:
         await self._prestager.close()
+        await self._renewer.close()
         await self._readers.close()
         await self._salts.close()
         if self._settings.recorder:

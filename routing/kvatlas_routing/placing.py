@@ -7,7 +7,7 @@ from collections.abc import Collection, Iterator
 from typing import Any
 
 import kvatlas
-from kvatlas import AsyncClient, Placement
+from kvatlas import AsyncClient, Mark, Placement
 from kvatlas_routing.apis import Work
 from kvatlas_routing.capable_nodes import capable_nodes
 from kvatlas_routing.catalog import Catalog
@@ -57,7 +57,12 @@ class Placing:
         nodes: Collection[str] | None,
     ) -> tuple[Placement, float]:
         """The placement, and the seconds that the request has waited in all."""
-        waited_s = tokenized.waited_s
+        waited_s, asked, length = (
+            tokenized.waited_s,
+            request.cache.diagnostics,
+            len(tokenized.prompt.tokens),
+        )
+        marks = [Mark(mark.token_range(length)[0], mark.lifetime_s) for mark in tokenized.marks]
         while True:
             with _as_api_errors():
                 placement = await self._atlas.place(
@@ -73,9 +78,8 @@ class Placing:
                     fallbacks=_FALLBACKS,
                     parts=tokenized.parts,
                     turn=request.turn,
-                    compared_turn=request.diagnostics.compared_turn
-                    if request.diagnostics
-                    else None,
+                    compared_turn=asked.compared_turn if asked else None,
+                    marks=marks,
                     tokenize_s=tokenized.seconds,
                     stream=request.streams and handling.sees_stream,
                     **self._queueing(request, waited_s),

@@ -4,12 +4,10 @@ import asyncio
 import time
 from collections.abc import Sequence
 
-import msgspec
-
 from kvatlas import Prestage
-from kvatlas_engines.requests import TEXT
 from kvatlas_routing.counters import Counters
-from kvatlas_routing.engine_client import HTTP_FAILURES, EngineClient
+from kvatlas_routing.engine_client import EngineClient
+from kvatlas_routing.prefill import prefill
 from kvatlas_routing.request import ApiRequest
 
 _BURST_S = 10.0
@@ -56,19 +54,9 @@ class Prestager:
         await asyncio.gather(*self._sending.values(), return_exceptions=True)
 
     async def _send(self, request: ApiRequest, tokens: Sequence[int], hint: Prestage) -> None:
-        body = {"model": request.pool, "prompt": list(tokens[: hint.tokens]), "max_tokens": 1}
-        if request.salt:
-            body["cache_salt"] = request.salt
-        target = hint.target
-        content = msgspec.json.encode(body | target.fields)
+        target, prefix = hint.target, tokens[: hint.tokens]
         try:
-            async with self._engines.send(
-                target.endpoint, TEXT, content, target.headers
-            ) as response:
-                await response.read()
-            outcome = "sent" if response.status == 200 else "failed"
-        except HTTP_FAILURES:
-            outcome = "failed"
+            is_sent = await prefill(self._engines, target, request.pool, prefix, request.salt)
         finally:
-            del self._sending[hint.target.node]
-        self._counters.count("prestages", request.pool, outcome)
+            del self._sending[target.node]
+        self._counters.count("prestages", request.pool, "sent" if is_sent else "failed")

@@ -14,7 +14,7 @@ from kvatlas_core.fleet.request import MAX_REQUEST_ID
 from kvatlas_engines import ADAPTERS
 from kvatlas_engines.requests import CHAT, MESSAGES, Json
 from kvatlas_routing.apis import APIS, Api
-from kvatlas_routing.apis.diagnostics import AskedDiagnostics
+from kvatlas_routing.apis.cache_options import CacheOptions
 
 # Each names a conversation. The first that a request has counts.
 _SESSION_HEADERS = (
@@ -51,7 +51,7 @@ class ApiRequest:
     headers: dict[str, str] = field(default_factory=dict)  # for the engine
     id: str = ""  # for operators; the caller may have chosen it
     turn: str = ""  # names it in its response's id, if a later request may be compared with it
-    diagnostics: AskedDiagnostics | None = None
+    cache: CacheOptions = field(default_factory=CacheOptions)
     large: bool = False  # work on its body would hold up the event loop
     arrived_at: float = field(default_factory=time.monotonic)
 

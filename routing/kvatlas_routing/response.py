@@ -6,7 +6,7 @@ from enum import StrEnum
 from typing import NamedTuple
 from urllib.parse import quote
 
-from kvatlas_core.placement.miss import Miss, corrected
+from kvatlas_core.fleet.miss import Miss, corrected
 from kvatlas_routing.usage import Usage
 
 

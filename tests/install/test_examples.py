@@ -20,8 +20,10 @@ from kvatlas_cli.main import load_command
 from tests.gateway.rig import Gateway, bookings
 from tests.install.test_manual import CHECKOUT, PAGES
 from tests.support.engines import Fleet, fetch
+from tests.support.misses import words
 from tests.support.processes import Processes, free_port, run_kvatlas, wait_until
 from tests.support.tokenizer_files import write_tokenizer
+from tests.support.warming import cached_share
 
 TOKENS = list(range(100, 400))
 
@@ -67,10 +69,20 @@ def test_every_page_with_python_has_a_test_here():
         "admission.md",
         "api.md",
         "gateway.md",
+        "keeping.md",
         "misses.md",
         "policies.md",
         "text.md",
     }
+
+
+def test_the_examples_on_keeping_warm_the_cache(fleet):
+    with Gateway(fleet) as gateway:
+        clients = gateway.anthropic(), gateway.openai
+        for example, client in zip(blocks("docs/keeping.md", "python"), clients, strict=True):
+            exec(example, {"client": client, "manual": (manual := words(300))})
+            fleet.settle()
+            assert cached_share(gateway, manual) > 0.9
 
 
 def test_the_examples_on_misses_name_the_change(fleet, capsys):

@@ -9,7 +9,7 @@ from typing import Any, Protocol, TypedDict
 
 from kvatlas.transport.errors import InvalidRequestError, LimitError
 from kvatlas_core.accounting.seen_prompts import sketch
-from kvatlas_core.fleet.request import MAX_LEASE_S, MAX_PROMPT_TOKENS, MAX_WAIT_S, PromptParts
+from kvatlas_core.fleet.request import MAX_LEASE_S, MAX_PROMPT_TOKENS, MAX_WAIT_S, Mark, PromptParts
 from kvatlas_core.keys import TOKEN_BYTES, chain_keys, pack_tokens, root_seed
 from kvatlas_proto.v1.router_pb2 import Prompt, Query
 
@@ -49,6 +49,7 @@ class PlaceOptions(OverlapOptions, total=False):
     parts: PromptParts | None  # from `digest_parts`, so that a miss can name the part that changed
     turn: str | None  # a name for this turn
     compared_turn: str | None  # an earlier turn's name, for `Placement.comparison`
+    marks: Sequence[Mark]  # prefixes to keep cached; see `AsyncClient.renewals`
 
 
 class Queries:
@@ -80,6 +81,12 @@ class Queries:
         except (TypeError, ValueError) as error:
             raise _invalid(error, model, options) from None
         return query
+
+    def renewals(self, model: str, held: Iterable[int]) -> Query:
+        try:
+            return Query(renewals={"model": model, "held": list(held)})
+        except (TypeError, ValueError) as error:
+            raise _invalid(error, model, {}) from None
 
     def _fill_prompt(self, prompt: Prompt, tokens: Tokens, options: OverlapOptions) -> None:
         lora, salt = options.get("lora"), options.get("salt")
@@ -115,7 +122,17 @@ def _choices(options: PlaceOptions) -> dict[str, object]:
         "parts": _parts(options.get("parts")),
         "turn": options.get("turn"),
         "compared_turn": options.get("compared_turn"),
+        "marks": _marks(options.get("marks")),
     }
+
+
+def _marks(marks: Sequence[Mark] | None) -> list[dict[str, int]] | None:
+    if not marks:
+        return None
+    try:
+        return [{"tokens": index(tokens), "lifetime_s": math.ceil(s)} for tokens, s in marks]
+    except (OverflowError, TypeError, ValueError):
+        raise ValueError("marks must be pairs of a number of tokens and seconds") from None
 
 
 def _parts(parts: PromptParts | None) -> dict[str, object] | None:

@@ -7,7 +7,7 @@ prediction when the booking ends. Nothing is counted before that, so totals only
 
 from collections import deque
 from dataclasses import dataclass
-from typing import Final, NamedTuple
+from typing import Final
 
 from kvatlas_core.accounting.seen_prompts import SKETCH_START, SeenPrompts
 from kvatlas_core.accounting.split import Split
@@ -21,22 +21,12 @@ from kvatlas_core.placement.retention import Sighting
 
 WINDOW_S: Final = 60.0
 _PERIODS: Final = 6  # the window moves on in this many steps
-SAMPLE_S: Final = 2.0
-_SAMPLES: Final = 450
 # A node is missing events only after this many requests without any. Fewer prove nothing, since a
 # request may be dropped before its prefill.
 MISSING_EVENTS_REQUESTS: Final = 5
 _BUSY_BOOKINGS: Final = 4  # a node with more bookings than this, including the new one, is busy
 # A request that computes this many tokens, and at least two blocks, must store something.
 _SURE_STORE_TOKENS: Final = 128
-
-
-class Sample(NamedTuple):
-    """Totals at one moment."""
-
-    at: float
-    prompt_tokens: int
-    hit_tokens: int
 
 
 @dataclass(slots=True)
@@ -51,7 +41,6 @@ class MissingEvents:
 
 class Accounts:
     def __init__(self, fleet: Fleet) -> None:
-        self.history: deque[Sample] = deque(maxlen=_SAMPLES)
         self.missing_events: dict[Node, MissingEvents] = {}
         self.unsettled: dict[str, Split] = {}  # by booking id
         self._fleet = fleet
@@ -106,9 +95,10 @@ class Accounts:
             tally.crowded[node.id] += 1
         return sighting
 
-    def refuse(self, booking_id: str) -> None:
+    def refuse(self, booking_id: str, in_outage: bool = False) -> None:
         self.discard(booking_id)
         self._tally.refused += 1
+        self._tally.refused_in_outage += in_outage
 
     def count_degraded(self, count: int) -> None:
         """Count placements that a router made by itself, without an answer from a server."""
@@ -160,7 +150,7 @@ class Accounts:
         self._invalidated_at[adapter] = self._seen.arrivals
 
     def tick(self, now: float) -> None:
-        """Call it about once a second, to move the window on and extend the history."""
+        """Call it about once a second, to move the window on."""
         if self._period_began is None:
             self._period_began = now
         passed = int((now - self._period_began) * _PERIODS / WINDOW_S)
@@ -172,9 +162,6 @@ class Accounts:
                 for node, missing in self.missing_events.items()
                 if now - missing.last_at < WINDOW_S
             }
-        if not self.history or now - self.history[-1].at >= SAMPLE_S:
-            total = self.total()
-            self.history.append(Sample(now, total.prompt_tokens, total.hit_tokens))
 
     def total(self) -> Tally:
         """The totals since the start, without the breakdowns by node and by reuse distance."""

@@ -6,9 +6,9 @@ from typing import Final, NamedTuple
 from kvatlas_core.accounting.split import Split
 from kvatlas_core.accounting.turns import EarlierTurn, Turns, first_difference, only_asks_anew
 from kvatlas_core.fleet.bookings import Booking
+from kvatlas_core.fleet.miss import NOTABLE_TOKENS, Cause, Comparison, Miss
 from kvatlas_core.fleet.rates import FadingRate
 from kvatlas_core.fleet.request import Request
-from kvatlas_core.placement.miss import NOTABLE_TOKENS, Cause, Comparison, Miss
 
 _MEMORY_S: Final = 600.0
 _TENANTS: Final = 1_024

@@ -13,6 +13,15 @@ _LOST = (State.DOWN, State.STALE, State.SILENT, State.EJECTED)
 _MUCH_CAPACITY = 1 / 3
 _ENOUGH_REQUESTS = 5
 _WARNING_SHARE = 0.01  # the share of requests that must be affected
+_REMEDIES = {
+    State.STALE: (
+        "Load the right weights on each engine and flush its cache. Then run "
+        "`kvatlas version move NEW_VERSION --flushed --model {model}`, with `--node` if only some "
+        "are ready."
+    ),
+    State.DOWN: "Restart the engines, or let their agents reach them. They rejoin by themselves.",
+    State.DRAINING: "Run `kvatlas node undrain NODE` for each node that is to serve again.",
+}
 
 
 def outages(fleet: Fleet, recent: Tally, queued: int) -> list[PoolWarning]:
@@ -50,7 +59,8 @@ def _cannot_serve(fleet: Fleet, states: dict[Node, State]) -> list[PoolWarning]:
     else:
         cause = _counted(out)
     message = f"The pool cannot serve: {cause}."
-    return [PoolWarning(Kind.CANNOT_SERVE, message, node_ids(out), outage=True)]
+    remedy = "" if roles else _remedy(out)
+    return [PoolWarning(Kind.CANNOT_SERVE, message, node_ids(out), outage=True, own_remedy=remedy)]
 
 
 def _capacity_lost(states: dict[Node, State]) -> list[PoolWarning]:
@@ -60,16 +70,20 @@ def _capacity_lost(states: dict[Node, State]) -> list[PoolWarning]:
     if not lost or len(lost) < _MUCH_CAPACITY * len(wanted):
         return []
     message = f"The pool has lost {len(lost):,} of {len(wanted):,} nodes: {_counted(lost)}."
-    return [PoolWarning(Kind.CAPACITY_LOST, message, node_ids(lost), outage=True)]
+    nodes, remedy = node_ids(lost), _remedy(lost)
+    return [PoolWarning(Kind.CAPACITY_LOST, message, nodes, outage=True, own_remedy=remedy)]
 
 
 def _refused(recent: Tally) -> Iterator[PoolWarning]:
-    share = recent.refused / max(recent.refused + recent.placements - recent.turned_away, 1)
+    """Refusals during an outage have a warning of their own, which ends with it."""
+    requests = max(recent.refused + recent.placements - recent.turned_away, 1)
+    share = recent.refused / requests
     if recent.refused >= _ENOUGH_REQUESTS and share >= _WARNING_SHARE:
         message = (
             f"{recent.refused:,} requests were refused in the last minute, {share:.0%} of all."
         )
-        yield PoolWarning(Kind.REFUSED_REQUESTS, message, outage=share > 0.5)
+        is_outage = 2 * (recent.refused - recent.refused_in_outage) > requests
+        yield PoolWarning(Kind.REFUSED_REQUESTS, message, outage=is_outage)
 
 
 def _degraded(recent: Tally) -> Iterator[PoolWarning]:
@@ -88,5 +102,19 @@ def _ejected(nodes: list[Node]) -> Iterator[PoolWarning]:
 
 
 def _counted(states: dict[Node, State]) -> str:
+    """Such as "3 stale (version 'v1' is invalidated), 1 down (...)", with each usual reason."""
+    parts = []
+    for state, count in Counter(states.values()).most_common():
+        reasons = Counter(_reason(node, state) for node in states if states[node] is state)
+        parts.append(f"{count:,} {state.name.lower()} ({reasons.most_common(1)[0][0]})")
+    return ", ".join(parts)
+
+
+def _reason(node: Node, state: State) -> str:
+    """Without the advice that may follow it."""
+    return node.health._replace(silent=state is State.SILENT).describe()[1].partition("; ")[0]
+
+
+def _remedy(states: dict[Node, State]) -> str:
     counts = Counter(states.values()).most_common()
-    return ", ".join(f"{count:,} {state.name.lower()}" for state, count in counts)
+    return " ".join(_REMEDIES[state] for state, _ in counts if state in _REMEDIES)

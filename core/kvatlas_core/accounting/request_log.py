@@ -6,9 +6,9 @@ from enum import StrEnum
 from typing import Final
 
 from kvatlas_core.fleet.bookings import Booking, Bookings
+from kvatlas_core.fleet.miss import Miss, corrected
 from kvatlas_core.fleet.request import Request
 from kvatlas_core.placement.arrival import Arrival
-from kvatlas_core.placement.miss import Miss, corrected
 from kvatlas_core.placement.offers import PlacementResult
 
 MAX_LOGGED: Final = 10_000

@@ -33,6 +33,7 @@ class Tally:
     placements: int = 0
     refused: int = 0  # requests that got no node, or none that had room
     turned_away: int = 0  # of those, the ones that were placed and then refused by their engines
+    refused_in_outage: int = 0  # and the ones that came while the pool could serve nothing
     degraded: int = 0  # placed by a guess, here or by a router that had no answer
     untokenized: int = 0  # turns of a session that came without tokens
     settled: int = 0

@@ -33,6 +33,8 @@ class Kind(StrEnum):
     REFUSED_REQUESTS = "refused_requests"
     DEGRADED_REQUESTS = "degraded_requests"
     EJECTED_NODE = "ejected_node"
+    SLOW_NODE = "slow_node"
+    COLD_NODE = "cold_node"
     THRASHING = "thrashing"
     SATURATED = "saturated"
     GROWING_BACKLOG = "growing_backlog"
@@ -68,6 +70,14 @@ REMEDIES = {
     Kind.EJECTED_NODE: (
         "Read the engine's log, and check that routers can reach its address. The node gets a "
         "request now and then, and is back once those succeed."
+    ),
+    Kind.SLOW_NODE: (
+        "`kvatlas requests --slowest --node NODE` shows where its time goes. Check its GPU's "
+        "clocks, and whether it gets requests that bypass kvatlas."
+    ),
+    Kind.COLD_NODE: (
+        "A new or restarted node warms up by itself. Otherwise check that its engine has prefix "
+        "caching on and as much KV memory as the others."
     ),
     Kind.THRASHING: (
         "Add nodes, or a CPU tier of about three times the GPU's cache. Until then, admission "
@@ -126,6 +136,7 @@ class PoolWarning(NamedTuple):
     nodes: tuple[str, ...] = ()
     needed_tokens: int = 0
     outage: bool = False  # the pool cannot serve, or has lost much of its capacity
+    own_remedy: str = ""  # in place of its kind's. `{model}` stands for the pool's name
 
 
 def diagnose(fleet: Fleet, accounts: Accounts, max_share: float, now: float) -> list[PoolWarning]:

@@ -7,6 +7,7 @@ from typing import Final
 from sortedcontainers import SortedDict
 
 from kvatlas_core.fleet.fleet import Fleet
+from kvatlas_core.fleet.miss import Miss
 from kvatlas_core.fleet.node import Node
 from kvatlas_core.fleet.request import Request
 from kvatlas_core.index import Promise
@@ -32,6 +33,7 @@ class Booking:
     served: bool = False  # its router finished it without reporting a failure
     timed: bool = True  # its time to first token is a valid sample of the node's speed
     found_tokens: int | None = None  # the cached tokens that the engine reported
+    miss: Miss | None = None  # as it was expected on its node
     first_token_at: float | None = None
     number: int = 0  # in the order of placement
     sequence: int = 0  # the node's last delta when the request was placed

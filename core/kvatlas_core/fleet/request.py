@@ -4,6 +4,8 @@ from typing import Final, NamedTuple
 
 from mypy_extensions import mypyc_attr
 
+from kvatlas_core.keys import GRAIN
+
 DEFAULT_LEASE_S: Final = 120.0
 MAX_LEASE_S: Final = 86_400.0
 USUAL_WAIT_S: Final = 60.0  # how long kvatlas's own routers let a request be queued
@@ -13,6 +15,10 @@ MAX_REQUEST_ID: Final = 128  # characters
 DIGEST_BYTES: Final = 4
 MAX_TOOLS: Final = 256  # that have a digest
 MAX_MESSAGES: Final = 1_024
+MARK_TOKENS: Final = 256  # a marked prefix is known by its key at the last multiple of this
+MAX_MARKS: Final = 4
+MAX_LIFETIME_S: Final = 86_400.0
+MAX_HELD_PREFIXES: Final = 4_096  # by one router
 _ALL_NODES: Final = frozenset[str]()
 
 
@@ -23,6 +29,19 @@ class PromptParts(NamedTuple):
     tools: bytes
     messages: bytes
     first_message: int  # its position in the caller's list, which may open with the system text
+
+
+class Mark(NamedTuple):
+    """Asks that a prompt's first `tokens` stay cached."""
+
+    tokens: int
+    lifetime_s: float
+
+
+def sampled_keys(keys: bytes) -> list[int]:
+    """Those at each multiple of MARK_TOKENS."""
+    step = MARK_TOKENS // GRAIN
+    return memoryview(keys).cast("Q")[step - 1 :: step].tolist()
 
 
 @mypyc_attr(serializable=True)  # so that it can be copied
@@ -52,6 +71,7 @@ class Request:
     parts: PromptParts | None = None
     turn: str = ""  # a name by which a later request may ask to be compared with this one
     compared_turn: str = ""
+    marks: tuple[Mark, ...] = ()  # each of at least MARK_TOKENS
 
     def __init__(self, keys: bytes, tokens: int, lora: str = "", booking_id: str = "") -> None:
         self.keys, self.tokens, self.lora, self.booking_id = keys, tokens, lora, booking_id

@@ -2,8 +2,8 @@
 
 from typing import NamedTuple
 
+from kvatlas_core.fleet.miss import Comparison, Miss
 from kvatlas_core.fleet.node import Node
-from kvatlas_core.placement.miss import Comparison, Miss
 
 
 class CostTerms(NamedTuple):

@@ -19,6 +19,7 @@ class Admission(StrEnum):
 class Settings:
     admission: Admission = Admission.AUTO
     max_share: float = 0.6
+    keep_share: float = 0.15  # of the GPU caches, for one tenant's marked prefixes
     weights: Weights = field(default_factory=Weights)
     cpu_tokens_per_s: float = 150_000.0
     disk_tokens_per_s: float = 30_000.0

@@ -9,21 +9,31 @@ from importlib.resources import files
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
-from kvatlas import KvatlasError
+from kvatlas import KvatlasError, NotFoundError
+from kvatlas_proto.v1.status_pb2 import HistoryRequest
 from kvatlas_server.api.access import AccessRole
 from kvatlas_server.api.streams import CallGuard
 from kvatlas_server.status.cluster_status import ClusterStatus
+from kvatlas_server.status.history import PoolHistories
 from kvatlas_server.status.sliced_json import to_json
 from kvatlas_serving.monitoring import monitoring_app
 
 _FRESH_S = 1.0  # the status is cached this long, so that many viewers cost no more than one
+_SCRIPTS = (
+    "page",
+    "address",
+    "charts",
+    "dom",
+    "figures",
+    "history",
+    "nodes",
+    "traffic",
+    "uplot/uplot",
+)
 _FILES = {
     "/": ("index.html", "text/html"),
-    "/page.css": ("page.css", "text/css"),
-    **{
-        f"/{name}.js": (f"{name}.js", "text/javascript")
-        for name in ("page", "dom", "traffic", "nodes")
-    },
+    **{f"/{name}.css": (f"{name}.css", "text/css") for name in ("page", "uplot/uplot")},
+    **{f"/{name}.js": (f"{name}.js", "text/javascript") for name in _SCRIPTS},
 }
 _HEADERS = {
     "Content-Security-Policy": (
@@ -41,8 +51,10 @@ Metrics = Callable[[], Awaitable[bytes]]
 
 
 class _StatusPage:
-    def __init__(self, call_guard: CallGuard, status: ClusterStatus) -> None:
-        self._call_guard, self._cluster = call_guard, status
+    def __init__(
+        self, call_guard: CallGuard, status: ClusterStatus, histories: PoolHistories
+    ) -> None:
+        self._call_guard, self._cluster, self._histories = call_guard, status, histories
         self._building = asyncio.Lock()
         self._status, self._built_at = b"", float("-inf")
 
@@ -53,6 +65,17 @@ class _StatusPage:
                 self._status = await to_json(await self._cluster.whole())
                 self._built_at = time.monotonic()
         return web.Response(body=self._status, content_type="application/json", headers=_HEADERS)
+
+    async def history(self, request: web.Request) -> web.Response:
+        self._admit(request)
+        model, node = (request.query.get(name, "") for name in ("model", "node"))
+        try:
+            history = await self._histories.find(HistoryRequest(model=model, node=node))
+        except KvatlasError as error:
+            status = 404 if isinstance(error, NotFoundError) else 503
+            return web.Response(status=status, text=f"{error}\n", headers=_HEADERS)
+        body = await to_json(history)
+        return web.Response(body=body, content_type="application/json", headers=_HEADERS)
 
     def file(self, name: str, content_type: str) -> Handler:
         text = (files("kvatlas_server.status") / "page" / name).read_text(encoding="utf-8")
@@ -75,8 +98,12 @@ class _StatusPage:
             ) from None
 
 
-def http_app(call_guard: CallGuard, status: ClusterStatus, metrics: Metrics) -> web.Application:
-    page, app = _StatusPage(call_guard, status), monitoring_app(call_guard.why_not_ready, metrics)
+def http_app(
+    call_guard: CallGuard, status: ClusterStatus, histories: PoolHistories, metrics: Metrics
+) -> web.Application:
+    page = _StatusPage(call_guard, status, histories)
+    app = monitoring_app(call_guard.why_not_ready, metrics)
+    app.router.add_get("/history.json", page.history)
     app.router.add_get("/status.json", page.status)
     for path, (name, content_type) in _FILES.items():
         app.router.add_get(path, page.file(name, content_type))

@@ -149,8 +149,8 @@ class QueryDispatcher:
     def _answer(self, call: _Call, now: float) -> Answer | Later:
         if call.kind == "match" and call.source.server:
             return Answer(id=call.query.id, match={"rows": self._local.match_shards(call.message)})
-        if call.kind not in ("place", "overlap"):
-            raise InvalidRequestError("a query must be a place or an overlap request")
+        if call.kind not in ("place", "overlap", "renewals"):
+            raise InvalidRequestError("a query must be a place, overlap or renewals request")
         model: str = call.message.model
         if call.source.server:
             # Aliases are not resolved here: the relaying server chose this one by the name that it
@@ -164,6 +164,10 @@ class QueryDispatcher:
         return self._answer_here(call, model, now)
 
     def _answer_here(self, call: _Call, model: str, now: float) -> Answer | Later:
+        if call.kind == "renewals":
+            answer = Answer(id=call.query.id)
+            self._local.renewals(answer.renewals, self._pools.require(model), call.message, now)
+            return answer
         if call.kind == "place":
             request = read_place(call.message, self._secret, call.source.name)
         else:

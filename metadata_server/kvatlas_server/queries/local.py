@@ -9,14 +9,21 @@ from typing import NamedTuple
 from kvatlas import KvatlasError, LimitError
 from kvatlas_core.admission import queue
 from kvatlas_core.fleet.bookings import Booking
-from kvatlas_core.fleet.request import MAX_PROMPT_TOKENS, Request
+from kvatlas_core.fleet.request import MAX_HELD_PREFIXES, MAX_PROMPT_TOKENS, Request
 from kvatlas_core.index import Match
 from kvatlas_core.placement import filters
 from kvatlas_core.placement.offers import PlacementResult
 from kvatlas_proto.v1 import router_pb2 as pb
 from kvatlas_server.cluster.remote_match import Rematch
 from kvatlas_server.config import Limits
-from kvatlas_server.convert import MAX_NAME, read_lease, refusal, write_overlap, write_placement
+from kvatlas_server.convert import (
+    MAX_NAME,
+    read_lease,
+    refusal,
+    write_node,
+    write_overlap,
+    write_placement,
+)
 from kvatlas_server.pools.directory import Pools
 from kvatlas_server.pools.pool import ServedPool
 from kvatlas_server.queries.waiting import QueueWaiters
@@ -70,6 +77,18 @@ class LocalQueries:
         for node in pool.fleet.nodes.values():
             if pool.fleet.serves(node, request.version):
                 write_overlap(nodes.add(), node, match)
+        out.stamp.CopyFrom(self._views.stamp)
+
+    def renewals(
+        self, out: pb.RenewalsResponse, pool: ServedPool, asked: pb.RenewalsRequest, now: float
+    ) -> None:
+        if len(asked.held) > MAX_HELD_PREFIXES:
+            raise LimitError(f"a router may hold at most {MAX_HELD_PREFIXES:,} marked prefixes")
+        due, released = pool.keeper.renewals(asked.held, pool.estimates.turnover_s(now), now)
+        for prefix_id, node, lora, lead_s in due:
+            renewal = out.due.add(id=prefix_id, lora=lora)
+            write_node(renewal.target, node, pool.clock.read(now) + int(lead_s * 1000))
+        out.released.extend(released)
         out.stamp.CopyFrom(self._views.stamp)
 
     def match_shards(self, request: pb.MatchRequest) -> bytes:

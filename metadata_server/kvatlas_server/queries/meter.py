@@ -19,6 +19,6 @@ class Durations:
 
 class QueryMeter:
     def __init__(self) -> None:
-        self.durations = {kind: Durations() for kind in ("place", "overlap", "match")}
+        self.durations = {kind: Durations() for kind in ("place", "overlap", "match", "renewals")}
         self.failures: Counter[int] = Counter()  # by gRPC status code
         self.skipped = 0  # because their deadline had passed

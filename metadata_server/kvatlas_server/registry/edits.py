@@ -20,6 +20,7 @@ _KEPT_ABSENT_NODES = 1_000
 _RANGES = {
     "shards": (1, MAX_SHARDS),
     "max_share": (0.01, 1),
+    "keep_share": (0, 1),
     "recompute_price": (0, 1e6),
     "cpu_tokens_per_s": (1, 1e12),
     "disk_tokens_per_s": (1, 1e12),

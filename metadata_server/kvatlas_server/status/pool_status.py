@@ -1,10 +1,9 @@
 """The part of a pool's status that only its home knows: traffic, warnings and hot prefixes."""
 
 import asyncio
+import shlex
 import time
-from itertools import pairwise
 
-from kvatlas_core.accounting.accounts import Accounts
 from kvatlas_core.accounting.totals import Bucket, Tally
 from kvatlas_core.accounting.warnings import REMEDIES
 from kvatlas_core.fleet.node import Role
@@ -13,6 +12,7 @@ from kvatlas_proto.v1 import status_pb2 as pb
 from kvatlas_server.cluster.remote_match import merged_match, remote_rows
 from kvatlas_server.cluster.servers import Servers
 from kvatlas_server.pools.pool import ServedPool
+from kvatlas_server.status.history import unix_s
 
 _PREFIXES = 10
 _CHANGES = 10
@@ -20,11 +20,13 @@ _CHANGES = 10
 
 async def home_status(pool: ServedPool, servers: Servers) -> pb.PoolStatus:
     status = pb.PoolStatus(model=pool.model, home=servers.address)
-    _write_traffic(status.traffic, pool.accounts, time.monotonic())
+    _write_traffic(status.traffic, pool)
     status.queue.CopyFrom(queue_status(pool, time.monotonic()))
     await asyncio.sleep(0)
     for warning in pool.warnings(time.monotonic()):
-        status.warnings.add(**warning._asdict(), remedy=REMEDIES[warning.kind])
+        fields = warning._asdict()
+        remedy = fields.pop("own_remedy").format(model=shlex.quote(pool.model))
+        status.warnings.add(**fields, remedy=remedy or REMEDIES[warning.kind])
     await asyncio.sleep(0)
     for cost in pool.diagnosis.costs(time.monotonic())[:_CHANGES]:
         status.changes.add(**cost._asdict())
@@ -53,17 +55,13 @@ def queue_status(pool: ServedPool, now: float) -> pb.QueueStatus:
     )
 
 
-def _write_traffic(out: pb.Traffic, accounts: Accounts, now: float) -> None:
-    recent = accounts.recent()
-    _write_tally(out.total, accounts.total())
+def _write_traffic(out: pb.Traffic, pool: ServedPool) -> None:
+    recent = pool.accounts.recent()
+    _write_tally(out.total, pool.accounts.total())
     _write_tally(out.recent, recent)
     out.recent_placements.update(recent.by_node)
-    for before, after in pairwise(accounts.history):
-        out.history.add(
-            age_s=now - after.at,
-            prompt_tokens=after.prompt_tokens - before.prompt_tokens,
-            hit_tokens=after.hit_tokens - before.hit_tokens,
-        )
+    if pool.timeline.first_request_at is not None:
+        out.since_s = unix_s(pool.timeline.first_request_at)
 
 
 def _write_tally(out: pb.Tally, tally: Tally) -> None:

@@ -108,7 +108,7 @@ class Move(_message.Message):
     def __init__(self, version: _Optional[str] = ..., revision: _Optional[int] = ..., agent_id: _Optional[int] = ..., flushed: bool = ...) -> None: ...
 
 class PoolSettings(_message.Message):
-    __slots__ = ("shards", "max_share", "recompute_price", "cpu_tokens_per_s", "disk_tokens_per_s", "external_tokens_per_s", "cross_zone_ms", "zone_latencies", "admission", "weights")
+    __slots__ = ("shards", "max_share", "recompute_price", "cpu_tokens_per_s", "disk_tokens_per_s", "external_tokens_per_s", "cross_zone_ms", "zone_latencies", "admission", "weights", "keep_share")
     class WeightsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -126,6 +126,7 @@ class PoolSettings(_message.Message):
     ZONE_LATENCIES_FIELD_NUMBER: _ClassVar[int]
     ADMISSION_FIELD_NUMBER: _ClassVar[int]
     WEIGHTS_FIELD_NUMBER: _ClassVar[int]
+    KEEP_SHARE_FIELD_NUMBER: _ClassVar[int]
     shards: int
     max_share: float
     recompute_price: float
@@ -136,7 +137,8 @@ class PoolSettings(_message.Message):
     zone_latencies: _containers.RepeatedCompositeFieldContainer[ZoneLatency]
     admission: str
     weights: _containers.ScalarMap[str, float]
-    def __init__(self, shards: _Optional[int] = ..., max_share: _Optional[float] = ..., recompute_price: _Optional[float] = ..., cpu_tokens_per_s: _Optional[float] = ..., disk_tokens_per_s: _Optional[float] = ..., external_tokens_per_s: _Optional[float] = ..., cross_zone_ms: _Optional[float] = ..., zone_latencies: _Optional[_Iterable[_Union[ZoneLatency, _Mapping]]] = ..., admission: _Optional[str] = ..., weights: _Optional[_Mapping[str, float]] = ...) -> None: ...
+    keep_share: float
+    def __init__(self, shards: _Optional[int] = ..., max_share: _Optional[float] = ..., recompute_price: _Optional[float] = ..., cpu_tokens_per_s: _Optional[float] = ..., disk_tokens_per_s: _Optional[float] = ..., external_tokens_per_s: _Optional[float] = ..., cross_zone_ms: _Optional[float] = ..., zone_latencies: _Optional[_Iterable[_Union[ZoneLatency, _Mapping]]] = ..., admission: _Optional[str] = ..., weights: _Optional[_Mapping[str, float]] = ..., keep_share: _Optional[float] = ...) -> None: ...
 
 class ZoneLatency(_message.Message):
     __slots__ = ("zone", "other_zone", "ms")

@@ -34,7 +34,7 @@ class Media(_message.Message):
     def __init__(self, offset: _Optional[int] = ..., id: _Optional[str] = ...) -> None: ...
 
 class PlaceRequest(_message.Message):
-    __slots__ = ("model", "prompt", "session", "version", "nodes", "zone", "booking_id", "lease_ms", "pair", "fallbacks", "costs", "wait_ms", "priority", "tenant", "waited_ms", "stream", "max_tokens", "request_id", "tokenize_ms", "router_wait_ms", "parts", "turn", "compared_turn")
+    __slots__ = ("model", "prompt", "session", "version", "nodes", "zone", "booking_id", "lease_ms", "pair", "fallbacks", "costs", "wait_ms", "priority", "tenant", "waited_ms", "stream", "max_tokens", "request_id", "tokenize_ms", "router_wait_ms", "parts", "turn", "compared_turn", "marks")
     MODEL_FIELD_NUMBER: _ClassVar[int]
     PROMPT_FIELD_NUMBER: _ClassVar[int]
     SESSION_FIELD_NUMBER: _ClassVar[int]
@@ -58,6 +58,7 @@ class PlaceRequest(_message.Message):
     PARTS_FIELD_NUMBER: _ClassVar[int]
     TURN_FIELD_NUMBER: _ClassVar[int]
     COMPARED_TURN_FIELD_NUMBER: _ClassVar[int]
+    MARKS_FIELD_NUMBER: _ClassVar[int]
     model: str
     prompt: Prompt
     session: str
@@ -81,7 +82,44 @@ class PlaceRequest(_message.Message):
     parts: Parts
     turn: str
     compared_turn: str
-    def __init__(self, model: _Optional[str] = ..., prompt: _Optional[_Union[Prompt, _Mapping]] = ..., session: _Optional[str] = ..., version: _Optional[str] = ..., nodes: _Optional[_Iterable[str]] = ..., zone: _Optional[str] = ..., booking_id: _Optional[str] = ..., lease_ms: _Optional[int] = ..., pair: bool = ..., fallbacks: _Optional[int] = ..., costs: bool = ..., wait_ms: _Optional[int] = ..., priority: _Optional[int] = ..., tenant: _Optional[str] = ..., waited_ms: _Optional[int] = ..., stream: bool = ..., max_tokens: _Optional[int] = ..., request_id: _Optional[str] = ..., tokenize_ms: _Optional[float] = ..., router_wait_ms: _Optional[float] = ..., parts: _Optional[_Union[Parts, _Mapping]] = ..., turn: _Optional[str] = ..., compared_turn: _Optional[str] = ...) -> None: ...
+    marks: _containers.RepeatedCompositeFieldContainer[Mark]
+    def __init__(self, model: _Optional[str] = ..., prompt: _Optional[_Union[Prompt, _Mapping]] = ..., session: _Optional[str] = ..., version: _Optional[str] = ..., nodes: _Optional[_Iterable[str]] = ..., zone: _Optional[str] = ..., booking_id: _Optional[str] = ..., lease_ms: _Optional[int] = ..., pair: bool = ..., fallbacks: _Optional[int] = ..., costs: bool = ..., wait_ms: _Optional[int] = ..., priority: _Optional[int] = ..., tenant: _Optional[str] = ..., waited_ms: _Optional[int] = ..., stream: bool = ..., max_tokens: _Optional[int] = ..., request_id: _Optional[str] = ..., tokenize_ms: _Optional[float] = ..., router_wait_ms: _Optional[float] = ..., parts: _Optional[_Union[Parts, _Mapping]] = ..., turn: _Optional[str] = ..., compared_turn: _Optional[str] = ..., marks: _Optional[_Iterable[_Union[Mark, _Mapping]]] = ...) -> None: ...
+
+class Mark(_message.Message):
+    __slots__ = ("tokens", "lifetime_s")
+    TOKENS_FIELD_NUMBER: _ClassVar[int]
+    LIFETIME_S_FIELD_NUMBER: _ClassVar[int]
+    tokens: int
+    lifetime_s: int
+    def __init__(self, tokens: _Optional[int] = ..., lifetime_s: _Optional[int] = ...) -> None: ...
+
+class RenewalsRequest(_message.Message):
+    __slots__ = ("model", "held")
+    MODEL_FIELD_NUMBER: _ClassVar[int]
+    HELD_FIELD_NUMBER: _ClassVar[int]
+    model: str
+    held: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, model: _Optional[str] = ..., held: _Optional[_Iterable[int]] = ...) -> None: ...
+
+class RenewalsResponse(_message.Message):
+    __slots__ = ("due", "released", "stamp")
+    DUE_FIELD_NUMBER: _ClassVar[int]
+    RELEASED_FIELD_NUMBER: _ClassVar[int]
+    STAMP_FIELD_NUMBER: _ClassVar[int]
+    due: _containers.RepeatedCompositeFieldContainer[Renewal]
+    released: _containers.RepeatedScalarFieldContainer[int]
+    stamp: _types_pb2.Stamp
+    def __init__(self, due: _Optional[_Iterable[_Union[Renewal, _Mapping]]] = ..., released: _Optional[_Iterable[int]] = ..., stamp: _Optional[_Union[_types_pb2.Stamp, _Mapping]] = ...) -> None: ...
+
+class Renewal(_message.Message):
+    __slots__ = ("id", "target", "lora")
+    ID_FIELD_NUMBER: _ClassVar[int]
+    TARGET_FIELD_NUMBER: _ClassVar[int]
+    LORA_FIELD_NUMBER: _ClassVar[int]
+    id: int
+    target: Target
+    lora: str
+    def __init__(self, id: _Optional[int] = ..., target: _Optional[_Union[Target, _Mapping]] = ..., lora: _Optional[str] = ...) -> None: ...
 
 class Parts(_message.Message):
     __slots__ = ("system", "tools", "messages", "first_message")
@@ -374,34 +412,38 @@ class Held(_message.Message):
     def __init__(self, id: _Optional[int] = ..., expected_ms: _Optional[int] = ..., term: _Optional[int] = ...) -> None: ...
 
 class Query(_message.Message):
-    __slots__ = ("id", "traceparent", "place", "overlap", "match", "deadline_ms")
+    __slots__ = ("id", "traceparent", "place", "overlap", "match", "renewals", "deadline_ms")
     ID_FIELD_NUMBER: _ClassVar[int]
     TRACEPARENT_FIELD_NUMBER: _ClassVar[int]
     PLACE_FIELD_NUMBER: _ClassVar[int]
     OVERLAP_FIELD_NUMBER: _ClassVar[int]
     MATCH_FIELD_NUMBER: _ClassVar[int]
+    RENEWALS_FIELD_NUMBER: _ClassVar[int]
     DEADLINE_MS_FIELD_NUMBER: _ClassVar[int]
     id: int
     traceparent: str
     place: PlaceRequest
     overlap: OverlapRequest
     match: MatchRequest
+    renewals: RenewalsRequest
     deadline_ms: int
-    def __init__(self, id: _Optional[int] = ..., traceparent: _Optional[str] = ..., place: _Optional[_Union[PlaceRequest, _Mapping]] = ..., overlap: _Optional[_Union[OverlapRequest, _Mapping]] = ..., match: _Optional[_Union[MatchRequest, _Mapping]] = ..., deadline_ms: _Optional[int] = ...) -> None: ...
+    def __init__(self, id: _Optional[int] = ..., traceparent: _Optional[str] = ..., place: _Optional[_Union[PlaceRequest, _Mapping]] = ..., overlap: _Optional[_Union[OverlapRequest, _Mapping]] = ..., match: _Optional[_Union[MatchRequest, _Mapping]] = ..., renewals: _Optional[_Union[RenewalsRequest, _Mapping]] = ..., deadline_ms: _Optional[int] = ...) -> None: ...
 
 class Answer(_message.Message):
-    __slots__ = ("id", "error", "place", "overlap", "match")
+    __slots__ = ("id", "error", "place", "overlap", "match", "renewals")
     ID_FIELD_NUMBER: _ClassVar[int]
     ERROR_FIELD_NUMBER: _ClassVar[int]
     PLACE_FIELD_NUMBER: _ClassVar[int]
     OVERLAP_FIELD_NUMBER: _ClassVar[int]
     MATCH_FIELD_NUMBER: _ClassVar[int]
+    RENEWALS_FIELD_NUMBER: _ClassVar[int]
     id: int
     error: _types_pb2.Error
     place: PlaceResponse
     overlap: OverlapResponse
     match: MatchResponse
-    def __init__(self, id: _Optional[int] = ..., error: _Optional[_Union[_types_pb2.Error, _Mapping]] = ..., place: _Optional[_Union[PlaceResponse, _Mapping]] = ..., overlap: _Optional[_Union[OverlapResponse, _Mapping]] = ..., match: _Optional[_Union[MatchResponse, _Mapping]] = ...) -> None: ...
+    renewals: RenewalsResponse
+    def __init__(self, id: _Optional[int] = ..., error: _Optional[_Union[_types_pb2.Error, _Mapping]] = ..., place: _Optional[_Union[PlaceResponse, _Mapping]] = ..., overlap: _Optional[_Union[OverlapResponse, _Mapping]] = ..., match: _Optional[_Union[MatchResponse, _Mapping]] = ..., renewals: _Optional[_Union[RenewalsResponse, _Mapping]] = ...) -> None: ...
 
 class MatchRequest(_message.Message):
     __slots__ = ("model", "keys", "shard_count", "shards")

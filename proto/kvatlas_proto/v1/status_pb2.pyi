@@ -103,7 +103,7 @@ class ShardStatus(_message.Message):
     def __init__(self, shard: _Optional[int] = ..., owners: _Optional[_Iterable[str]] = ..., nodes: _Optional[int] = ...) -> None: ...
 
 class Traffic(_message.Message):
-    __slots__ = ("total", "recent", "recent_placements", "history")
+    __slots__ = ("total", "recent", "recent_placements", "since_s")
     class RecentPlacementsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -114,12 +114,12 @@ class Traffic(_message.Message):
     TOTAL_FIELD_NUMBER: _ClassVar[int]
     RECENT_FIELD_NUMBER: _ClassVar[int]
     RECENT_PLACEMENTS_FIELD_NUMBER: _ClassVar[int]
-    HISTORY_FIELD_NUMBER: _ClassVar[int]
+    SINCE_S_FIELD_NUMBER: _ClassVar[int]
     total: Tally
     recent: Tally
     recent_placements: _containers.ScalarMap[str, int]
-    history: _containers.RepeatedCompositeFieldContainer[Interval]
-    def __init__(self, total: _Optional[_Union[Tally, _Mapping]] = ..., recent: _Optional[_Union[Tally, _Mapping]] = ..., recent_placements: _Optional[_Mapping[str, int]] = ..., history: _Optional[_Iterable[_Union[Interval, _Mapping]]] = ...) -> None: ...
+    since_s: int
+    def __init__(self, total: _Optional[_Union[Tally, _Mapping]] = ..., recent: _Optional[_Union[Tally, _Mapping]] = ..., recent_placements: _Optional[_Mapping[str, int]] = ..., since_s: _Optional[int] = ...) -> None: ...
 
 class Tally(_message.Message):
     __slots__ = ("placements", "reported_placements", "prompt_tokens", "hit_rate", "tokens", "refused_placements", "degraded_placements", "untokenized_placements")
@@ -163,15 +163,75 @@ class Buckets(_message.Message):
     never_seen: int
     def __init__(self, hit_gpu: _Optional[int] = ..., hit_cpu: _Optional[int] = ..., hit_disk: _Optional[int] = ..., hit_external: _Optional[int] = ..., index_error: _Optional[int] = ..., passed_over: _Optional[int] = ..., evicted: _Optional[int] = ..., invalidated: _Optional[int] = ..., never_seen: _Optional[int] = ...) -> None: ...
 
-class Interval(_message.Message):
-    __slots__ = ("age_s", "prompt_tokens", "hit_tokens")
-    AGE_S_FIELD_NUMBER: _ClassVar[int]
-    PROMPT_TOKENS_FIELD_NUMBER: _ClassVar[int]
+class HistoryRequest(_message.Message):
+    __slots__ = ("model", "node", "local")
+    MODEL_FIELD_NUMBER: _ClassVar[int]
+    NODE_FIELD_NUMBER: _ClassVar[int]
+    LOCAL_FIELD_NUMBER: _ClassVar[int]
+    model: str
+    node: str
+    local: bool
+    def __init__(self, model: _Optional[str] = ..., node: _Optional[str] = ..., local: bool = ...) -> None: ...
+
+class HistoryResponse(_message.Message):
+    __slots__ = ("home", "now_s", "interval_s", "pool", "node", "nodes", "events")
+    HOME_FIELD_NUMBER: _ClassVar[int]
+    NOW_S_FIELD_NUMBER: _ClassVar[int]
+    INTERVAL_S_FIELD_NUMBER: _ClassVar[int]
+    POOL_FIELD_NUMBER: _ClassVar[int]
+    NODE_FIELD_NUMBER: _ClassVar[int]
+    NODES_FIELD_NUMBER: _ClassVar[int]
+    EVENTS_FIELD_NUMBER: _ClassVar[int]
+    home: str
+    now_s: int
+    interval_s: int
+    pool: Series
+    node: Series
+    nodes: _containers.RepeatedScalarFieldContainer[str]
+    events: _containers.RepeatedCompositeFieldContainer[PoolEvent]
+    def __init__(self, home: _Optional[str] = ..., now_s: _Optional[int] = ..., interval_s: _Optional[int] = ..., pool: _Optional[_Union[Series, _Mapping]] = ..., node: _Optional[_Union[Series, _Mapping]] = ..., nodes: _Optional[_Iterable[str]] = ..., events: _Optional[_Iterable[_Union[PoolEvent, _Mapping]]] = ...) -> None: ...
+
+class Series(_message.Message):
+    __slots__ = ("ended_s", "requests", "first_tokens", "first_token_p50_ms", "first_token_p90_ms", "hit_tokens", "new_tokens", "changed_tokens", "evicted_tokens", "passed_over_tokens", "invalidated_tokens")
+    ENDED_S_FIELD_NUMBER: _ClassVar[int]
+    REQUESTS_FIELD_NUMBER: _ClassVar[int]
+    FIRST_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    FIRST_TOKEN_P50_MS_FIELD_NUMBER: _ClassVar[int]
+    FIRST_TOKEN_P90_MS_FIELD_NUMBER: _ClassVar[int]
     HIT_TOKENS_FIELD_NUMBER: _ClassVar[int]
-    age_s: float
-    prompt_tokens: int
-    hit_tokens: int
-    def __init__(self, age_s: _Optional[float] = ..., prompt_tokens: _Optional[int] = ..., hit_tokens: _Optional[int] = ...) -> None: ...
+    NEW_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    CHANGED_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    EVICTED_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    PASSED_OVER_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    INVALIDATED_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    ended_s: _containers.RepeatedScalarFieldContainer[int]
+    requests: _containers.RepeatedScalarFieldContainer[int]
+    first_tokens: _containers.RepeatedScalarFieldContainer[int]
+    first_token_p50_ms: _containers.RepeatedScalarFieldContainer[int]
+    first_token_p90_ms: _containers.RepeatedScalarFieldContainer[int]
+    hit_tokens: _containers.RepeatedScalarFieldContainer[int]
+    new_tokens: _containers.RepeatedScalarFieldContainer[int]
+    changed_tokens: _containers.RepeatedScalarFieldContainer[int]
+    evicted_tokens: _containers.RepeatedScalarFieldContainer[int]
+    passed_over_tokens: _containers.RepeatedScalarFieldContainer[int]
+    invalidated_tokens: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, ended_s: _Optional[_Iterable[int]] = ..., requests: _Optional[_Iterable[int]] = ..., first_tokens: _Optional[_Iterable[int]] = ..., first_token_p50_ms: _Optional[_Iterable[int]] = ..., first_token_p90_ms: _Optional[_Iterable[int]] = ..., hit_tokens: _Optional[_Iterable[int]] = ..., new_tokens: _Optional[_Iterable[int]] = ..., changed_tokens: _Optional[_Iterable[int]] = ..., evicted_tokens: _Optional[_Iterable[int]] = ..., passed_over_tokens: _Optional[_Iterable[int]] = ..., invalidated_tokens: _Optional[_Iterable[int]] = ...) -> None: ...
+
+class PoolEvent(_message.Message):
+    __slots__ = ("kind", "message", "nodes", "began_s", "ended_s", "outage")
+    KIND_FIELD_NUMBER: _ClassVar[int]
+    MESSAGE_FIELD_NUMBER: _ClassVar[int]
+    NODES_FIELD_NUMBER: _ClassVar[int]
+    BEGAN_S_FIELD_NUMBER: _ClassVar[int]
+    ENDED_S_FIELD_NUMBER: _ClassVar[int]
+    OUTAGE_FIELD_NUMBER: _ClassVar[int]
+    kind: str
+    message: str
+    nodes: _containers.RepeatedScalarFieldContainer[str]
+    began_s: int
+    ended_s: int
+    outage: bool
+    def __init__(self, kind: _Optional[str] = ..., message: _Optional[str] = ..., nodes: _Optional[_Iterable[str]] = ..., began_s: _Optional[int] = ..., ended_s: _Optional[int] = ..., outage: bool = ...) -> None: ...
 
 class PoolWarning(_message.Message):
     __slots__ = ("kind", "message", "remedy", "nodes", "needed_tokens", "outage")

@@ -40,6 +40,11 @@ class StatusStub(object):
                 request_serializer=kvatlas__proto_dot_v1_dot_status__pb2.StatusRequest.SerializeToString,
                 response_deserializer=kvatlas__proto_dot_v1_dot_status__pb2.StatusResponse.FromString,
                 _registered_method=True)
+        self.GetHistory = channel.unary_unary(
+                '/kvatlas.v1.Status/GetHistory',
+                request_serializer=kvatlas__proto_dot_v1_dot_status__pb2.HistoryRequest.SerializeToString,
+                response_deserializer=kvatlas__proto_dot_v1_dot_status__pb2.HistoryResponse.FromString,
+                _registered_method=True)
         self.ListRequests = channel.unary_unary(
                 '/kvatlas.v1.Status/ListRequests',
                 request_serializer=kvatlas__proto_dot_v1_dot_status__pb2.ListRequestsRequest.SerializeToString,
@@ -58,6 +63,13 @@ class StatusServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def GetHistory(self, request, context):
+        """About the last hour of one pool. NOT_FOUND if no node serves it.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def ListRequests(self, request, context):
         """Missing associated documentation comment in .proto file."""
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
@@ -71,6 +83,11 @@ def add_StatusServicer_to_server(servicer, server):
                     servicer.GetStatus,
                     request_deserializer=kvatlas__proto_dot_v1_dot_status__pb2.StatusRequest.FromString,
                     response_serializer=kvatlas__proto_dot_v1_dot_status__pb2.StatusResponse.SerializeToString,
+            ),
+            'GetHistory': grpc.unary_unary_rpc_method_handler(
+                    servicer.GetHistory,
+                    request_deserializer=kvatlas__proto_dot_v1_dot_status__pb2.HistoryRequest.FromString,
+                    response_serializer=kvatlas__proto_dot_v1_dot_status__pb2.HistoryResponse.SerializeToString,
             ),
             'ListRequests': grpc.unary_unary_rpc_method_handler(
                     servicer.ListRequests,
@@ -106,6 +123,33 @@ class Status(object):
             '/kvatlas.v1.Status/GetStatus',
             kvatlas__proto_dot_v1_dot_status__pb2.StatusRequest.SerializeToString,
             kvatlas__proto_dot_v1_dot_status__pb2.StatusResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def GetHistory(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/kvatlas.v1.Status/GetHistory',
+            kvatlas__proto_dot_v1_dot_status__pb2.HistoryRequest.SerializeToString,
+            kvatlas__proto_dot_v1_dot_status__pb2.HistoryResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -8,7 +8,8 @@ import msgspec
 
 from kvatlas_engines.chats import ATTRIBUTION
 from kvatlas_engines.requests import Json
-from kvatlas_routing.apis.diagnostics import AskedDiagnostics, Diagnostics
+from kvatlas_routing.apis.cache_options import CacheOptions
+from kvatlas_routing.apis.diagnostics import Diagnostics
 from kvatlas_routing.bodies import parse_json
 from kvatlas_routing.errors import ApiError
 
@@ -62,9 +63,13 @@ class Api:
     def conversation(self, body: Json) -> PromptSections | None:
         return None
 
-    def take_diagnostics(self, body: Json) -> tuple[Json, AskedDiagnostics | None]:
-        """The body without its request for cache diagnostics, which is ours to answer."""
-        return body, None
+    def take_cache_options(self, body: Json) -> tuple[Json, CacheOptions]:
+        """The body as an engine is to get it, and what it asked of the cache."""
+        return body, CacheOptions()
+
+    def drop_output(self, reply: Json) -> bool:
+        """Hide the one token of a warming request. False for an event that holds nothing else."""
+        return True
 
     def add_diagnostics(self, reply: Json, turn: str, found: Diagnostics | None) -> None:
         """To a whole reply, or to an event that opens or ends a stream. A first turn has none."""

@@ -8,9 +8,13 @@ from kvatlas_routing.apis.base import (
     conversation_of,
     without_attribution,
 )
+from kvatlas_routing.apis.cache_options import CacheOptions, take_openai_options
 
 
 class _Chat(Api):
+    def take_cache_options(self, body: Json) -> tuple[Json, CacheOptions]:
+        return take_openai_options(body)
+
     def conversation(self, body: Json) -> PromptSections:
         return conversation_of(None, body.get("tools") or body.get("functions"), body["messages"])
 

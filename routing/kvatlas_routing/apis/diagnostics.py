@@ -4,8 +4,8 @@ import os
 from enum import Enum, auto
 from typing import NamedTuple
 
+from kvatlas_core.fleet.miss import NOTABLE_TOKENS, Comparison
 from kvatlas_core.keys import stable_hash
-from kvatlas_core.placement.miss import NOTABLE_TOKENS, Comparison
 
 TURN_DIGITS = 20
 _MODEL_DIGITS = 4

@@ -12,6 +12,12 @@ from kvatlas_routing.apis.base import (
     conversation_of,
     without_attribution,
 )
+from kvatlas_routing.apis.cache_options import (
+    ANTHROPIC_LIFETIME_S,
+    CacheOptions,
+    lifetime_of,
+    without,
+)
 from kvatlas_routing.apis.diagnostics import TURN_DIGITS, AskedDiagnostics, Diagnostics, Finding
 from kvatlas_routing.errors import ApiError
 
@@ -34,19 +40,26 @@ class _Messages(Api):
     def conversation(self, body: Json) -> PromptSections:
         return conversation_of(body.get("system"), body.get("tools"), body["messages"])
 
-    def take_diagnostics(self, body: Json) -> tuple[Json, AskedDiagnostics | None]:
-        if (asked := body.get("diagnostics")) is None:
-            return body, None
-        earlier = asked.get("previous_message_id") if isinstance(asked, dict) else asked
-        if not (isinstance(asked, dict) and isinstance(earlier, str | None)):
-            message = (
-                "`diagnostics` must be an object whose `previous_message_id` is a string or null."
-            )
-            raise ApiError(400, message, param="diagnostics")
-        rest = {name: value for name, value in body.items() if name != "diagnostics"}
-        if earlier is None:
-            return rest, AskedDiagnostics(None)
-        return rest, AskedDiagnostics(found[1] if (found := _ID.fullmatch(earlier)) else "")
+    def take_cache_options(self, body: Json) -> tuple[Json, CacheOptions]:
+        """Engines refuse `max_tokens: 0`, so they are asked for one token."""
+        marker, limit = body.get("cache_control"), body.get("max_tokens")
+        options = CacheOptions(
+            diagnostics=_asked_diagnostics(body.get("diagnostics")),
+            warms=limit == 0 and type(limit) is int and self.work is Work.GENERATES,
+            lifetime_s=lifetime_of(marker, "cache_control", ANTHROPIC_LIFETIME_S) if marker else 0,
+        )
+        rest = without(body, "diagnostics", "cache_control")
+        return rest | {"max_tokens": 1} if options.warms else rest, options
+
+    def drop_output(self, reply: Json) -> bool:
+        kind = str(reply.get("type"))
+        if isinstance(usage := reply.get("usage"), dict):
+            usage["output_tokens"] = 0
+        if kind == "message_delta":
+            reply["delta"] = {"stop_reason": "max_tokens", "stop_sequence": None}
+        elif kind == "message":
+            reply |= {"content": [], "stop_reason": "max_tokens", "stop_sequence": None}
+        return not kind.startswith("content_block_")
 
     def add_diagnostics(self, reply: Json, turn: str, found: Diagnostics | None) -> None:
         """The message gets an id of ours, by which any router can find its turn."""
@@ -71,6 +84,18 @@ class _Messages(Api):
 
     def error_event(self, error: ApiError) -> bytes:
         return b"event: error\n" + super().error_event(error)
+
+
+def _asked_diagnostics(asked: object) -> AskedDiagnostics | None:
+    if asked is None:
+        return None
+    earlier = asked.get("previous_message_id") if isinstance(asked, dict) else asked
+    if not (isinstance(asked, dict) and isinstance(earlier, str | None)):
+        message = "`diagnostics` must be an object whose `previous_message_id` is a string or null."
+        raise ApiError(400, message, param="diagnostics")
+    if earlier is None:
+        return AskedDiagnostics(None)
+    return AskedDiagnostics(found[1] if (found := _ID.fullmatch(earlier)) else "")
 
 
 APIS = (

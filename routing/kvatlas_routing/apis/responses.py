@@ -6,6 +6,7 @@ import msgspec
 
 from kvatlas_engines.requests import RESPONSES, Json
 from kvatlas_routing.apis.base import Api, PromptSections, Work, conversation_of
+from kvatlas_routing.apis.cache_options import CacheOptions, take_openai_options
 from kvatlas_routing.apis.diagnostics import (
     TURN_DIGITS,
     AskedDiagnostics,
@@ -30,18 +31,32 @@ class _Responses(Api):
         # A stored response stands for the earlier messages, so they cannot have changed.
         return parts._replace(messages=[]) if body.get("previous_response_id") else parts
 
-    def take_diagnostics(self, body: Json) -> tuple[Json, AskedDiagnostics | None]:
-        options = body.get("prompt_cache_options")
-        if (
-            not isinstance(options, dict)
-            or (earlier := options.get("comparison_response_id")) is None
-        ):
-            return body, None
+    def take_cache_options(self, body: Json) -> tuple[Json, CacheOptions]:
+        rest, options = take_openai_options(body)
+        given = body.get("prompt_cache_options") or {}
+        if given.get("prewarm") is True:
+            rest |= {"max_output_tokens": 1, "store": False, "background": False}
+            options = options._replace(warms=True)
+        if (earlier := given.get("comparison_response_id")) is None:
+            return rest, options
         if not isinstance(earlier, str):
             message = "`comparison_response_id` must be a string."
             raise ApiError(400, message, param="prompt_cache_options")
-        rest = {name: value for name, value in body.items() if name != "prompt_cache_options"}
-        return rest, AskedDiagnostics(found[1] if (found := _ID.fullmatch(earlier)) else "")
+        asked = AskedDiagnostics(found[1] if (found := _ID.fullmatch(earlier)) else "")
+        return rest, options._replace(diagnostics=asked)
+
+    def drop_output(self, reply: Json) -> bool:
+        if not isinstance(response := reply.get("response", reply), dict) or "id" not in response:
+            return False
+        if reply.get("type") == "response.incomplete":
+            reply["type"] = "response.completed"
+        if response.get("status") == "incomplete":
+            response |= {"status": "completed", "incomplete_details": None}
+        response |= {"output": [], "max_output_tokens": None}
+        if isinstance(usage := response.get("usage"), dict):
+            usage |= {"output_tokens": 0, "total_tokens": usage.get("input_tokens")}
+            usage["output_tokens_details"] = {"reasoning_tokens": 0}
+        return True
 
     def add_diagnostics(self, reply: Json, turn: str, found: Diagnostics | None) -> None:
         if found and isinstance(response := reply.get("response", reply), dict):

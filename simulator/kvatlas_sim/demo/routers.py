@@ -12,6 +12,8 @@ import msgspec
 from kvatlas import AsyncClient, KvatlasError
 from kvatlas_sim.demo.traffic import Conversation
 
+WAIT_S = 10  # in the pool's queue
+
 
 class Call(NamedTuple):
     session: str
@@ -33,13 +35,28 @@ class DemoRouter(Protocol):
 
 
 class CacheAwareRouter:
-    def __init__(self, http: aiohttp.ClientSession, atlas: AsyncClient, model: str) -> None:
+    def __init__(
+        self,
+        http: aiohttp.ClientSession,
+        atlas: AsyncClient,
+        model: str,
+        tenant: str,
+        priority: int = 0,
+    ) -> None:
         self._http = http
         self._atlas = atlas
-        self._model = model
+        self._model, self._tenant, self._priority = model, tenant, priority
 
     async def send(self, call: Call) -> CallResult:
-        async with self._atlas.place(self._model, call.prompt, session=call.session) as placement:
+        async with self._atlas.place(
+            self._model,
+            call.prompt,
+            session=call.session,
+            stream=True,
+            wait_s=WAIT_S,
+            tenant=self._tenant,
+            priority=self._priority,
+        ) as placement:
             outcome = await _complete(self._http, placement.endpoint, call, placement.first_token)
             placement.finish(cached_tokens=outcome.cached_tokens)
             return outcome

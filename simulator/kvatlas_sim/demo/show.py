@@ -13,7 +13,7 @@ from kvatlas import AsyncClient, KvatlasError, SetupError
 from kvatlas_sim.demo.children import Children
 from kvatlas_sim.demo.report import table
 from kvatlas_sim.demo.routers import CacheAwareRouter, CallResult, RoundRobinRouter, play
-from kvatlas_sim.demo.traffic import conversations
+from kvatlas_sim.demo.traffic import BURST_EVERY_S, bursts, conversations
 from kvatlas_sim.engine import Engine, EngineSettings
 
 MODEL = "demo"
@@ -82,7 +82,7 @@ async def _show(say: Callable[[str], None], children: Children, keep_serving: bo
         )
         traffic = conversations(SEED)
         sample = list(itertools.islice(traffic, CONVERSATIONS))
-        router = CacheAwareRouter(http, atlas, MODEL)
+        router = CacheAwareRouter(http, atlas, MODEL, "chat")
         placed: list[CallResult] = []
         dealt: list[CallResult] = []
         async with asyncio.TaskGroup() as both:
@@ -96,8 +96,14 @@ async def _show(say: Callable[[str], None], children: Children, keep_serving: bo
         say("`kvatlas simulate` replays your own trace, against stronger baselines too.")
 
         if keep_serving:
-            say("\nTraffic goes on through kvatlas. Press Ctrl-C to stop.")
-            await play(traffic, router, lambda _: None, tolerant=True)
+            say(
+                f"\nTraffic goes on through kvatlas, and every {BURST_EVERY_S} s a batch job queues"
+            )
+            say("behind it. Press Ctrl-C to stop.")
+            batch = CacheAwareRouter(http, atlas, MODEL, "batch", priority=1)
+            async with asyncio.TaskGroup() as both:
+                both.create_task(play(traffic, router, lambda _: None, tolerant=True))
+                both.create_task(play(bursts(SEED), batch, lambda _: None, tolerant=True))
 
 
 def _new_engine(ports: Iterator[int]) -> Engine:

@@ -1,4 +1,7 @@
-"""The demo's workload: chats that share a few system prompts and each bring a document."""
+"""The demo's workload: chats that share a few system prompts and each bring a document.
+
+While the demo keeps serving, a batch job also sends a burst now and then, which has to queue.
+"""
 
 import itertools
 import random
@@ -15,6 +18,9 @@ QUESTION_TOKENS = (20, 120)
 REPLY_TOKENS = (8, 32)
 TURNS = (1, 7)
 THINKING_S = (0.05, 0.4)
+BURST_EVERY_S = 40
+BURST_REQUESTS = 80
+BURST_PROMPT_TOKENS = 2_000
 
 
 class Turn(NamedTuple):
@@ -46,3 +52,12 @@ def conversations(seed: int) -> Iterator[Conversation]:
         turns = [turn(0, system_prompt + text(chance.randint(*DOCUMENT_TOKENS)))]
         turns += [turn(chance.uniform(*THINKING_S), []) for _ in range(1, chance.randint(*TURNS))]
         yield Conversation(f"chat-{number}", chance.expovariate(CONVERSATIONS_PER_S), turns)
+
+
+def bursts(seed: int) -> Iterator[Conversation]:
+    """Requests that share nothing, many at once. The first burst comes soon."""
+    chance = random.Random(f"bursts {seed}")
+    for number in itertools.count():
+        gap_s = 0 if number % BURST_REQUESTS else BURST_EVERY_S if number else BURST_EVERY_S / 4
+        prompt = chance.choices(range(VOCABULARY), k=BURST_PROMPT_TOKENS)
+        yield Conversation(f"job-{number}", gap_s, [Turn(0, prompt, REPLY_TOKENS[0])])

@@ -20,7 +20,8 @@ def test_a_stale_pool_cannot_serve_and_counts_its_refusals_until_it_is_well():
         with pytest.raises(NoCandidatesError):
             rig.place(rig.text(64))
     first, second = warnings(rig).values()
-    assert (first.message, first.outage) == ("The pool cannot serve: 3 stale.", True)
+    assert first.message == "The pool cannot serve: 3 stale (its version is invalidated)."
+    assert first.outage
     assert second.message == "7 requests were refused in the last minute, 100% of all."
     for name in rig.nodes:
         rig.set_health(name, stale="", incomplete="")
@@ -48,7 +49,10 @@ def test_losing_a_third_of_the_nodes_is_an_outage_and_draining_them_is_not():
     assert not warnings(rig)
     rig.set_health("n4", silent=True)
     (warning,) = warnings(rig).values()
-    assert warning.message == "The pool has lost 2 of 6 nodes: 1 down, 1 silent."
+    assert warning.message == (
+        "The pool has lost 2 of 6 nodes: 1 down (it died), "
+        "1 silent (its agent has not been heard from)."
+    )
     assert (warning.nodes, warning.outage) == (("n3", "n4"), True)
 
 

@@ -132,7 +132,7 @@ def test_the_buckets_only_grow_and_add_up_to_the_prompt_tokens_however_requests_
     assert not rig.pool.accounts.unsettled
 
 
-def test_the_window_forgets_and_the_totals_and_history_do_not(rig):
+def test_the_window_forgets_and_the_totals_do_not(rig):
     rig.serve(rig.text(100))
     rig.wait(45)
     accounts = rig.pool.accounts
@@ -140,4 +140,3 @@ def test_the_window_forgets_and_the_totals_and_history_do_not(rig):
     rig.wait(20)
     assert accounts.recent().prompt_tokens == 0
     assert accounts.total().prompt_tokens == 100
-    assert [sample.prompt_tokens for sample in accounts.history] == [0, 100, 100]

@@ -1,16 +1,15 @@
 // Elements and numbers. Strings only ever become text nodes or attribute values, never markup.
 
+import { addressOf } from "./address.js";
+
 function build(node, attributes, children) {
   for (const [name, value] of Object.entries(attributes)) node.setAttribute(name, value);
-  node.append(...children.flat().filter((child) => child != null && child !== false));
+  node.append(...children.flat(2).filter((child) => child || child === 0));
   return node;
 }
 
 export const el = (tag, attributes = {}, ...children) =>
   build(document.createElement(tag), attributes, children);
-
-export const svg = (tag, attributes = {}, ...children) =>
-  build(document.createElementNS("http://www.w3.org/2000/svg", tag), attributes, children);
 
 // Edits a part in place, since a replaced element would lose its scroll, focus and selection.
 export function fill(id, ...children) {
@@ -22,7 +21,12 @@ const identity = (node) => `${node.nodeName} ${node.dataset?.key ?? ""}`;
 
 function patch(shown, fresh) {
   if (shown.isEqualNode(fresh)) return;
-  if (shown.nodeType === Node.TEXT_NODE) return void (shown.data = fresh.data);
+  if (shown.nodeType === Node.TEXT_NODE) {
+    // Under a selection, other words would take the place of those that were selected.
+    const { isCollapsed, anchorNode, focusNode } = getSelection();
+    if (isCollapsed || ![anchorNode, focusNode].includes(shown)) shown.data = fresh.data;
+    return;
+  }
   for (const name of new Set([...shown.getAttributeNames(), ...fresh.getAttributeNames()])) {
     if (name === "open" || shown.getAttribute(name) === fresh.getAttribute(name)) continue;
     if (name === "style") shown.style.cssText = fresh.style.cssText; // the only way that our CSP allows
@@ -59,6 +63,17 @@ export function undisturbed(change) {
 }
 
 export const note = (text) => el("p", { class: "quiet" }, text);
+
+// The server puts commands between backticks.
+export const prose = (text) => text.split("`").map((part, index) => (index % 2 ? el("code", {}, part) : part));
+
+export const nodeLink = (model, node, attributes = {}, text = node) =>
+  el("a", { href: addressOf(model, node), "data-key": node, ...attributes }, text);
+
+export function nodeLinks(model, names, most) {
+  const links = names.slice(0, most).flatMap((name, index) => [index > 0 && ", ", nodeLink(model, name)]);
+  return [...links, names.length > most && " and others"];
+}
 
 export function bar(share, kind) {
   const filled = el("span", { class: kind });

@@ -1,10 +1,20 @@
 // A pool's nodes: a table for a few, and for many a map of them all above those worth a look.
 
-import { bar, el, note, percent, short, sum, table, whole } from "./dom.js";
+import { bar, el, nodeLink, note, percent, prose, short, sum, table, whole } from "./dom.js";
 
 const MOST_ROWS = 16;
 const NOTABLE_ROWS = 8;
 const SHADES = 5;
+
+let listsAll = false;
+
+export function onListAll(redraw) {
+  document.getElementById("nodes").addEventListener("click", ({ target }) => {
+    if (target.id !== "list-all") return;
+    listsAll = !listsAll;
+    redraw();
+  });
+}
 
 export const stateOf = (node) => node.state.replace("NODE_STATE_", "").toLowerCase();
 export const capacityOf = (node) => Number(node.load?.capacity_tokens ?? 0);
@@ -28,12 +38,14 @@ export function nodes(pool) {
   const placed = new Map(Object.entries(pool.traffic?.recent_placements ?? {}));
   const all = Math.max(sum([...placed.values()], (count) => count), 1);
   const share = (node) => (placed.get(node.node) ?? 0) / all;
+  if (!pool.nodes.length) return note("The pool has no nodes. Requests wait for one, and fail if none comes.");
   if (pool.nodes.length <= MOST_ROWS) return rows(pool.nodes, pool, share);
 
   const rank = { bad: 2, fair: 1, good: 0 };
   const byShare = [...pool.nodes].sort((a, b) => share(b) - share(a) || requestsOn(b) - requestsOn(a));
+  const warnedOf = new Set(pool.warnings.flatMap((warning) => warning.nodes));
   const troubled = byShare
-    .filter((node) => severity(node) !== "good")
+    .filter((node) => severity(node) !== "good" || warnedOf.has(node.node))
     .sort((a, b) => rank[severity(b)] - rank[severity(a)])
     .slice(0, NOTABLE_ROWS);
   const busiest = byShare.filter((node) => !troubled.includes(node)).slice(0, NOTABLE_ROWS / 2);
@@ -51,21 +63,27 @@ export function nodes(pool) {
     el(
       "p",
       { class: "legend quiet" },
-      "One square a node; point at it for its name.",
+      "One square a node; choose one for its name and history.",
       [el("i", { class: "fair" }), "incomplete, syncing or draining"],
       [el("i", { class: "bad" }), "down, stale, silent or ejected"],
     ),
-    rows([...troubled, ...busiest], pool, share),
-    note("Listed are nodes that are not ready, then the busiest by share. kvatlas status lists them all."),
+    el(
+      "p",
+      { class: "quiet", "data-key": "listed" },
+      !listsAll && "Listed are nodes in trouble, then the busiest. ",
+      el("button", { id: "list-all", type: "button" }, listsAll ? "List fewer" : `List all ${whole(pool.nodes.length)}`),
+    ),
+    rows(listsAll ? pool.nodes : [...troubled, ...busiest], pool, share),
   ];
 }
 
 function map(pool, kind, title, most, level) {
-  const square = (classes, attributes = {}) => el("i", { class: classes, ...attributes });
+  const square = (classes) => el("i", { class: classes });
   const squares = pool.nodes.map((node) => {
     const shade = Math.ceil(Math.min(level(node), 1) * (SHADES - 1));
     const facts = `${requestsOn(node)} requests, ${short(node.cached_tokens)} GPU tokens`;
-    return square(`shade${shade} ${severity(node)}`, { title: `${node.node}: ${stateOf(node)}, ${facts}` });
+    const title = `${node.node}: ${stateOf(node)}, ${facts}`;
+    return nodeLink(pool.model, node.node, { title, tabindex: -1 }, square(`shade${shade} ${severity(node)}`));
   });
   const scale = Array.from({ length: SHADES }, (_, shade) => square(`shade${shade}`));
   const legend = el("span", { class: "legend quiet" }, "0", scale, most);
@@ -85,7 +103,7 @@ function rows(shown, pool, share) {
     ["Node", "State", "Share", ">Bookings", ">Running", ">Waiting", ">Queued tokens", "GPU tokens", "Version", ""],
     shown.map((node) => node.node),
     shown.map((node) => [
-      el("span", { class: "name", title: node.node }, node.node),
+      nodeLink(pool.model, node.node, { class: "name" }),
       el("span", { class: `state ${severity(node)}` }, stateOf(node)),
       gauge(share(node) / Math.min(largestShare, 1), "load", percent(share(node), digits)),
       whole(node.bookings),
@@ -94,7 +112,7 @@ function rows(shown, pool, share) {
       whole(node.queued_tokens),
       cache(node),
       el("span", { class: "name" }, node.version + (node.serving ? "" : " (not serving)")),
-      node.reason ? el("small", { class: "reason" }, node.reason) : null,
+      node.reason ? el("small", { class: "reason" }, prose(node.reason)) : null,
     ]),
   );
 }

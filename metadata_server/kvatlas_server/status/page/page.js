@@ -1,41 +1,50 @@
-// Fetches the status every few seconds, and shows the pool that the address names after its "#".
+// Fetches the status and the history every few seconds, and shows the pool that the address names.
 
-import { duration, el, fill, note, percent, short, someOf, sum, table, undisturbed, whole } from "./dom.js";
-import { capacityOf, nodes, stateOf, states } from "./nodes.js";
-import { TARGET, buckets, chart } from "./traffic.js";
+import { addressOf, named } from "./address.js";
+import { clock } from "./charts.js";
+import { duration, el, fill, nodeLinks, note, prose, someOf, table, undisturbed, whole } from "./dom.js";
+import { figures } from "./figures.js";
+import { onChoice, showHistory } from "./history.js";
+import { nodes, onListAll, states } from "./nodes.js";
+import { buckets, changes } from "./traffic.js";
 
 const REFRESH_MS = 2000;
 const TIMEOUT_MS = 10000;
+const RESTART_NOTICE_MS = 600_000;
 const HOLDERS = 4; // more are folded away
 
 let status = null;
 let heardAt = null;
-let trouble = ""; // why the last fetch failed
-
-const link = (pool) => `#${encodeURIComponent(pool.model)}`;
+let trouble = ""; // why the last fetch of the status failed
+let past = { address: null, history: null };
+const counting = new Map(); // by pool: who counts, how much so far, and when that last started over
 
 const outagesOf = (pool) => pool.warnings.filter((each) => each.outage);
 
-function namedModel() {
-  try {
-    return decodeURIComponent(location.hash.slice(1));
-  } catch {
-    return location.hash.slice(1); // typed by hand, with a bare "%"
-  }
+function notice(pool) {
+  const { model } = named();
+  const age = heardAt ? ` These figures are ${duration((Date.now() - heardAt) / 1000)} old.` : "";
+  if (trouble) return trouble + age;
+  if (!pool && model) return `No node serves the model "${model}", so all requests for it fail.`;
+  if (!pool) return "No agent has connected yet. Start one beside each engine: `kvatlas agent --engine-url URL`";
+  if (!pool.home) return "The server that places this pool's requests did not answer, so its traffic is not shown.";
+  const { restartedAt } = counting.get(pool.model);
+  if (!(Date.now() - restartedAt < RESTART_NOTICE_MS)) return "";
+  return `The counts and the history started over at ${clock(restartedAt / 1000)}: the server ${pool.home} restarted or took over.`;
 }
 
-function notice(pool) {
-  const age = heardAt ? ` These figures are ${duration((Date.now() - heardAt) / 1000)} old.` : "";
-  if (trouble) return `The server does not answer (${trouble}).${age}`;
-  if (!pool && namedModel()) return `No node serves the model "${namedModel()}".`;
-  if (!pool) return "No agent has connected yet. Start one beside each engine: kvatlas agent --engine-url URL";
-  return pool.home ? "" : "The server that places this pool's requests did not answer, so its traffic is not shown.";
+function noteRestarts() {
+  for (const { model, home, traffic } of status.pools.filter((pool) => pool.home)) {
+    const [before, placements] = [counting.get(model), Number(traffic.total.placements)];
+    const isOver = before && (before.home !== home || placements < before.placements);
+    counting.set(model, { home, placements, restartedAt: isOver ? Date.now() : before?.restartedAt });
+  }
 }
 
 function show() {
   const pools = status?.pools ?? [];
-  const pool = namedModel() ? pools.find((each) => each.model === namedModel()) : pools[0];
-  fill("notice", notice(pool));
+  const pool = pools.find((each) => each.model === named().model);
+  fill("notice", named().model && !trouble ? notice(pool) : prose(notice(pool)));
   document.getElementById("notice").hidden = !notice(pool);
   document.getElementById("pool").hidden = !pool;
   document.body.classList.toggle("old", Boolean(trouble));
@@ -48,27 +57,30 @@ function show() {
 }
 
 function showPool(pool) {
-  const { recent, total, history = [] } = pool.traffic ?? {};
-  const isIdle = !Number(recent?.prompt_tokens);
-  document.getElementById("pool").classList.toggle("out", outagesOf(pool).length > 0);
-  fill("warnings", pool.warnings.map(warning));
-  fill("figures", figures(pool, recent));
-  fill("chart", chart(history, document.getElementById("chart").clientWidth));
+  const { recent, total } = pool.traffic ?? {};
+  const [isIdle, isOut] = [!Number(recent?.prompt_tokens), outagesOf(pool).length > 0];
+  document.getElementById("pool").classList.toggle("out", isOut);
+  fill("warnings", pool.warnings.map((each) => warning(pool.model, each)));
+  fill("figures", figures(pool, isOut));
+  showHistory(pool, past.address === location.hash ? past.history : null);
   fill("span", isIdle ? "total" : "last minute");
   fill("buckets", buckets(isIdle ? total : recent));
+  fill("changes", changes(pool.changes));
   fill("states", states(pool));
   fill("nodes", nodes(pool));
   fill("prefixes", prefixes(pool));
 }
 
 function outage(pool) {
-  const name = el("a", { href: link(pool) }, pool.model);
-  return el("p", { "data-key": pool.model }, el("b", {}, "Outage in ", name, ": "), outagesOf(pool)[0].message);
+  const [{ message, remedy }] = outagesOf(pool);
+  const name = el("a", { href: addressOf(pool.model) }, pool.model);
+  return el("p", { "data-key": pool.model }, el("b", {}, "Outage in ", name, ": "), message, " ", prose(remedy));
 }
 
 function tab(pool, isCurrent) {
-  const badge = pool.warnings.length > 0 && el("b", { title: "Warnings" }, whole(pool.warnings.length));
-  return el("a", { href: link(pool), "data-key": pool.model, "aria-current": isCurrent }, el("span", { class: "name" }, pool.model), badge);
+  const count = pool.warnings.length;
+  const badge = count > 0 && el("b", {}, `${whole(count)} warning${count === 1 ? "" : "s"}`);
+  return el("a", { href: addressOf(pool.model), "data-key": pool.model, "aria-current": isCurrent }, el("span", {}, pool.model), badge);
 }
 
 function members(pool) {
@@ -80,39 +92,14 @@ function members(pool) {
   return [facts.join(" · "), silent.length > 0 && el("b", { class: "state bad" }, `no answer from ${someOf(silent)}`)];
 }
 
-function warning({ kind, message, remedy, outage: grave, nodes: names }) {
+function warning(model, { kind, message, remedy, outage: grave, nodes: names }) {
   return el(
     "div",
     { class: grave ? "warning grave" : "warning", "data-kind": kind, "data-key": kind },
-    el("p", {}, el("b", {}, message), " ", el("code", {}, kind)),
-    names.length > 0 && el("p", {}, `Nodes: ${someOf(names, 8)}`),
-    el("p", {}, remedy),
+    el("p", {}, el("b", {}, prose(message)), " ", el("code", { class: "quiet" }, kind)),
+    names.length > 0 && el("p", {}, "Nodes: ", nodeLinks(model, names, 8)),
+    el("p", { "data-key": "remedy" }, prose(remedy)),
   );
-}
-
-function figures(pool, recent) {
-  const figure = (label, value, detail, kind = "") =>
-    el("section", {}, el("h2", {}, label), el("strong", { class: kind }, value), note(detail));
-  const [rate, queue] = [recent?.hit_rate, pool.queue];
-  const ready = pool.nodes.filter((node) => stateOf(node) === "ready").length;
-  const capacity = sum(pool.nodes, capacityOf);
-  const warnings = ["no warnings", "1 warning"][pool.warnings.length] ?? `${pool.warnings.length} warnings`;
-  const [refused, degraded] = [Number(recent?.refused_placements ?? 0), Number(recent?.degraded_placements ?? 0)];
-  const isOut = outagesOf(pool).length > 0;
-  const verdict = isOut
-    ? ["of the requests that were placed", ""]
-    : [`${rate < TARGET ? "below" : "meets"} the ${percent(TARGET)} target`, rate < TARGET ? "fair" : "good"];
-  return [
-    rate === undefined
-      ? figure("Hit rate, last minute", "–", Number(recent?.placements ?? 0) ? "no tokens counted" : "no traffic")
-      : figure("Hit rate, last minute", percent(rate, 1), ...verdict),
-    figure("Requests, last minute", whole(recent?.placements ?? 0), `${whole(refused)} refused, ${whole(degraded)} degraded, ${whole(recent?.untokenized_placements ?? 0)} untokenized`),
-    figure("Nodes ready", `${whole(ready)} of ${whole(pool.nodes.length)}`, pool.home ? warnings : "warnings unknown", isOut ? "bad" : ""),
-    figure("GPU tokens", short(sum(pool.nodes, (node) => node.cached_tokens)), capacity ? `capacity ${short(capacity)}` : "capacity unknown"),
-    queue && figure("Nodes needed", queue.needed_nodes.toFixed(1), `admission ${queue.admission}`),
-    (queue?.held > 0 || (queue && queue.admission !== "off")) &&
-      figure("Queue", `${whole(queue.held)} held`, `the longest for ${queue.longest_wait_s.toFixed(1)} s; mean wait ${queue.recent_wait_s.toFixed(1)} s; ${whole(queue.refused)} refused in all`),
-  ].filter(Boolean);
 }
 
 function prefixes(pool) {
@@ -136,27 +123,56 @@ function holders(names) {
   return el("details", {}, el("summary", {}, someOf(names, HOLDERS)), names.slice(HOLDERS).join(", "));
 }
 
-async function fetchStatus() {
+async function fetchJson(path) {
   // A relative address would inherit a password typed into the page's own, which fetch refuses.
-  const address = new URL("status.json", location.origin + location.pathname);
+  const address = new URL(path, location.origin + location.pathname);
   const response = await fetch(address, { signal: AbortSignal.timeout(TIMEOUT_MS) });
-  if (!response.ok) throw new Error(`HTTP ${response.status}`);
+  if (!response.ok) throw Object.assign(new Error(`HTTP ${response.status}`), { status: response.status });
   return response.json();
 }
+
+async function fetchStatus() {
+  try {
+    [status, heardAt, trouble] = [await fetchJson("status.json"), Date.now(), ""];
+  } catch (error) {
+    const refused = "The server no longer accepts this browser's token. Reload the page, and give a viewer token as the password.";
+    trouble = error.status === 401 ? refused : `The server does not answer (${error.message}).`;
+    return;
+  }
+  noteRestarts();
+  // From now on the address names the pool, so the view stays on it whichever pools come and go.
+  const first = status.pools.find((pool) => outagesOf(pool).length) ?? status.pools[0];
+  if (first && !named().model) history.replaceState(null, "", addressOf(first.model));
+}
+
+// If this fails, the last history stays. The status says what is wrong.
+async function fetchHistory() {
+  const address = location.hash;
+  if (!status?.pools.some((pool) => pool.model === named().model)) return;
+  const fetched = await fetchJson(`history.json?${new URLSearchParams(named())}`).catch(() => null);
+  if (fetched && address === location.hash) past = { address, history: fetched };
+}
+
+const redraw = () => undisturbed(show);
 
 async function refresh() {
   try {
     if (status && document.hidden) return;
-    try {
-      [status, heardAt, trouble] = [await fetchStatus(), Date.now(), ""];
-    } catch (error) {
-      trouble = error.message;
-    }
-    undisturbed(show);
+    await fetchStatus();
+    if (!trouble) await fetchHistory();
+    redraw();
   } finally {
     setTimeout(refresh, REFRESH_MS);
   }
 }
 
-for (const event of ["hashchange", "resize"]) addEventListener(event, () => status && undisturbed(show));
+addEventListener("resize", () => status && redraw());
+addEventListener("hashchange", async () => {
+  if (named().node) document.getElementById("history").scrollIntoView({ block: "nearest" });
+  if (trouble) redraw();
+  await fetchHistory();
+  redraw();
+});
+onChoice(redraw);
+onListAll(redraw);
 refresh();

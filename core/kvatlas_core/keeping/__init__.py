@@ -1,0 +1,1 @@
+"""Keeps the prefixes that applications mark with a lifetime, as far as that pays."""
