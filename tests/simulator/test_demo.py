@@ -85,7 +85,7 @@ def test_serve_names_a_working_page_and_commands_and_survives_an_invalidation(tm
 
         assert run_kvatlas(*invalidate.split()).returncode == 0
         wait_until(lambda: "refused_requests" in status(), 60)
-        assert status().startswith("Outage in demo: The pool cannot serve: 4 stale.\n")
+        assert status().startswith("Outage in demo: The pool cannot serve: 4 stale (version ")
         before = requests()
         assert run_kvatlas(*move.split()).returncode == 0
         wait_until(lambda: requests() != before, 60)

@@ -41,6 +41,7 @@ def roles_for(method):
         return {"router", "viewer", "admin"}
     reads = (
         "Status.GetStatus",
+        "Status.GetHistory",
         "Status.ListRequests",
         "Admin.ListVersions",
         "Admin.GetPoolSettings",
