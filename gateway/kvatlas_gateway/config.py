@@ -21,7 +21,7 @@ class SemanticConfig:
     model: str
     entailment_url: str
     threshold: float = 0.6  # of cosine similarity, from which a stored question is a candidate
-    entailment_threshold: float = 0.9
+    entailment_threshold: float = 0.95
     check_share: float = 0.02
     api_key: str | None = field(default=None, repr=False)
     api_key_file: Path | None = None

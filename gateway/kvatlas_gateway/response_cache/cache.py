@@ -167,12 +167,16 @@ class ResponseCache:
             self._count(lookup.request, CacheLayer.SEMANTIC, "bypass")
             return None
         candidates = semantic.cache.candidates(question, lookup.vector, self._freshness(lookup))
-        nearest = list(candidates)[:_MAX_CANDIDATES]
-        confirmed = await semantic.entailment.first_equivalent(question.text, nearest) or ""
-        stored = semantic.cache.take(question._replace(text=confirmed), self._freshness(lookup))
+        alike = [text for text in candidates if rules.have_same_literals(question.text, text)]
+        confirmed = await semantic.entailment.first_equivalent(
+            question.text, alike[:_MAX_CANDIDATES]
+        )
+        stored = None
+        if confirmed:
+            stored = semantic.cache.take(question._replace(text=confirmed), self._freshness(lookup))
         outcome = "hit" if stored else "miss" if semantic.entailment.is_working else "bypass"
         self._count(lookup.request, CacheLayer.SEMANTIC, outcome)
-        if not stored:
+        if not (confirmed and stored):
             return None
         if random.random() < semantic.check_share and len(self._checks) < _MAX_CHECKS:
             check = asyncio.create_task(self._check(semantic, lookup, stored))

@@ -1,6 +1,7 @@
 """Which requests a stored response may answer."""
 
 import math
+import re
 from dataclasses import dataclass
 from typing import NamedTuple, Self
 
@@ -11,6 +12,11 @@ from kvatlas_routing.response import ApiResponse
 # Embedding models drop the end of a long text, and two texts that differ only there look equal.
 MAX_QUESTION_CHARACTERS = 1000
 
+# Numbers, units such as MB, flags such as -a, and operators. A hyphen or colon of prose is none.
+_LITERAL = re.compile(
+    r"\d+(?:[.,]\d+)*(?:\s?(?=[a-z]?[A-Z])[A-Za-z]{1,3}\b)?|(?<!\S)--?\w+|[+*/^=<>%&|~\\\[\]{}]"
+    r"|(?<!\w\w)-|:(?!\s)"
+)
 _DELIVERY_FIELDS = ("stream", "stream_options")
 _QUOTING_FIELDS = ("echo", "return_token_ids", "return_prompt_text")
 
@@ -96,6 +102,11 @@ def question_of(request: ApiRequest) -> Question | None:
     if not text or len(text) > MAX_QUESTION_CHARACTERS:
         return None
     return Question(text, _key(request, body | {"messages": [*opening, last | {"content": None}]}))
+
+
+def have_same_literals(question: str, other: str) -> bool:
+    """Language models read past these, and take `12 * 13` for `12 + 13`."""
+    return _LITERAL.findall(question) == _LITERAL.findall(other)
 
 
 def _text_of(content: object) -> str | None:

@@ -2,7 +2,12 @@ import random
 
 import numpy as np
 
-from kvatlas_gateway.response_cache.rules import Freshness, Question, StoredResponse
+from kvatlas_gateway.response_cache.rules import (
+    Freshness,
+    Question,
+    StoredResponse,
+    have_same_literals,
+)
 from kvatlas_gateway.response_cache.semantic import SemanticCache
 from kvatlas_routing.response import ApiResponse
 
@@ -45,3 +50,16 @@ def test_fresh_questions_above_the_threshold_are_candidates_and_the_nearest_is_f
     assert (
         cache.candidates(asked, [-1, 1], FRESH) == cache.candidates(asked, [1, 0, 0], FRESH) == {}
     )
+
+
+def test_questions_that_differ_in_a_number_a_unit_a_flag_or_an_operator_never_match():
+    for pair in (
+        "12 * 13|12 + 13",
+        "5 MB|5 Mb",
+        "ls -a|ls -A",
+        "x[1:]|x[:1]",
+        "a-b|a b",
+        "1/7|7/1",
+    ):
+        assert not have_same_literals(*pair.split("|"))
+    assert have_same_literals("Note: is well-known mail 2 days late?", "Is mail late by 2 days")
