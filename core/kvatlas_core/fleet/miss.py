@@ -38,6 +38,9 @@ def corrected(miss: Miss | None, planned: int, expected: int, found: int | None)
     `found` that engine's own count.
     """
     lost = 0 if found is None else expected - found
+    if miss and lost < 0:  # the engine had what the index had yet to hear of
+        left = miss.tokens + lost
+        miss = miss._replace(tokens=left) if left >= NOTABLE_TOKENS else None
     for other in (Miss(Cause.PASSED_OVER, planned - expected), Miss(Cause.EVICTED, lost)):
         explained = miss.tokens if miss and miss.cause is not Cause.NEW else 0
         if other.tokens >= NOTABLE_TOKENS and other.tokens > explained:

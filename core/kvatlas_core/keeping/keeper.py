@@ -102,14 +102,15 @@ class Keeper:
         """Call it when a node has taken on a request, which may push prefixes out."""
         if not (recency := self._recencies.get(node)):
             return
-        near: list[MarkedPrefix] = []
+        near: set[MarkedPrefix] = set()
         for generation in recency.age(_room(node)):
             for key in generation.keys | generation.followed:
                 if (prefix := self._prefixes.get(key)) and prefix.node is node:
-                    aged = generation.followed if prefix.dropped_rounds else generation.keys
-                    near += [prefix] if key in aged else []
+                    is_dropped = prefix.state is KeepState.DROPPED
+                    if key in (generation.followed if is_dropped else generation.keys):
+                        near.add(prefix)
         # Renewing a prefix renews the shorter ones within it.
-        for prefix in sorted(set(near), key=lambda each: (-each.tokens, each.id)):
+        for prefix in sorted(near, key=lambda each: (-each.tokens, each.id)):
             self._decide(prefix, recency, now)
 
     def renewals(
@@ -198,15 +199,11 @@ class Keeper:
             self._set(prefix, KeepState.RECENT, 0)
             return
         prefix.rounds += 1
-        payoff, node = self._payoffs[prefix.tenant], prefix.node
         self._settle(prefix, -price * old_tokens, now)
-        more = old_tokens - prefix.kept_tokens
-        fits = payoff.kept_tokens + more <= self.budget
-        fits = fits and self._kept_by_node.get(node, 0) + more <= _MOST_OF_A_NODE * _room(node)
         is_held = now - prefix.held_at < _HELD_S and prefix.state is not KeepState.DUE
         if now < prefix.priority_ends_at:
             self._set(prefix, KeepState.KEPT, old_tokens)
-        elif fits and is_held and self._is_wanted(prefix, now):
+        elif self._fits(prefix, old_tokens) and is_held and self._is_wanted(prefix, now):
             if not prefix.kept_tokens:
                 self._pools_payoff.add(-price * old_tokens, prefix.is_reused, self.budget, now)
             self._set(prefix, KeepState.DUE, old_tokens)
@@ -216,7 +213,14 @@ class Keeper:
             prefix.dropped_rounds += 1
             recency.follow(prefix.id)
             return
-        recency.renew(prefix.keys, _room(node))
+        recency.renew(prefix.keys, _room(prefix.node))
+
+    def _fits(self, prefix: MarkedPrefix, tokens: int) -> bool:
+        """Whether its tenant's budget and its node have room to keep this much of it."""
+        more, node = tokens - prefix.kept_tokens, prefix.node
+        on_node = self._kept_by_node.get(node, 0) + more
+        is_in_budget = self._payoffs[prefix.tenant].kept_tokens + more <= self.budget
+        return is_in_budget and on_node <= _MOST_OF_A_NODE * _room(node)
 
     def _is_wanted(self, prefix: MarkedPrefix, now: float) -> bool:
         if now >= prefix.expires_at or prefix.dropped_rounds or not _can_keep(prefix.node):

@@ -19,7 +19,7 @@ _LIFETIME = re.compile(r"([0-9]{1,9})([smh])")
 _UNITS_S = {"s": 1, "m": 60, "h": 3_600}
 # A mark's position is estimated from the bytes on either side. One side may have this many times
 # the other's tokens for each byte, and the chat template adds about this many of its own.
-_DENSITY = 1.5
+_DENSITY = 1.25
 _TEMPLATE_TOKENS = 32
 
 

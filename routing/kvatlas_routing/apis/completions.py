@@ -9,10 +9,15 @@ from kvatlas_routing.apis.base import (
     without_attribution,
 )
 from kvatlas_routing.apis.cache_options import CacheOptions, take_openai_options
+from kvatlas_routing.errors import ApiError
 
 
 class _Chat(Api):
     def take_cache_options(self, body: Json) -> tuple[Json, CacheOptions]:
+        options = body.get("prompt_cache_options")
+        if isinstance(options, dict) and options.get("prewarm"):
+            message = "`prewarm` is for /v1/responses. To warm a chat, ask for one token."
+            raise ApiError(400, message, param="prompt_cache_options")
         return take_openai_options(body)
 
     def conversation(self, body: Json) -> PromptSections:

@@ -23,7 +23,7 @@ export function figures(pool, isOut) {
     figure("GPU tokens", short(sum(pool.nodes, (node) => node.cached_tokens)), capacity ? `capacity ${short(capacity)}` : "capacity unknown"),
     queue && figure("Nodes needed", queue.needed_nodes.toFixed(1), `admission ${queue.admission}`),
     (queue?.held > 0 || (queue && queue.admission !== "off")) &&
-      figure("Queue", `${whole(queue.held)} held`, `the longest for ${queue.longest_wait_s.toFixed(1)} s; mean wait ${queue.recent_wait_s.toFixed(1)} s; ${whole(queue.refused)} refused in all`),
+      figure("Queue", `${whole(queue.held)} queued`, `the longest for ${queue.longest_wait_s.toFixed(1)} s; mean wait ${queue.recent_wait_s.toFixed(1)} s; ${whole(queue.refused)} refused in all`),
   ];
 }
 
