@@ -3,7 +3,7 @@ DYNAMO_PYTHON ?= .venv-dynamo/bin/python
 
 .PHONY: bench bench-growth bench-placement bench-admission bench-observability bench-recovery \
 	bench-failover bench-scaling bench-churn bench-gateway bench-text bench-chunks bench-semantic \
-	bench-neighbours bench-routers bench-demand bench-keeping bench-diagnosis
+	bench-neighbours bench-routers bench-demand bench-keeping bench-diagnosis bench-discovery
 
 # TRACE names a Mooncake trace. BENCH_FLAGS takes, for example, --only ingest --runs 5.
 bench: $(VENV)/.dev $(if $(filter file,$(origin DYNAMO_PYTHON)),.venv-dynamo/.installed)
@@ -59,6 +59,9 @@ bench-demand: $(VENV)/.dev $(if $(VLLM_PYTHON),,.venv-vllm/.installed)
 
 bench-keeping: $(VENV)/.dev $(if $(VLLM_PYTHON),,.venv-vllm/.installed)
 	VLLM_PYTHON="$(VLLM_RUN)" $(BIN)/python -m benchmarks.routers.keeping $(BENCH_FLAGS)
+
+bench-discovery: $(VENV)/.dev
+	$(BIN)/python -m benchmarks.discovery $(BENCH_FLAGS)
 
 bench-diagnosis: $(VENV)/.dev
 	$(BIN)/python -m benchmarks.gateway.diagnosis $(BENCH_FLAGS)

@@ -4,8 +4,8 @@
 
 # The full image has the C compiler that the kernels need.
 FROM python:3.11-bookworm AS build
-# "semantic" adds the gateway's semantic cache, and "text" its --tokenizer.
-ARG EXTRAS=""
+# "text" is for the routers' --tokenizer. "text,semantic" adds the gateway's semantic cache.
+ARG EXTRAS="text"
 WORKDIR /src
 COPY . .
 RUN python -m venv /opt/kvatlas

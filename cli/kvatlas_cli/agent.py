@@ -13,6 +13,7 @@ from kvatlas_agent.config import TIER_TTL_S, AgentConfig, EngineConfig
 from kvatlas_cli.daemon import Format, Level, LogFormat, LogLevel, run_daemon
 from kvatlas_cli.options import (
     Connection,
+    Discover,
     EngineCa,
     EngineCert,
     EngineKey,
@@ -43,6 +44,11 @@ def agent(
         list[str] | None,
         Option(metavar="URL", help="The engine's base URL. Repeat it for each engine."),
     ] = None,
+    discover: Discover = None,
+    pod_deletion_cost: Annotated[
+        bool,
+        Option("--pod-deletion-cost", help="Tell Kubernetes which discovered pods are warm."),
+    ] = False,
     advertise_url: Annotated[
         list[str] | None,
         Option(metavar="URL", help="The engine's URL for routers, if it differs."),
@@ -120,12 +126,18 @@ def agent(
     log_level: LogLevel = Level.INFO,
     log_format: LogFormat = Format.TEXT,
 ) -> None:
-    """Mirror the caches of this host's engines to the servers.
+    """Mirror the caches of engines to the servers.
 
-    --engine-url is enough: the rest is discovered, and a flag that is given comes first. With
+    --engine-url is enough: the engine tells the rest, and a flag that is given comes first. With
     several engines, give --advertise-url, --node, --events or --replay once for each, in order.
+
+    With --discover, engines join and leave while the agent runs, and replicas of it share them.
     """
-    count = len(engine_url or events or ())
+    if discover and (engine_url or advertise_url or node or bind):
+        raise SetupError(
+            "--discover cannot go with --engine-url, --advertise-url, --node or --bind"
+        )
+    count = 0 if discover else len(engine_url or events or ())
     engines = [
         EngineConfig(
             url=_nth("--engine-url", engine_url, i, count),
@@ -141,6 +153,10 @@ def agent(
         servers=connection.addresses,
         credentials=connection.credentials,
         engines=engines,
+        discover=tuple(discover or ()),
+        discovered_events=_nth("--events", events, 0, 1) if discover else None,
+        discovered_replay=_nth("--replay", replay, 0, 1) if discover else None,
+        pod_deletion_cost=pod_deletion_cost,
         model=model,
         model_version=model_version,
         role=role and role.value,

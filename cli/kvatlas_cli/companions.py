@@ -1,4 +1,4 @@
-"""The server and the agent that `kvatlas gateway --engine-url` runs beside itself.
+"""The server and the agent that `kvatlas gateway` runs for --engine-url or --discover.
 
 They are processes, so that they do not share the gateway's core, and they end when it does.
 """
@@ -19,6 +19,7 @@ from kvatlas import Credentials, SetupError
 from kvatlas.transport.channels import split_address
 from kvatlas.transport.credentials import key_secret
 from kvatlas_agent.config import AgentConfig, EngineConfig
+from kvatlas_agent.config import default_data_dir as agent_data_dir
 from kvatlas_cli.children import how_it_ended, start_child
 from kvatlas_cli.daemon import Format, Level, Serve
 from kvatlas_cli.server import HTTP, LISTEN, default_data_dir
@@ -33,7 +34,9 @@ log = logging.getLogger("kvatlas.gateway")
 class Companions:
     """Without `own_server`, the agent joins the servers that the gateway was given."""
 
-    def __init__(self, config: GatewayConfig, engine_urls: list[str], own_server: bool) -> None:
+    def __init__(
+        self, config: GatewayConfig, engine_urls: list[str], sources: list[str], own_server: bool
+    ) -> None:
         self._server = _server_config(config) if own_server else None
         self._made_secret = own_server and bool(config.api_keys_file) and not config.secret
         if self._server:
@@ -43,6 +46,9 @@ class Companions:
             servers=self.config.servers,
             credentials=config.credentials or Credentials(),
             engines=[EngineConfig(url=url) for url in engine_urls],
+            discover=tuple(sources),
+            # Gateways on one host may share a source, and each one's agent needs a directory.
+            data_dir=None if engine_urls else agent_data_dir(f"gateway-{config.listen}"),
             zone=config.zone or "",
             secret=config.secret,
             engine_api_key=config.engine_api_key,

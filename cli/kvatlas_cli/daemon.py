@@ -1,8 +1,10 @@
 """What the long-running subcommands share: logs, traces, the event loop and stop signals."""
 
 import asyncio
+import contextlib
 import json
 import logging
+import resource
 import signal
 import sys
 import time
@@ -76,12 +78,21 @@ class _NotHttp(logging.Filter):
         return False
 
 
+def _raise_file_limit() -> None:
+    """A gateway takes sockets for each request and an agent for each engine, far beyond 1,024."""
+    _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with contextlib.suppress(ValueError, OSError):  # macOS refuses its own hard limit
+        resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
+
+
 def run_daemon(serve: Serve, level: Level, log_format: Format) -> None:
     """Run `serve` until it returns. SIGTERM and SIGINT set the event that it is given."""
     handler = logging.StreamHandler()
     handler.setFormatter(_Formatter(log_format))
     logging.basicConfig(level=level.upper(), handlers=[handler])
     logging.getLogger("aiohttp.server").addFilter(_NotHttp())
+
+    _raise_file_limit()
 
     async def until_signalled() -> None:
         stop = asyncio.Event()

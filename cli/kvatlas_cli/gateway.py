@@ -9,7 +9,7 @@ from typer import Context, Option
 
 from kvatlas import SetupError
 from kvatlas_cli.daemon import Format, Level, LogFormat, LogLevel, Serve, run_daemon
-from kvatlas_cli.options import new_app
+from kvatlas_cli.options import Discover, new_app
 from kvatlas_cli.routing import with_routing
 from kvatlas_gateway.config import GatewayConfig, RoutingConfig, SemanticConfig
 
@@ -29,6 +29,7 @@ def gateway(
             help="Also run an agent for this engine and, without --server, a server. Repeatable.",
         ),
     ] = None,
+    discover: Discover = None,
     listen: Annotated[
         str, Option(metavar="ADDR", help="Where to serve the API.")
     ] = GatewayConfig.listen,
@@ -132,11 +133,12 @@ def gateway(
         cache_ttl_s=cache_ttl_s,
         cache_sampled=cache_sampled,
     )
-    if engine_url:
+    if engine_url or discover:
         from kvatlas_cli.companions import Companions
 
         source = context.get_parameter_source("server")
-        companions = Companions(config, engine_url, not source or source.name == "DEFAULT")
+        own_server = not source or source.name == "DEFAULT"
+        companions = Companions(config, engine_url or [], discover or [], own_server)
         alone = _serving(companions.config, workers, log_level, log_format)
         serve: Serve = partial(companions.run, alone, log_level, log_format)
     else:

@@ -20,6 +20,7 @@ SUBCOMMANDS = {
     "version": "List, move and invalidate model versions.",
     "node": "Drain, undrain and remove nodes.",
     "pool": "Show and change a pool's settings, and rank its prefixes.",
+    "config": "Export and apply the pools' settings and versions as a file.",
     "simulate": "Replay a trace against several placement policies.",
     "tune": "Find the pool settings that suit a trace.",
     "plan": "Size a fleet's caches and cost.",

@@ -23,6 +23,13 @@ KeySecretFile = Annotated[
 ]
 HttpCert = Annotated[Path | None, Option(help="Serve --http over TLS with this certificate.")]
 HttpKey = Annotated[Path | None, Option(help="The key of --http-cert.")]
+Discover = Annotated[
+    list[str] | None,
+    Option(
+        metavar="SOURCE",
+        help="Follow the engines of file:PATH, dns:NAME:PORT or k8s:NAMESPACE/SELECTOR:PORT.",
+    ),
+]
 EngineCa = Annotated[
     Path | None, Option(help="The authority of https:// engines; by default the system's.")
 ]

@@ -61,10 +61,18 @@ def serve(
         list[str] | None, Argument(help="Name none to serve every valid version.")
     ] = None,
     model: Model,
+    share: Annotated[
+        list[str] | None,
+        Option(metavar="VERSION=SHARE", help="Its share of the conversations, as 0.1 or 10%."),
+    ] = None,
     as_json: Json = False,
 ) -> None:
-    """Choose the versions that take requests which pin none."""
-    request = pb.ServeVersionsRequest(model=model, versions=versions)
+    """Choose the versions that take requests which pin none.
+
+    Versions without a --share divide the rest evenly. With no share at all, cost alone decides.
+    """
+    shares = dict(map(_share, share or ()))
+    request = pb.ServeVersionsRequest(model=model, versions=versions, shares=shares)
     change = call(connection, "ServeVersions", request)
     served = ", ".join(versions or ["every valid version"])
     print_change(f"Serving {served} on {some_of(change.nodes)}", change, as_json)
@@ -96,7 +104,15 @@ def invalidate(
     print_change(summary, change, as_json)
 
 
+def _share(text: str) -> tuple[str, float]:
+    version, _, share = text.rpartition("=")
+    try:
+        return version, float(share.removesuffix("%")) / (100 if share.endswith("%") else 1)
+    except ValueError:
+        raise InvalidRequestError(f"--share {text!r} is not of the form v2=10%") from None
+
+
 def _standing(version: pb.Version) -> str:
     if version.serving:
-        return "serving"
+        return f"serving {version.share * 100:g}%" if version.HasField("share") else "serving"
     return "invalidated" if version.invalidated else "pinned only"

@@ -29,7 +29,7 @@ spec:
             - --engine-url=http://127.0.0.1:8000
             - --advertise-url=http://$(POD_IP):8000
             - --data-dir=/var/lib/kvatlas/agent
-            - --http=0.0.0.0:7403
+            - --http=[::]:7403
             - --token-file=/etc/kvatlas/agent-token
             - --key-secret-file=/etc/kvatlas/key-secret
             - --engine-api-key-file=/etc/kvatlas/engine-api-key

@@ -5,7 +5,7 @@ overrides what its engine does better or differently. It does no I/O of its own:
 answer from the engine, it is handed an `EngineReader`.
 """
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from types import MappingProxyType
 
 from kvatlas_core.fleet.node import UNKNOWN_ENGINE
@@ -66,6 +66,10 @@ class EngineAdapter:
     # The starts of header names, in lower case, with which a caller could set a priority.
     steering_headers: tuple[str, ...] = ()
     unsplit_nodes_transfer_kv = True  # a node of the role "both" can be half of a pair
+    decode_nodes_can_prefill = False  # so a request may skip the prefill node
+    # Their streams show token ids on request, and they take a prompt as ids. So a reply can go on
+    # from another engine's tokens.
+    continued_routes: tuple[str, ...] = ()
 
     def model_with_lora(self, base_model: str, lora: str) -> str:
         """The `model` that selects a LoRA adapter."""
@@ -79,6 +83,10 @@ class EngineAdapter:
         self, path: str, body: Json, headers: dict[str, str], lora: str | None
     ) -> None:
         """Change a request in place, for a route that ignores the usual fields or headers."""
+
+    def with_prompt_ids(self, path: str, body: Json, ids: Sequence[int]) -> Json:
+        """A request for one of `continued_routes` that runs these ids in place of its prompt."""
+        return body | {"prompt": ids}
 
     def priority_headers(self, path: str, priority: int) -> dict[str, str]:
         """For a route that drops the `priority` by which the engine evicts."""

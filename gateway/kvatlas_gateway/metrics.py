@@ -26,6 +26,7 @@ _COUNTERS = {
     "cached_tokens": ("Those of them that were in the prefix cache.", []),
     "semantic_checks": ("Semantic hits that were run again to judge them.", ["result"]),
     "retries": ("Moves to a fallback node.", []),
+    "continuations": ("Streams that went on from their tokens after their engine failed.", []),
     "degraded": ("Requests placed without knowing the caches.", []),
     "tokenize_failures": ("Requests placed without tokens because tokenizing failed.", []),
     "prestages": ("Pre-staging hints.", ["result"]),

@@ -4,7 +4,6 @@ import asyncio
 import contextlib
 import gc
 import logging
-import resource
 import sys
 from collections.abc import AsyncIterator, Callable
 from typing import NamedTuple
@@ -53,7 +52,6 @@ async def open_runtime(
         )
     # By default, a thread that examines a large body holds up the event loop for 5 ms at a time.
     sys.setswitchinterval(0.0005)
-    _raise_file_limit()
     key = Bearer(config.engine_api_key, config.engine_api_key_file, "the engine API key")
     tenants, metrics = Tenants(config.api_keys_file), GatewayMetrics()
     async with contextlib.AsyncExitStack() as opened:
@@ -93,13 +91,6 @@ def _settings(config: RoutingConfig) -> PipelineSettings:
         prestage_tokens_per_s=config.prestage_tokens_per_s,
         recorder=recorder,
     )
-
-
-def _raise_file_limit() -> None:
-    """A request takes up to three sockets, and the usual soft limit is 1,024."""
-    _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    with contextlib.suppress(ValueError, OSError):  # macOS refuses its own hard limit
-        resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
 
 
 def _outage_logger(node_list: NodeList) -> Callable[[], None]:

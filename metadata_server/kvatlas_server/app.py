@@ -26,6 +26,7 @@ from kvatlas_server.cluster.servers import Servers
 from kvatlas_server.config import ServerConfig
 from kvatlas_server.pools.directory import Pools
 from kvatlas_server.pools.expected_agents import ExpectedAgents
+from kvatlas_server.pools.sharing import Sharing
 from kvatlas_server.pools.uplink import Uplink
 from kvatlas_server.queries.dispatcher import QueryDispatcher
 from kvatlas_server.queries.local import LocalQueries
@@ -51,6 +52,7 @@ class App:
         address, limits = config.advertise or config.listen, config.limits
         self.views, self.pools = views, pools = Views(), Pools(config.policy, limits.queued)
         self.uplink = Uplink(pools, views.current, limits)
+        self.sharing = Sharing(limits.nodes_per_agent)
         views.listeners[self.uplink.apply_view] = None
         self.servers = servers = Servers(address, cluster_credentials(config), views)
         holdings = Holdings(pools, servers)
@@ -71,11 +73,11 @@ class App:
             Access(config.tokens), views, self.notice_stall, expected
         )
         self.services = [
-            AdminService(call_guard, self.committer.commit, dispatcher, holdings, homes),
+            AdminService(call_guard, self.committer, dispatcher, holdings, homes),
             PeerService(call_guard, dispatcher, feed, holdings, homes, clustered=bool(config.etcd)),
             RouterService(call_guard, dispatcher, feed, holdings),
             StatusService(call_guard, status, histories, RecentRequests(pools, servers, names)),
-            UplinkService(call_guard, self.uplink, self.restores),
+            UplinkService(call_guard, self.uplink, self.sharing, self.restores),
         ]
         self.metrics = partial(
             exposition, pools, homes, views, dispatcher.meter, limits, call_guard.access.bad_lines
@@ -104,6 +106,7 @@ class App:
             if (now := time.monotonic()) - reviewed_at >= _REVIEW_S:
                 reviewed_at = now
                 self.uplink.notice_silence(now)
+                self.sharing.notice_silence(now)
                 for pool in self.pools.values():
                     pool.tick(now)
                 self.call_guard.reload_tokens()

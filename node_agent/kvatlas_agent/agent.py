@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import gc
+from collections.abc import Callable, Coroutine
 from functools import partial
 
 import aiohttp
@@ -10,12 +11,18 @@ import zmq
 
 from kvatlas import KvatlasError, NotFoundError
 from kvatlas.transport.credentials import call_metadata, channel_credentials
-from kvatlas_agent.config import AgentConfig
+from kvatlas_agent.config import AgentConfig, EngineConfig
+from kvatlas_agent.discovery.base import FoundEngine
+from kvatlas_agent.discovery.roster import Roster
+from kvatlas_agent.discovery.sources import open_source
 from kvatlas_agent.engine.drain import Drains
 from kvatlas_agent.engine.drain_socket import Answer, DrainCommand, listening
 from kvatlas_agent.engine.lifecycle import EngineSupervisor
 from kvatlas_agent.host import Host
 from kvatlas_agent.storage.directory import DataDirectory
+
+_MAX_SOCKETS = 32_768  # of ZeroMQ's, which takes four for each rank
+_REDISCOVERY_S = 120.0  # how long the saved mirror of a discovered engine waits to be claimed
 
 
 async def run(config: AgentConfig, stop: asyncio.Event) -> None:
@@ -42,28 +49,37 @@ async def _serve(
 ) -> None:
     async with contextlib.AsyncExitStack() as stack:
         context = zmq.Context()
+        context.set(zmq.MAX_SOCKETS, _MAX_SOCKETS)
         stack.callback(context.destroy, linger=0)
         connector = aiohttp.TCPConnector(limit=0, ssl=config.engine_tls.context())
         session = aiohttp.ClientSession(connector=connector, cookie_jar=aiohttp.DummyCookieJar())
         await stack.enter_async_context(session)
-        drains = Drains(config.data_path, [engine.node_id for engine in config.engines])
-        engines = [
-            EngineSupervisor(config, each, host, context, session, drains)
-            for each in config.engines
-        ]
-        await stack.enter_async_context(
-            listening(config.data_path, partial(_handle_command, engines))
+        named = [engine.node_id for engine in config.engines]
+        drains = Drains(config.data_path, None if config.discover else named)
+
+        def supervise(engine: EngineConfig) -> EngineSupervisor:
+            return EngineSupervisor(config, engine, host, context, session, drains)
+
+        engines, roster = (
+            [supervise(each) for each in config.engines],
+            _roster(config, host, supervise),
         )
-        attached = [engine.attached for engine in engines]
+        await stack.enter_async_context(
+            listening(config.data_path, partial(_handle_command, engines, roster))
+        )
         if config.http:
             from kvatlas_agent.monitoring import agent_app
             from kvatlas_serving.ports import bind, serve_http
 
-            app, listeners = agent_app(host, attached), await bind("--http", config.http)
+            def has_engines() -> bool:
+                return roster.has_heard_all and all(each.attached.is_set() for each in engines)
+
+            app, listeners = agent_app(host, has_engines), await bind("--http", config.http)
             await stack.enter_async_context(serve_http(app, listeners, config.http_tls))
+        parts = [host.run(), _prune(config, host, engines), *(engine.run() for engine in engines)]
+        parts += _discovering(config, host, roster)
         # Objects made at start-up live for ever, so the garbage collector need not scan them.
         gc.freeze()
-        parts = (host.run(), _prune(host, attached), *(engine.run() for engine in engines))
         tasks = [group.create_task(part) for part in parts]
         try:
             await stop.wait()
@@ -74,7 +90,38 @@ async def _serve(
             await host.stop()
 
 
-def _handle_command(engines: list[EngineSupervisor], command: DrainCommand) -> Answer:
+def _roster(
+    config: AgentConfig, host: Host, supervise: Callable[[EngineConfig], EngineSupervisor]
+) -> Roster:
+    def supervise_found(found: FoundEngine) -> EngineSupervisor:
+        engine = EngineConfig(
+            url=found.url,
+            node=found.node,
+            identity=found.identity,
+            address=found.address,
+            events=config.discovered_events,
+            replay=config.discovered_replay,
+        )
+        config.check_endpoint(engine)
+        return supervise(engine)
+
+    scheme = "https" if config.engine_tls.ca else "http"
+    return Roster([open_source(text, scheme) for text in config.discover], supervise_found, host)
+
+
+def _discovering(
+    config: AgentConfig, host: Host, roster: Roster
+) -> list[Coroutine[None, None, None]]:
+    parts = [roster.run()] if config.discover else []
+    if config.pod_deletion_cost:
+        from kvatlas_agent.discovery.pod_costs import PodCosts
+
+        parts.append(PodCosts(roster, host, config.credentials).run())
+    return parts
+
+
+def _handle_command(given: list[EngineSupervisor], roster: Roster, command: DrainCommand) -> Answer:
+    engines = given + [each.supervisor for each in roster.engines.values() if each.supervisor]
     named = [engine for engine in engines if command.node in (None, engine.node_id)]
     if len(named) != 1:
         ids = ", ".join(engine.node_id for engine in engines)
@@ -87,7 +134,8 @@ def _handle_command(engines: list[EngineSupervisor], command: DrainCommand) -> A
     return Answer([node.name for node in engine.nodes] or [engine.node_id], engine.waiting_for())
 
 
-async def _prune(host: Host, attached: list[asyncio.Event]) -> None:
-    for engine in attached:
-        await engine.wait()
+async def _prune(config: AgentConfig, host: Host, engines: list[EngineSupervisor]) -> None:
+    for engine in engines:
+        await engine.attached.wait()
+    await asyncio.sleep(_REDISCOVERY_S if config.discover else 0)
     host.directory.drop_unclaimed()

@@ -27,8 +27,13 @@ class EngineConfig:
     events: str | None = None
     bind: bool = False
     replay: str | None = None
+    # Of an engine that a source of --discover has listed.
+    identity: str = ""
+    address: str = ""
 
     def __post_init__(self) -> None:
+        for name in ("url", "advertise_url"):
+            object.__setattr__(self, name, _with_brackets(getattr(self, name)))
         if not (self.url or self.events):
             raise SetupError("give --engine-url, or --events and --model")
         for url in filter(None, (self.url, self.advertise_url)):
@@ -60,6 +65,11 @@ class EngineConfig:
 class AgentConfig:
     servers: list[str]
     engines: list[EngineConfig]
+    discover: tuple[str, ...] = ()  # sources of engines
+    # The event sockets of those engines, if they do not tell. The host `*` stands for each one's.
+    discovered_events: str | None = None
+    discovered_replay: str | None = None
+    pod_deletion_cost: bool = False
     credentials: Credentials = field(default_factory=Credentials)
     model: str | None = None
     model_version: str | None = None
@@ -83,8 +93,13 @@ class AgentConfig:
     rank_hosts: tuple[str, ...] = ()  # the hosts that share an engine's ranks evenly, in order
 
     def __post_init__(self) -> None:
-        if not self.engines:
-            raise SetupError("give --engine-url, or --events and --model")
+        if not (self.engines or self.discover):
+            raise SetupError("give --engine-url or --discover, or --events and --model")
+        if self.pod_deletion_cost and not any(text.startswith("k8s:") for text in self.discover):
+            raise SetupError("--pod-deletion-cost needs --discover k8s:NAMESPACE/SELECTOR:PORT")
+        for endpoint in filter(None, (self.discovered_events, self.discovered_replay)):
+            if not (self.discovered_events and re.fullmatch(r"tcp://\*:[0-9]{1,5}", endpoint)):
+                raise SetupError("with --discover, give --events and any --replay as tcp://*:PORT")
         if not self.model and not all(engine.url for engine in self.engines):
             raise SetupError("give --model: without --engine-url it cannot be discovered")
         if self.flush_on_change and not all(engine.url for engine in self.engines):
@@ -97,7 +112,7 @@ class AgentConfig:
             raise SetupError("--shared-medium cannot be GPU")
         if not 1 <= self.tier_ttl_s <= 1e9:
             raise SetupError(f"--tier-ttl-s is {self.tier_ttl_s:g}; it must be from 1 to 1e9")
-        if self.rank_hosts and (len(self.engines) > 1 or self.engines[0].events):
+        if self.rank_hosts and (self.discover or len(self.engines) > 1 or self.engines[0].events):
             raise SetupError("--rank-host goes with one --engine-url, and without --events")
         for host in self.rank_hosts:
             if not re.fullmatch(r"[\w.-]+|[0-9a-fA-F]*:[0-9a-fA-F]*:[0-9a-fA-F:.]*", host):
@@ -110,7 +125,8 @@ class AgentConfig:
         ):
             if not name.isprintable():
                 raise SetupError(f"{name!r} is not printable text")
-        self._check_endpoints()
+        for engine in self.engines:
+            self.check_endpoint(engine)
         if self.engine_kind and self.engine_kind not in ADAPTERS:
             raise SetupError(f"--engine-kind must be one of {', '.join(ADAPTERS)}")
         self.engine_headers()
@@ -118,7 +134,8 @@ class AgentConfig:
 
     @property
     def data_path(self) -> Path:
-        return self.data_dir or default_data_dir(self.engines[0].node_id)
+        name = self.engines[0].node_id if self.engines else self.discover[0][-200:]
+        return self.data_dir or default_data_dir(name)
 
     def engine_headers(self, admin: bool = False) -> dict[str, str]:
         """With the API key as it is now. With `admin`, the admin key instead, if there is one."""
@@ -131,19 +148,19 @@ class AgentConfig:
             return {"Authorization": f"Bearer {parse_bearer_tokens(key, 'the engine key')[0]}"}
         return {}
 
-    def _check_endpoints(self) -> None:
+    def check_endpoint(self, engine: EngineConfig) -> None:
         """Reject a loopback engine URL if a server is remote.
 
         A router on another host would send prompts to whatever listens on that port there.
         """
-        if all(is_this_host(split_address(server)[0]) for server in self.servers):
-            return
-        for url in (engine.url for engine in self.engines if not engine.advertise_url):
-            if url and is_local(urlsplit(url).hostname or ""):
-                raise SetupError(
-                    f"the server is on another host, where {url} means something else: give "
-                    "the engine's URL as routers reach it, in --engine-url or --advertise-url"
-                )
+        url = None if engine.advertise_url else engine.url
+        is_remote = not all(is_this_host(split_address(server)[0]) for server in self.servers)
+        if url and is_remote and is_local(urlsplit(url).hostname or ""):
+            where = "its source" if engine.identity else "--engine-url or --advertise-url"
+            raise SetupError(
+                f"the server is on another host, where {url} means something else: give "
+                f"the engine's URL as routers reach it, in {where}"
+            )
 
 
 def default_data_dir(node_id: str) -> Path:
@@ -173,6 +190,12 @@ def is_this_host(host: str) -> bool:
 
 def unique_host(host: str) -> str:
     return socket.gethostname() if is_local(host) else host
+
+
+def _with_brackets(url: str | None) -> str | None:
+    """A pod's `http://$(POD_IP):8000` has none around an IPv6 address."""
+    bare = r"^(https?://)([0-9a-fA-F]*:[0-9a-fA-F]*:[0-9a-fA-F:]*)(:[0-9]+)(?=/|$)"
+    return url and re.sub(bare, r"\1[\2]\3", url)
 
 
 def _check_url(url: str) -> None:

@@ -11,6 +11,7 @@ from kvatlas_agent.storage.directory import DataDirectory
 from kvatlas_agent.uplink.assignment import Assignment
 from kvatlas_agent.uplink.link import ServerLink
 from kvatlas_proto.v1.registry_pb2 import View
+from kvatlas_proto.v1.uplink_pb2 import Candidacies, Duties
 
 _TICK_S = 0.2
 _LAST_SEND_S = 0.5
@@ -22,10 +23,10 @@ class Host:
         self.directory = data
         self._tasks = tasks
         self._loop = asyncio.get_running_loop()
-        self.nodes: list[AgentNode] = []  # the nodes that are announced to the servers
+        self.nodes: list[AgentNode] = []  # those that are attached to their engines
         self._links: dict[str, ServerLink] = {}
         self._link_tasks: set[asyncio.Task[None]] = set()
-        self._assignment = Assignment(config.servers)
+        self._assignment = Assignment(config.servers, discovers=bool(config.discover))
         self._answering: list[str] = []
         self._changed: set[AgentNode] = set()
         # The sockets' read functions for the next round, and whether each has a backlog.
@@ -44,6 +45,27 @@ class Host:
         gone = set(nodes)
         self.nodes = [node for node in self.nodes if node not in gone]
         self._plan()
+
+    def set_standby(self, nodes: Iterable[AgentNode], is_standby: bool) -> None:
+        """The servers keep a node that goes on standby, for the replica that takes it over."""
+        changing = [node for node in nodes if node.is_standby != is_standby]
+        for node in changing:
+            if is_standby:
+                node.stand_by()
+            else:
+                node.take_over(self.directory.epoch_of_now())
+        if changing:
+            self._plan()
+
+    def stand_for(self, candidacies: Candidacies) -> None:
+        for address in self._assignment.arbiters() & self._links.keys():
+            self._links[address].sender.candidacies = candidacies
+            self._links[address].wake()
+
+    def duties(self) -> Duties | None:
+        """What this agent is to do with its discovered engines. None while no server says."""
+        links = filter(None, map(self._links.get, self._assignment.arbiters()))
+        return next((link.sender.duties for link in links if link.is_answering), None)
 
     def save_soon(self, node: AgentNode) -> None:
         """Have the next round save and send a node. Nodes call this whenever they change."""
@@ -139,7 +161,8 @@ class Host:
         if self._stopping:
             return
         self._answering = self.answering_servers()
-        plan = self._assignment.plan(self.nodes, self._answering, time.monotonic())
+        reported = {node: None for node in self.nodes if not node.is_standby}
+        plan = self._assignment.plan(reported, self._answering, time.monotonic())
         for address in plan.keys() - self._links.keys():
             self._links[address] = ServerLink(address, self._credentials, self._heard)
             task = self._tasks.create_task(self._links[address].run())

@@ -1,6 +1,5 @@
 """The agent's own HTTP routes: /healthz, /readyz and Prometheus's /metrics."""
 
-import asyncio
 from collections.abc import Callable, Iterator
 
 import prometheus_client as prometheus
@@ -25,6 +24,7 @@ _COUNTERS = {
 _FLAGS: dict[str, tuple[str, Callable[[AgentNode], object]]] = {
     "engine_up": ("Whether the engine is alive.", lambda n: not n.down_reason),
     "incomplete": ("Whether it may hold more than is claimed.", lambda n: n.incomplete_reason),
+    "standby": ("Whether another replica is to report it.", lambda n: n.is_standby),
     "stale": ("Whether its cache may be of other weights.", lambda n: n.info.stale_reason),
 }
 
@@ -56,14 +56,13 @@ class _Metrics(Collector):
         yield GaugeMetricFamily("kvatlas_agent_store_up", summary, host.directory.is_working)
 
 
-def agent_app(host: Host, engines: list[asyncio.Event]) -> web.Application:
-    """Each of `engines` is set once that engine is attached."""
+def agent_app(host: Host, has_engines: Callable[[], bool]) -> web.Application:
     registry = prometheus.CollectorRegistry()
     registry.register(_Metrics(host))
     prometheus.ProcessCollector(registry=registry)
 
     def why_not_ready() -> str:
-        if not all(attached.is_set() for attached in engines):
+        if not has_engines():
             return "waiting for an engine"
         return "" if host.answering_servers() else "waiting for a server"
 

@@ -3,7 +3,7 @@
 import logging
 from collections import defaultdict, deque
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from kvatlas_agent.deltas import PIECE_BYTES, DeltaLog, add_changes, in_pieces
 from kvatlas_agent.events.decode import Removed, Stored, mentions_removal
@@ -37,6 +37,8 @@ class NodeSpec:
     model: str
     agent_id: int
     epoch: int
+    is_discovered: bool = False
+    address: str = ""  # of a discovered engine
     has_replay: bool = False
     endpoint: str = ""
     role: Role = ROLE_BOTH
@@ -80,7 +82,8 @@ class AgentNode:
         self.down_reason = ""
         self.unheard_reason = ""  # why its events do not reach us
         self.stopping = False  # drained for a shutdown
-        self.removed = False  # by an operator
+        self.removed = False  # by an operator, or by another replica that has taken it over
+        self.is_standby = spec.is_discovered  # it is mirrored, but not sent to the servers
 
         # As of the last delta.
         self.info = NodeInfo()
@@ -221,6 +224,12 @@ class AgentNode:
 
     def mark_removed(self) -> None:
         self.removed = True
+
+    def stand_by(self) -> None:
+        self.is_standby, self.removed = True, False
+
+    def take_over(self, epoch: int) -> None:
+        self.spec, self.is_standby = replace(self.spec, epoch=epoch), False
 
     def dispute(self, dispute: Dispute, now: float) -> None:
         if len(dispute.keys) % KEY_BYTES == len(dispute.slower_keys) % KEY_BYTES == 0:

@@ -28,8 +28,9 @@ class PoolSummary:
         self.aliases = source.served_names
         if note:
             self.adapters, self.aliases = set(note.adapters), set(note.served_names)
-        serving = (node for node in listed.values() if node.serving)
-        self.versions = {node.version for node in serving if node.state != NodeState.STALE}
+        valid = [node for node in listed.values() if node.state != NodeState.STALE]
+        self.valid_versions = {node.version for node in valid}
+        self.serving_versions = {node.version for node in valid if node.serving}
         eligible = [each for each in source.eligible(Needs()) if listed[each.id].endpoint]
         self.nodes = [listed[each.id] for each in eligible]  # those that take traffic
         self._healthy = [listed[each.id] for each in eligible if not (each.silent or each.ejected)]
@@ -41,6 +42,10 @@ class PoolSummary:
         roles = {listed[each.id].role for each, excluded in reasons if not excluded}
         self.is_disaggregated = {"prefill", "decode"} <= roles
         self.can_serve = self.is_disaggregated or "both" in roles
+
+    def nodes_at(self, version: str) -> list[NodeStatus]:
+        """Those that take the requests which ask for this version."""
+        return [self.listed[each.id] for each in self.source.eligible(Needs(version=version))]
 
     def fitness(self, name: str) -> tuple[bool, bool]:
         """How sure we are that it can serve an adapter or an alias."""
@@ -121,10 +126,12 @@ class Catalog:
         """Those that take traffic."""
         return known.nodes if (known := self.pools.get(pool)) else []
 
-    def serving_versions(self, pool: str) -> set[str]:
-        """Empty unless a server says so now."""
+    def versions(self, pool: str, pinned: str | None) -> set[str]:
+        """Those that may answer a request. Empty unless a server says so now."""
         known = self.pools.get(pool)
-        return known.versions if known and self.node_list.is_current(pool) else set()
+        if not (known and self.node_list.is_current(pool)):
+            return set()
+        return known.valid_versions & {pinned} if pinned else known.serving_versions
 
     def _find(self, name: str) -> Model | None:
         """Of several pools with an alias or adapter, the first by name that can serve it."""

@@ -12,6 +12,8 @@ from kvatlas_engines import adapter_for
 from kvatlas_engines.requests import KvTransfer, PrefillNode
 from kvatlas_routing.apis import Work
 from kvatlas_routing.apis.cache_options import MarkedBlock
+from kvatlas_routing.continuation.rules import is_continuable
+from kvatlas_routing.continuation.transcript import Transcript
 from kvatlas_routing.counters import Counters
 from kvatlas_routing.engine_client import passed_back, refusal
 from kvatlas_routing.errors import BUSY_STATUSES, ApiError
@@ -22,13 +24,15 @@ from kvatlas_routing.request import ApiRequest
 from kvatlas_routing.response import ApiResponse, ExpectedMiss, Timing
 from kvatlas_routing.response_ids import ResponseIds
 from kvatlas_routing.salts import SaltProbe
-from kvatlas_routing.sse import Meaning, SseEvent, SseReader, error_of
+from kvatlas_routing.sse import DONE, Meaning, SseEvent, SseReader, error_of
 from kvatlas_routing.tokenize.prompt import Prompt
 from kvatlas_routing.usage import Usage, read_usage
 
 # An error status that comes this soon is the engine turning the request away. A later one may have
 # come of running it.
 _AT_ONCE_S = 1.0
+# A decode node prefills up to this many tokens itself. More would stall its other replies.
+_DECODERS_OWN_TOKENS = 2_048
 
 
 class Tokenized(NamedTuple):
@@ -67,6 +71,7 @@ class Exchange:
     counters: Counters
     planned_tokens: int  # cached on the node that was chosen first
     salt_probe: SaltProbe | None = None
+    transcript: Transcript | None = None  # while another node could continue the stream
 
     def __post_init__(self) -> None:
         """Begin an attempt on the placement's node."""
@@ -95,8 +100,13 @@ class Exchange:
         self._edits = (
             ReplyEdits(request, self.response, placement.comparison) if is_edited else None
         )
+        if not request.prompt_ids:
+            is_exact = not prompt.media and is_continuable(request, self.target.engine)
+            self.transcript = (
+                Transcript(request) if is_exact and self.handling.edits_stream else None
+            )
         self._reader = SseReader(request.api)
-        self._status, self._sent_at = 0, time.monotonic()
+        self._status, self._sent_at, self._has_usage = 0, time.monotonic(), False
         self._whole: list[bytes] | None = []  # the body so far; None while it is a stream
 
     @property
@@ -113,6 +123,8 @@ class Exchange:
         body = self.request.salted_body | (self.transfer.decode_fields if self.transfer else {})
         if self._hides_usage:
             body = asking_for_usage(body)
+        if self.transcript:
+            body["return_token_ids"] = True
         if self.request.api.stores_responses:
             body["request_id"] = self.response_ids.make(
                 self.request.tenant, self.request.turn, self.target.node
@@ -148,12 +160,19 @@ class Exchange:
             self._whole.append(received)
             return b""
         may_skim = self.progress.stage is Stage.GENERATING and not self.handling.keeps_chunks
-        if may_skim and self._reader.is_plain_content(received):
-            return received
-        events = self._reader.feed(received)
-        if self._edits:
-            events = map(self._edits.event, events)
-        return b"".join(event.text for event in events if self._passes(event))
+        if may_skim and not self.request.prompt_ids and self._reader.is_plain_content(received):
+            return self.transcript.skim(received) if self.transcript else received
+        passed = []
+        try:
+            for event in self._reader.feed(received):
+                if self.progress.is_over:
+                    break
+                event = self.transcript.edit(event) if self.transcript else event
+                event = self._edits.event(event) if self._edits else event
+                passed.append(event.text if self._passes(event) else b"")
+        except ApiError as error:
+            self.fail(error)
+        return b"".join(passed)
 
     def end(self) -> None:
         """The response is over. Of a stream, `response.ending` is still to be passed on."""
@@ -168,9 +187,26 @@ class Exchange:
             if self._edits:
                 response.body = self._edits.whole(response.body)
 
+    def add_event(self, event: SseEvent) -> bytes:
+        """Follow one that we made in place of a failed engine. Returns what to pass on."""
+        if event.usage:
+            self.response.take_usage(event.usage)
+        if self.handling.keeps_chunks:
+            self.response.chunks.append(event.data)
+        return b"" if event.meaning is Meaning.USAGE and self._hides_usage else event.text
+
+    def end_without_engine(self) -> bytes | None:
+        """If the engine failed after the reply's last token, the events that it still owed."""
+        if not (self.transcript and self.transcript.is_finished and self.transcript.prompt_ids):
+            return None
+        self.response.ending = DONE
+        return b"" if self._has_usage else self.add_event(self.transcript.usage_event())
+
     def first_token(self) -> None:
-        if self.progress.advance(Stage.GENERATING):
-            self.placement.first_token()
+        if not self.progress.advance(Stage.GENERATING):
+            return
+        self.placement.first_token()
+        if not self.request.prompt_ids:
             waited_s = time.monotonic() - self.request.arrived_at
             self.response.first_token_s = waited_s
             self.counters.observe("first_token_seconds", self.request.pool, waited_s)
@@ -201,7 +237,7 @@ class Exchange:
         if not (decode := placement.decode):
             return None
         is_pair = decode.node != placement.node and decode.engine == placement.engine
-        if is_pair and request.api.work is Work.GENERATES:
+        if is_pair and request.api.work is Work.GENERATES and not self._has_most_of_it(decode):
             adapter, status = adapter_for(placement.engine), self.nodes.get(placement.node)
             rank = placement.headers.get(adapter.rank_header)
             prefill = PrefillNode(
@@ -214,10 +250,17 @@ class Exchange:
             placement.skip_prefill()
         return transfer
 
+    def _has_most_of_it(self, decode: Target) -> bool:
+        """Whether a decode node can compute the rest sooner than it would be sent to it."""
+        prompt = self.tokenized.prompt
+        if not (prompt.complete and adapter_for(decode.engine).decode_nodes_can_prefill):
+            return False
+        lacking = len(prompt.tokens) - decode.cached_tokens
+        return lacking < min(decode.cached_tokens, _DECODERS_OWN_TOKENS)
+
     def _passes(self, event: SseEvent) -> bool:
         """Follow one event, and say whether the caller gets it now."""
-        if self.progress.is_over:
-            return False
+        self._has_usage = self._has_usage or event.meaning is Meaning.USAGE
         if event.usage:
             self._take_usage(event.usage)
         match event.meaning:

@@ -24,6 +24,8 @@ def outbound(request: ApiRequest, target: Placement | Target, body: Json) -> Out
         body.pop(name, None)
     if "priority" in target.fields:
         headers |= adapter.priority_headers(request.path, int(target.fields["priority"]))
+    if request.prompt_ids:
+        body = adapter.with_prompt_ids(request.path, body, request.prompt_ids)
     adapter.adapt_request(request.path, body, headers, request.lora)
     content = request.api.encode(body, headers)
     return Outbound(target.endpoint, headers, content)

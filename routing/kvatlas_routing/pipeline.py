@@ -12,6 +12,7 @@ the steps one by one, and in place of step 4 tell the `Exchange` what they see o
 
 The `Exchange` that step 3 returns follows the response. It reports the first token to the server as
 soon as it sees one, and keeps the request's `Stage` (progress.py) for step 5.
+If an engine fails midway, `serve` has a `Rescue` (continuation/) take the request to another node.
 
 Work that grows with a request's size runs in `Lanes`: threads on which tenants take turns.
 
@@ -38,6 +39,7 @@ from kvatlas_routing.bodies import check_body, is_large
 from kvatlas_routing.capable_nodes import engine_for
 from kvatlas_routing.catalog import Catalog, Model
 from kvatlas_routing.compression import inflate
+from kvatlas_routing.continuation.rescue import Leg, Rescue
 from kvatlas_routing.counters import Counters
 from kvatlas_routing.engine_client import EngineClient
 from kvatlas_routing.errors import ApiError
@@ -48,7 +50,14 @@ from kvatlas_routing.prestaging import Prestager
 from kvatlas_routing.progress import Stage
 from kvatlas_routing.recorder import Recorder
 from kvatlas_routing.renewer import Renewer
-from kvatlas_routing.request import ApiRequest, Caller, passed_on, request_id_of, session_of
+from kvatlas_routing.request import (
+    ApiRequest,
+    Caller,
+    passed_on,
+    request_id_of,
+    session_of,
+    version_of,
+)
 from kvatlas_routing.response import ApiResponse, Relay, Timing
 from kvatlas_routing.response_ids import ResponseIds
 from kvatlas_routing.salts import SaltChecks, salt_for
@@ -98,20 +107,47 @@ class Pipeline:
         self, request: ApiRequest, relay: Relay, handling: Handling = _USUAL_HANDLING
     ) -> ApiResponse:
         """Steps 2 to 5. Cancelling this hangs up on the engines and ends the booking."""
-        tokenized, nodes, failed_at = await self.tokenize(request), None, math.inf
+        first = Leg(request, await self.tokenize(request), None)
+        exchange = await self._run_leg(first, relay, handling)
+        rescue = Rescue(request, self.catalog, self.engines, self._placing)
+        while exchange.error:
+            if (ending := exchange.end_without_engine()) is not None:
+                await relay(exchange.response, ending)
+                break
+            if not (leg := await rescue.next_leg(exchange)):
+                raise exchange.error
+            self._counters.count("continuations" if leg.cut else "retries", request.pool)
+            exchange = await self._run_leg(leg, relay, handling, exchange)
+        return exchange.response
+
+    async def _run_leg(
+        self, leg: Leg, relay: Relay, handling: Handling, failed: Exchange | None = None
+    ) -> Exchange:
+        """Steps 3 to 5, until a node has taken the request or none will."""
+        request, tokenized, nodes, cut = leg
+        transcript = failed.transcript if failed and cut else None
+        if failed and transcript and cut and (unsent := transcript.cut(*cut)):
+            await relay(failed.response, failed.add_event(unsent))
+        failed_at, is_second_pair = math.inf, False
         while True:
             exchange = await self.place(request, tokenized, handling, nodes)
+            exchange.transcript = transcript or exchange.transcript
             try:
                 await self.send(exchange, relay)
             finally:
                 self.report(exchange)
-            if not exchange.error:
-                return exchange.response
+            if failed and cut:
+                exchange.response.continue_from(failed.response)
+            if exchange.stage is not Stage.REJECTED:
+                return exchange
             failed_at = min(failed_at, time.monotonic())
             # A pair has fallbacks only for prefill. If its decode node refuses, it is placed anew.
-            if nodes or not (nodes := self._with_another_decode_node(exchange)):
-                if not self._placing.may_try_again(exchange, time.monotonic() - failed_at):
-                    raise exchange.error
+            others = [] if is_second_pair else self._with_another_decode_node(exchange)
+            if is_second_pair := bool(others):
+                nodes = [node for node in others if leg.nodes is None or node in leg.nodes]
+            elif cut or not self._placing.may_try_again(exchange, time.monotonic() - failed_at):
+                return exchange
+            else:
                 await asyncio.sleep(_RETRY_S)
                 tokenized = await self.tokenize(request, time.monotonic() - request.arrived_at)
                 nodes = None
@@ -159,6 +195,7 @@ class Pipeline:
             fairness_id=caller.fairness_id,
             salt=salt_for(self._settings.secret, caller.tenant, body.get("cache_salt")),
             session=session_of(headers),
+            version=version_of(headers),
             holder=holder,
             headers=passed_on(headers),
             id=caller.request_id or request_id_of(headers),
@@ -242,7 +279,12 @@ class Pipeline:
             )
             # A tenant's first prompts on a node show whether that node honours cache salts.
             is_exact = prompt.complete and not (prompt.media or placement.degraded)
-            if request.tenant and is_exact and (node := pool.listed.get(placement.node)):
+            if (
+                request.tenant
+                and is_exact
+                and not request.prompt_ids
+                and (node := pool.listed.get(placement.node))
+            ):
                 exchange.salt_probe = await self._salts.probe(node, request, prompt.tokens)
             unless_returned.pop_all()
         return exchange
@@ -285,9 +327,8 @@ class Pipeline:
         if exchange.culprit or stage is Stage.GAVE_UP:
             placement.fail(exchange.culprit or exchange.target.node, busy=exchange.is_busy)
         elif stage is Stage.COMPLETE and request.api.work is not Work.COUNTS:
-            output_tokens = (
-                exchange.response.output_tokens if request.can_take_one_transfer else None
-            )
+            is_one_reply = request.can_take_one_transfer and not request.prompt_ids
+            output_tokens = exchange.response.output_tokens if is_one_reply else None
             placement.finish(self._count_for_the_audit(exchange), output_tokens=output_tokens)
             self._counters.count_response(request, exchange.response)
             self._hold_marked_prefixes(exchange)
@@ -295,7 +336,8 @@ class Pipeline:
                 self._salts.check(exchange.salt_probe, exchange.prefill_usage.cached_tokens or 0)
         else:
             placement.cancel()
-        if self._settings.recorder and stage in (Stage.GENERATING, Stage.COMPLETE, Stage.GAVE_UP):
+        has_run = stage in (Stage.GENERATING, Stage.COMPLETE, Stage.GAVE_UP)
+        if self._settings.recorder and has_run and not request.prompt_ids:
             nodes = self.catalog.nodes(request.pool)
             self._settings.recorder.note(
                 request, exchange.tokenized.prompt, exchange.response, nodes
@@ -312,7 +354,9 @@ class Pipeline:
         """The engine's count audits the index, so it is given only if it is about our tokens."""
         request, (prompt, engine, *_) = exchange.request, exchange.tokenized
         ran, cached, _ = exchange.prefill_usage
-        if not (request.is_one_sequence and exchange.placement.engine == engine):
+        if request.prompt_ids or not (
+            request.is_one_sequence and exchange.placement.engine == engine
+        ):
             return None
         if not self._readers.confirm(request.pool, prompt, ran):
             if prompt.complete and ran:

@@ -72,6 +72,7 @@ class Placing:
                     salt=request.salt,
                     lora=request.lora,
                     session=tokenized.session,
+                    version=request.version,
                     nodes=self._allowed_nodes(request, nodes),
                     pair=self._catalog.pool(request.pool).is_disaggregated and handling.sends_pairs,
                     max_tokens=request.max_tokens,

@@ -5,11 +5,11 @@ from enum import Enum, auto
 
 class Stage(Enum):
     PLACED = auto()  # it is booked, and the caller has seen nothing but keep-alives
-    STARTED = auto()  # the caller has a stream's opening events, so no other node may take over
+    STARTED = auto()  # the caller has a stream's opening events, so no fallback may start it over
     GENERATING = auto()  # prefill is over
     COMPLETE = auto()  # the whole response has come
     REJECTED = auto()  # the node cannot have run it, so a fallback may
-    FAILED = auto()  # it may have run, so it is not run again
+    FAILED = auto()  # it may have run, so only a `Rescue` may take it elsewhere
     GAVE_UP = auto()  # the stream ended in good order, with an event that says the engine failed
 
 
@@ -28,6 +28,7 @@ class Progress:
 
     def __init__(self) -> None:
         self.stage = Stage.PLACED
+        self.has_spoken = False  # the caller has had more than keep-alives
 
     @property
     def is_over(self) -> bool:
@@ -38,4 +39,5 @@ class Progress:
         if stage not in _NEXT.get(self.stage, ()):
             return False
         self.stage = stage
+        self.has_spoken = self.has_spoken or stage in (Stage.STARTED, Stage.GENERATING)
         return True

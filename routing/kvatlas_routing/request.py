@@ -3,10 +3,11 @@
 import hashlib
 import os
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, NamedTuple
+from urllib.parse import unquote
 
 import msgspec
 
@@ -47,6 +48,8 @@ class ApiRequest:
     fairness_id: str = ""
     salt: str | None = None  # the one that the engine gets
     session: str | None = None  # from the request's headers
+    version: str | None = None  # of the weights, if it must have a particular one
+    prompt_ids: Sequence[int] = ()  # run in place of its prompt, to continue another node's reply
     holder: str | None = None  # the node with the stored response that it continues
     headers: dict[str, str] = field(default_factory=dict)  # for the engine
     id: str = ""  # for operators; the caller may have chosen it
@@ -150,6 +153,11 @@ def session_of(headers: Mapping[str, str]) -> str | None:
     if not (name := next(filter(None, map(headers.get, _SESSION_HEADERS)), None)):
         return None
     return ascii((name, subagent) if (subagent := headers.get(_SUBAGENT_HEADER)) else name)
+
+
+def version_of(headers: Mapping[str, str]) -> str | None:
+    """It is written as in our response's header."""
+    return unquote(headers.get("x-kvatlas-version", "").strip()) or None
 
 
 def request_id_of(headers: Mapping[str, str]) -> str:

@@ -56,6 +56,11 @@ class ApiResponse:
         if usage.cached_tokens is not None:
             self.cached_tokens = usage.cached_tokens
 
+    def continue_from(self, earlier: "ApiResponse") -> None:
+        """Take over what the caller has had of a stream from a node that failed."""
+        self.chunks[:0], self.first_token_s = earlier.chunks, earlier.first_token_s
+        self.timing, self.plan = earlier.timing, None
+
     @property
     def reused_tokens(self) -> int:
         """The best figure so far."""
@@ -72,6 +77,7 @@ class ApiResponse:
         missed = self.layer is CacheLayer.PREFIX and not self.reused_tokens
         headers = {
             "X-Kvatlas-Node": quote(self.node, safe=":/@[]"),
+            "X-Kvatlas-Version": quote(self.version, safe=":/@+"),
             "X-Kvatlas-Cache": "miss" if missed else self.layer.value,
             "X-Kvatlas-Cached-Tokens": str(self.reused_tokens),
         }

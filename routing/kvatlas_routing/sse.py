@@ -11,8 +11,10 @@ from kvatlas_routing.apis import Api
 from kvatlas_routing.errors import ApiError
 from kvatlas_routing.usage import Usage, read_usage
 
+DONE = b"data: [DONE]\n\n"
+
 # Nearly all chunks of a completion have none of these, and can be passed on unread.
-_NOTABLE = re.compile(rb'"(?:usage"(?!:null)|meta_info"|error")')
+_NOTABLE = re.compile(rb'"(?:usage"(?!:null)|meta_info"|error"|abort")')
 _ERROR_STATUSES = {"invalid_request_error": 400, "BadRequestError": 400, "overloaded_error": 529}
 
 

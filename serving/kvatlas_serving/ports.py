@@ -13,12 +13,14 @@ from kvatlas.transport.channels import split_address
 from kvatlas_serving.tls import ServerContext, TlsFiles
 
 _BACKLOG = 1024
+_EVERYWHERE = "::"  # as for gRPC, it means IPv4 as well, and IPv4 alone on a host without IPv6
 
 
 def check_free(flag: str, address: str) -> None:
     """gRPC does not say why it could not bind, so ask the system."""
     host, port = split_address(address)
     try:
+        host = "" if host == _EVERYWHERE else host
         family = socket.AF_INET6 if ":" in host else socket.AF_INET
         with socket.socket(family) as probe:
             probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
@@ -31,7 +33,8 @@ async def bind(flag: str, address: str) -> list[socket.socket]:
     """A listening socket for each IP address of the host. Nothing accepts from them yet."""
     loop, (host, port) = asyncio.get_running_loop(), split_address(address)
     try:
-        bound = await loop.create_server(asyncio.Protocol, host, port, start_serving=False)
+        hosts = None if host == _EVERYWHERE else host
+        bound = await loop.create_server(asyncio.Protocol, hosts, port, start_serving=False)
         with contextlib.closing(bound):
             listeners = [socket.socket(fileno=os.dup(each.fileno())) for each in bound.sockets]
         for listener in listeners:

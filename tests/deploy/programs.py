@@ -18,7 +18,7 @@ CHART = DEPLOY / "helm" / "kvatlas"
 VALUES = Path(__file__).parent / "values"
 VALUE_SETS = sorted(path.stem for path in VALUES.glob("*.yaml"))
 ENGINES = ["vllm", "sglang"]
-CUSTOM_KINDS = ["InferencePool", "HTTPRoute", "ScaledObject"]
+CUSTOM_KINDS = ["InferencePool", "HTTPRoute", "ScaledObject", "ServiceMonitor"]
 NAMESPACE = "serving"
 
 # Each Secret of docs/deploy.md, and the folder of make-secrets.sh that it is made from.

@@ -10,7 +10,7 @@ from urllib.error import URLError
 from tests.deploy.programs import compose_program, tool
 from tests.support.processes import free_address, wait_until
 
-_ADDRESS = re.compile(r"([\w.-]+):(\d+)")
+_ADDRESS = re.compile(r"(\[::\]|[\w.-]+):(\d+)")
 _PATH = re.compile(r"(?<![^= ])/(?=(?:etc|run|var)/)")
 
 
@@ -62,10 +62,12 @@ class Stage:
             self.file(program, path).mkdir(parents=True, exist_ok=True)
 
         def on_loopback(match):
-            host = program.host if match[1] in ("0.0.0.0", "127.0.0.1") else match[1]
+            host = program.host if match[1] in ("0.0.0.0", "[::]", "127.0.0.1") else match[1]
             return self.addresses[host, int(match[2])]
 
         def move(text):
+            if text.startswith("--discover="):
+                return text
             return _PATH.sub(f"{self.file(program, '')}/", _ADDRESS.sub(on_loopback, text))
 
         env = {name: move(value) for name, value in program.env.items()}

@@ -65,7 +65,7 @@ def test_a_program_with_a_store_keeps_it_on_a_volume(parsed):
 def test_a_member_advertises_its_own_name_and_port(parsed):
     for program, flags in parsed:
         if flags.get("etcd"):
-            assert flags["advertise"] == flags["listen"].replace("0.0.0.0", program.host)
+            assert flags["advertise"] == f"{program.host}:{flags['listen'].rpartition(':')[2]}"
 
 
 def test_values_reach_the_server_as_they_were_written():

@@ -1,6 +1,5 @@
 """The chart's picker, the custom resources, and the recipes for scaling engines."""
 
-import json
 import os
 import sys
 from pathlib import Path
@@ -16,7 +15,7 @@ from tests.deploy import programs
 from tests.deploy.programs import DEPLOY, Program, chart, engine_manifest, pod_programs
 from tests.deploy.stage import Stage
 from tests.gateway.ext_proc.rig import Exchange
-from tests.support.engines import Fleet, SimulatedEngine, fetch
+from tests.support.engines import SimulatedEngine, fetch
 from tests.support.processes import wait_until
 
 RECIPES = DEPLOY / "kubernetes"
@@ -113,21 +112,3 @@ def start_drain_container(stage, processes):
     processes.program(*command, env=env | {"PATH": PATH})
     hook = engine["lifecycle"]["preStop"]["exec"]["command"]
     return stage.install(Program("vllm", hook, {}, {}, []))[0]
-
-
-def test_the_pod_with_the_only_copy_of_a_busy_prefix_is_marked_as_dearest(processes):
-    stand_in = processes.folder / "kubectl"
-    stand_in.write_text('#!/bin/sh\necho "$@"\n')
-    stand_in.chmod(0o755)
-    with Fleet(processes, 0) as fleet:
-        warm = fleet.start_engine(["--node", "warm"], ranks=2)
-        fleet.start_engine(["--node", "cold"])
-        warm.prefill(range(8000), rank=1)
-        fleet.settle()
-        for _ in range(100):
-            fleet.client.place("sim", range(8000), nodes=["warm-dp1"]).finish()
-        flags = ["--model", "sim", "--server", fleet.server.address]
-        env = os.environ | {"PATH": f"{processes.folder}:{PATH}"}
-        said = programs.output(RECIPES / "mark-warm-pods.sh", *flags, env=env)
-    costs = {line.split()[2]: json.loads(line.partition("=")[2]) for line in said.splitlines()}
-    assert costs.pop("pod/warm") > 0 and costs == {"pod/cold": 0}

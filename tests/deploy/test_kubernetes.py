@@ -66,7 +66,11 @@ def test_pods_are_confined_and_their_secrets_can_rotate(documents):
     for _, pod, container in containers:
         context = pod.get("securityContext", {}) | container["securityContext"]
         assert context["runAsNonRoot"] and context["readOnlyRootFilesystem"]
-        assert pod["enableServiceLinks"] is pod["automountServiceAccountToken"] is False
+        discovers = any(word.startswith("--discover") for word in container["args"])
+        assert (pod["enableServiceLinks"], pod["automountServiceAccountToken"]) == (
+            False,
+            discovers,
+        )
         assert container["resources"]["limits"]["memory"]
         assert pod.get("terminationGracePeriodSeconds", 30) >= 30
         assert not any("subPath" in mount for mount in container.get("volumeMounts") or [])
@@ -76,7 +80,8 @@ def test_pods_are_confined_and_their_secrets_can_rotate(documents):
 def test_each_selector_picks_one_workload(documents):
     workloads = [w["spec"] for w in of_kind(documents, "StatefulSet", "Deployment")]
     for document in documents:
-        if selector := document["spec"].get("selector") or document["spec"].get("podSelector"):
+        spec = document.get("spec", {})
+        if selector := spec.get("selector") or spec.get("podSelector"):
             labels = selector.get("matchLabels", selector)
             assert sum(selects(labels, workload) for workload in workloads) == 1
 
@@ -138,6 +143,42 @@ def test_the_route_leads_through_the_picker_to_engines_that_admit_both():
     to_engine = named(documents, "NetworkPolicy", "vllm")
     assert admits(to_engine, engine_port, proxy) and admits(to_engine, engine_port, picker)
     assert admits(named(documents, "NetworkPolicy", "kvatlas"), 7400, picker)
+
+
+def test_a_selector_is_all_that_it_takes_to_serve_engines_with_the_least_rights():
+    documents = chart("discovery")
+    agent = named(documents, "Deployment", "kvatlas-agent")
+    (container,) = agent["template"]["spec"]["containers"]
+    assert "--discover=k8s:serving/app=engine,example.com/tier=gpu:8000" in container["args"]
+    assert named(documents, "Deployment", "kvatlas-gateway")
+    assert admits(named(documents, "NetworkPolicy", "kvatlas"), 7400, agent)
+    for values, verbs in (("discovery", "list watch patch"), ("customized", "list watch")):
+        (role,) = of_kind(chart(values), "Role", "ClusterRole")
+        assert role["rules"] == [{"apiGroups": [""], "resources": ["pods"], "verbs": verbs.split()}]
+
+
+def test_a_load_balancer_admits_callers_and_carries_no_metrics_which_prometheus_gets():
+    documents = chart("customized")
+    service = named(documents, "Service", "kvatlas-gateway")
+    assert (service["type"], [port["port"] for port in service["ports"]]) == (
+        "LoadBalancer",
+        [7402],
+    )
+    callers, metrics = named(documents, "NetworkPolicy", "kvatlas-gateway")["ingress"]
+    assert {"ipBlock": {"cidr": "0.0.0.0/0"}} in callers["from"]
+    assert metrics["from"] == [
+        {"namespaceSelector": {"matchLabels": {"kubernetes.io/metadata.name": "monitoring"}}}
+    ]
+    monitored = [
+        (service["metadata"]["name"], service["spec"]["ports"][0]["port"])
+        for monitor in of_kind(documents, "ServiceMonitor")
+        for service in of_kind(documents, "Service")
+        if monitor["spec"]["selector"]["matchLabels"].items()
+        <= service["metadata"]["labels"].items()
+    ]
+    ports = {"agent": 7403, "gateway": 7404, "server": 7401}
+    assert monitored == [(f"kvatlas-{name}-metrics", port) for name, port in ports.items()]
+    assert all(document["metadata"]["labels"]["team"] == "inference" for document in documents)
 
 
 def test_an_empty_list_of_peers_admits_nobody():

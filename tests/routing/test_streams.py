@@ -12,6 +12,7 @@ from kvatlas_routing.apis import APIS
 from kvatlas_routing.errors import ApiError
 from kvatlas_routing.exchange import Handling
 from kvatlas_routing.progress import Stage
+from kvatlas_routing.sse import DONE
 from tests.routing.rig import Rig
 
 USAGE = {"prompt_tokens": 40, "prompt_tokens_details": {"cached_tokens": 32}}
@@ -45,7 +46,7 @@ CHUNKS = [
     chunk(0, "stop", role="assistant", content="usage", logprobs={"content": [2]}),
     chunk(1, "tool_calls", tool_calls=[{"index": 0, "function": {"arguments": "}"}}]),
 ]
-WHOLE_STREAM = wire(*CHUNKS, {"choices": [], "usage": USAGE}) + chunks.DONE
+WHOLE_STREAM = wire(*CHUNKS, {"choices": [], "usage": USAGE}) + DONE
 
 
 @given(st.integers(1, 200), st.sampled_from([b"\n", b"\r\n"]))
@@ -53,7 +54,7 @@ def test_a_stream_reads_the_same_however_it_is_cut(size, newline):
     sent = (b": hello\n\n" + WHOLE_STREAM).replace(b"\n", newline)
     passed, response, _ = read(sent[i : i + size] for i in range(0, len(sent), size))
     assert passed == b": hello\n\n" + wire(*CHUNKS)
-    assert (response.ending, response.cached_tokens) == (chunks.DONE, 32)
+    assert (response.ending, response.cached_tokens) == (DONE, 32)
 
 
 def test_interleaved_choices_are_assembled_and_survive_a_replay():
@@ -77,9 +78,7 @@ def test_a_choice_that_was_given_up_is_not_finished(ending):
 
 
 def test_an_error_as_the_first_event_leaves_room_for_a_retry():
-    passed, response, exchange = read(
-        [wire({"error": {"message": "full", "code": 503}}) + chunks.DONE]
-    )
+    passed, response, exchange = read([wire({"error": {"message": "full", "code": 503}}) + DONE])
     assert (passed, exchange.stage, response.ending, exchange.error.status) == (
         b"",
         Stage.REJECTED,
@@ -109,7 +108,7 @@ def test_any_engines_error_takes_openais_shape(said):
                 wire({"object": "error", "message": "full"}),
                 b'data: {"choices":[{"text":"a"}],"usage":null}\n\n',
                 b": alive\n\n",
-                chunks.DONE,
+                DONE,
             ]
         )
     ),

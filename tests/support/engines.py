@@ -57,7 +57,7 @@ class SimulatedEngine:
         ranks = settings.get("ranks", 1)
         endpoints = {"events": free_endpoint(ranks), "replay": free_endpoint(ranks)}
         self.settings = EngineSettings(**{"port": free_port()} | endpoints | settings)
-        self.url = f"http://127.0.0.1:{self.settings.port}"
+        self.url = self.settings.url
         self.requests = deque(maxlen=1000)  # The last POSTs, as Seen.
         self.failures = {}  # Paths to answer with an error: {"/tokenize": 500}.
         self.answers = {}  # Paths that an async function of the request answers instead.

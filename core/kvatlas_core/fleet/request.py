@@ -47,6 +47,7 @@ def sampled_keys(keys: bytes) -> list[int]:
 @mypyc_attr(serializable=True)  # so that it can be copied
 class Request:
     version: str = ""  # empty means the serving versions
+    preferred_version: str = ""  # its conversation's, during a rollout
     session: str = ""
     zone: str = ""
     nodes: frozenset[str] = _ALL_NODES

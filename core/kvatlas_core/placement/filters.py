@@ -29,8 +29,9 @@ class Eligible(NamedTuple):
 def eligible_nodes(fleet: Fleet, request: Request, role: Role) -> Eligible:
     context = _needed_context(fleet, request)
     # The cache key is a plain tuple, since building `Needs` would cost more than the lookup.
-    name = (role, request.version, request.lora, request.nodes, context, request.avoid)
-    return fleet.derived(name, lambda: _filter(fleet, Needs(*name[:-1]), request.avoid))
+    version, avoid = request.preferred_version, request.avoid
+    name = (role, request.version, request.lora, request.nodes, context, version, avoid)
+    return fleet.derived(name, lambda: _filter(fleet, Needs(*name[:-2]), version, avoid))
 
 
 def last_resorts(fleet: Fleet, request: Request, role: Role) -> Eligible:
@@ -78,8 +79,9 @@ def _needed_context(fleet: Fleet, request: Request) -> int:
     return needed_context(sizes, request.tokens, request.max_tokens)
 
 
-def _filter(fleet: Fleet, needs: Needs, avoid: str) -> Eligible:
+def _filter(fleet: Fleet, needs: Needs, preferred_version: str, avoid: str) -> Eligible:
     nodes = _allowed(fleet, needs)
+    nodes = [node for node in nodes if node.info.version == preferred_version] or nodes
     # These two preferences last only seconds, so a client without a server does not know them.
     nodes = [node for node in nodes if node.id != avoid] or nodes
     return _masked(fleet, [node for node in nodes if node not in fleet.busy] or nodes)

@@ -19,6 +19,7 @@ from kvatlas_core.placement.history import History
 from kvatlas_core.placement.offers import Choice, Offer, PlacementResult
 from kvatlas_core.placement.overrides import OVERRIDES, within_share
 from kvatlas_core.placement.prestage import prestage
+from kvatlas_core.placement.rollout import Rollout
 from kvatlas_core.placement.settings import Settings
 
 
@@ -48,10 +49,11 @@ class Placer:
         self.on_fault: Callable[[Exception], None] = _raise
         self.settings = Settings()
         self.estimates, self.history = Estimates(fleet), History(fleet.grain)
-        self.guesses = Guesses(fleet)
+        self.guesses, self.rollout = Guesses(fleet), Rollout()
 
     def filter(self, request: Request) -> Eligible:
         """The request's eligible nodes. Raises NoCandidatesError if there are none."""
+        self.rollout.assign(request)
         return eligible_nodes(self.fleet, request, _role(request))
 
     def cost(

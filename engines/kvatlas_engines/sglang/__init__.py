@@ -70,6 +70,7 @@ class SglangAdapter(EngineAdapter):
     internal_fields = ("rid", "http_worker_ipc", "encoder_urls", "encoder_handoff")
     steering_headers = ("x-override-",)
     unsplit_nodes_transfer_kv = False
+    continued_routes = (TEXT,)  # a chat's stream shows its ids only at the end
 
     def model_with_lora(self, base_model: str, lora: str) -> str:
         """Given a bare adapter name, SGLang runs the base model. It cuts at the first colon."""

@@ -1,7 +1,7 @@
 """vLLM, behind its Python or its Rust front end."""
 
 import contextlib
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import msgspec
 
@@ -77,6 +77,15 @@ class VllmAdapter(EngineAdapter):
     events_show_salt_since = (0, 18)
     transfer_fields = ("kv_transfer_params", "ec_transfer_params", "kv_hints", "features")
     steering_headers = ("x-vllm-priority",)
+    decode_nodes_can_prefill = True
+    continued_routes = (CHAT, TEXT)
+
+    def with_prompt_ids(self, path: str, body: Json, ids: Sequence[int]) -> Json:
+        """For a chat, releases from 0.36 ignore them without --enable-prompt-token-ids."""
+        if path != CHAT:
+            return super().with_prompt_ids(path, body, ids)
+        params = (body.get("kv_transfer_params") or {}) | {"prompt_token_ids": ids}
+        return body | {"kv_transfer_params": params}
 
     def nested_options(self, body: Json) -> Json:
         sampling = body.get("sampling_params")

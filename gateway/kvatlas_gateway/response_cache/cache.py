@@ -21,6 +21,7 @@ from kvatlas_routing.errors import ApiError
 from kvatlas_routing.exchange import Handling
 from kvatlas_routing.request import ApiRequest
 from kvatlas_routing.response import ApiResponse, CacheLayer, Relay
+from kvatlas_routing.sse import DONE
 
 _MAX_CHECKS = 4  # at a time
 _MAX_CANDIDATES = 2  # that the entailment model is asked about
@@ -126,7 +127,7 @@ class ResponseCache:
         """Taken anew after every wait. While no server is heard, it admits nothing."""
         pool = lookup.request.pool
         max_age_s = min(self._config.cache_ttl_s, lookup.control.max_age_s)
-        versions = self._pipeline.catalog.serving_versions(pool)
+        versions = self._pipeline.catalog.versions(pool, lookup.request.version)
         return Freshness(self._mark(pool) or "", versions, time.monotonic() - max_age_s)
 
     async def _find_exact(self, lookup: _Lookup) -> ApiResponse | None:
@@ -210,7 +211,7 @@ class ResponseCache:
             return response, None
         # The engine's headers, such as its request id, are about that one exchange.
         stored = StoredResponse(
-            replace(response, engine_headers={}, ending=chunks.DONE), pool, mark, time.monotonic()
+            replace(response, engine_headers={}, ending=DONE), pool, mark, time.monotonic()
         )
         if self._exact:
             self._exact.put(lookup.key, stored)

@@ -6,8 +6,6 @@ import msgspec
 
 from kvatlas_engines.requests import Json
 
-DONE = b"data: [DONE]\n\n"
-
 # Chunks repeat these strings whole. Any other string in a choice arrives in pieces.
 _LABELS = {"role", "id", "type", "finish_reason", "stop_reason"}
 _FINISHED = ("stop", "length", "tool_calls", "function_call")

@@ -130,4 +130,4 @@ def _key(request: ApiRequest, body: Json) -> bytes:
     }
     if request.path == CHAT:
         fields["messages"] = [sorted(message.items()) for message in body["messages"]]
-    return digest([request.tenant, request.pool, request.path, fields])
+    return digest([request.tenant, request.pool, request.version, request.path, fields])

@@ -1,30 +1,31 @@
 """The Admin service."""
 
-from collections.abc import Awaitable, Callable, Iterable
+from collections.abc import Collection
 from dataclasses import dataclass
 from functools import partial
 
 from kvatlas import InvalidRequestError, NotFoundError
 from kvatlas_proto.v1 import admin_pb2 as pb
 from kvatlas_proto.v1.peer_pb2 import Holding
-from kvatlas_proto.v1.registry_pb2 import PoolSettings
+from kvatlas_proto.v1.registry_pb2 import PoolSettings, Registry
 from kvatlas_proto.v1.router_pb2 import PlaceRequest
 from kvatlas_proto.v1.types_pb2 import NODE_STATE_SILENT, NODE_STATE_STALE
 from kvatlas_server.api.access import AccessRole
 from kvatlas_server.api.streams import Context, Service, open_to
-from kvatlas_server.cluster.commit import Edit
+from kvatlas_server.cluster.commit import Committer
 from kvatlas_server.cluster.holdings import Holdings
 from kvatlas_server.cluster.homes import Homes
 from kvatlas_server.convert import required_name
 from kvatlas_server.pools.directory import unknown_model
 from kvatlas_server.pools.rules import invalidated_at, rules_of, settings_in_force, versions_of
 from kvatlas_server.queries.dispatcher import QueryDispatcher
-from kvatlas_server.registry import edits
+from kvatlas_server.registry import config, edits
+from kvatlas_server.registry.format import changed
 
 
 @dataclass
 class AdminService(Service):
-    commit: Callable[[str, Iterable[str], Edit], Awaitable[pb.ChangeResponse]]
+    committer: Committer
     dispatcher: QueryDispatcher
     holdings: Holdings
     homes: Homes
@@ -54,7 +55,7 @@ class AdminService(Service):
         moved = {name: nodes[name] for name in request.nodes} or nodes
         if not moved:
             raise NotFoundError(f"{request.model!r} has no nodes to move")
-        return await self.commit(
+        return await self.committer.commit(
             request.model,
             moved,
             lambda rules, revision: edits.move(
@@ -66,27 +67,18 @@ class AdminService(Service):
     async def ServeVersions(
         self, request: pb.ServeVersionsRequest, _: Context
     ) -> pb.ChangeResponse:
-        versions = sorted({required_name(name, "a version") for name in request.versions})
-        statuses = [holding.status for holding in await self._pool(request.model)]
-        registry, in_use = self.call_guard.views.current.registry, {s.version for s in statuses}
-        barred = {name for name in in_use if invalidated_at(registry, request.model, name)}
-        running = [status for status in statuses if status.version in versions or not versions]
-        serving = [
-            s.node for s in running if s.state != NODE_STATE_STALE or s.version not in barred
-        ]
-        if statuses and versions and not serving:
-            names = " or ".join(map(repr, versions))
-            cause = f"the nodes on {names} are invalidated" if running else f"no node runs {names}"
-            raise NotFoundError(f"{cause}, so none would serve")
-        return await self.commit(
-            request.model, serving, lambda rules, _: edits.serve(rules, versions)
+        nodes, registry = await self._pool(request.model), self.call_guard.views.current.registry
+        return await self.committer.commit(
+            request.model,
+            _would_serve(registry, request.model, nodes, request.versions),
+            lambda rules, _: edits.serve(rules, request.versions, request.shares),
         )
 
     @open_to(AccessRole.ADMIN)
     async def Invalidate(self, request: pb.InvalidateRequest, _: Context) -> pb.ChangeResponse:
         statuses = [holding.status for holding in await self._pool(request.model)]
         hit = [s.node for s in statuses if request.adapter or s.version == request.version]
-        return await self.commit(
+        return await self.committer.commit(
             request.model, hit, lambda rules, revision: edits.invalidate(rules, revision, request)
         )
 
@@ -94,7 +86,7 @@ class AdminService(Service):
     async def DrainNode(self, request: pb.NodeRequest, _: Context) -> pb.ChangeResponse:
         model = (await self._node(request)).status.model
         present = {holding.status.node for holding in await self._pool(model)}
-        return await self.commit(
+        return await self.committer.commit(
             model, [request.node], lambda rules, _: edits.drain(rules, request.node, present)
         )
 
@@ -105,7 +97,7 @@ class AdminService(Service):
         drained = [model for model, rules in pools.items() if request.node in rules.drained_nodes]
         drained = [model for model in drained if request.model in ("", model)]
         model = drained[0] if len(drained) == 1 else (await self._node(request)).status.model
-        return await self.commit(
+        return await self.committer.commit(
             model, [request.node], lambda rules, _: edits.undrain(rules, request.node)
         )
 
@@ -113,7 +105,7 @@ class AdminService(Service):
     async def RemoveNode(self, request: pb.NodeRequest, _: Context) -> pb.ChangeResponse:
         holding = await self._node(request)
         model = holding.status.model
-        return await self.commit(
+        return await self.committer.commit(
             model, [request.node], lambda rules, _: edits.remove(rules, holding)
         )
 
@@ -129,7 +121,9 @@ class AdminService(Service):
     ) -> pb.ChangeResponse:
         model = await self._pool_name(request.model)  # it need not have nodes yet
         nodes = [holding.status.node for holding in await self.holdings.nodes(model)]
-        return await self.commit(model, nodes, lambda rules, _: edits.configure(rules, request))
+        return await self.committer.commit(
+            model, nodes, lambda rules, _: edits.configure(rules, request)
+        )
 
     @open_to(AccessRole.ADMIN)
     async def ForgetPool(self, request: pb.ForgetPoolRequest, _: Context) -> pb.ChangeResponse:
@@ -137,7 +131,35 @@ class AdminService(Service):
         nodes = await self._pool(model)
         if heard := [h.status.node for h in nodes if h.status.state != NODE_STATE_SILENT]:
             raise InvalidRequestError(f"{model!r} still has nodes; stop the agent of {heard[0]!r}")
-        return await self.commit(model, (), partial(edits.forget, nodes))
+        return await self.committer.commit(model, (), partial(edits.forget, nodes))
+
+    @open_to(AccessRole.VIEWER, AccessRole.ADMIN)
+    async def ExportConfig(self, request: pb.ExportConfigRequest, _: Context) -> pb.FleetConfig:
+        return config.export(self.call_guard.views.current.registry)
+
+    @open_to(AccessRole.ADMIN)
+    async def ApplyConfig(
+        self, request: pb.ApplyConfigRequest, _: Context
+    ) -> pb.ApplyConfigResponse:
+        for model in request.config.pools:
+            if (pool := await self._pool_name(model)) != model:
+                raise InvalidRequestError(
+                    f"{model!r} is another name of the pool {pool!r}; use that"
+                )
+        registry, change = self.call_guard.views.current.registry, partial(config.apply, request)
+        draft = changed(registry, change)
+        response = pb.ApplyConfigResponse(
+            before=config.export(registry), after=config.export(draft)
+        )
+        for model in request.config.pools:
+            old, new = rules_of(registry, model), rules_of(draft, model)
+            ended = new.invalidated_versions.keys() - old.invalidated_versions.keys()
+            if ended or new.serving_versions != old.serving_versions:
+                nodes = await self.holdings.nodes(model)
+                _would_serve(registry, model, nodes, new.serving_versions, ended)
+        if response.before != response.after and not request.dry_run:
+            response.change.CopyFrom(await self.committer.commit_change((), change))
+        return response
 
     @open_to(AccessRole.ADMIN)
     async def Explain(self, request: PlaceRequest, _: Context) -> pb.ExplainResponse:
@@ -147,6 +169,13 @@ class AdminService(Service):
 
     @open_to(AccessRole.VIEWER, AccessRole.ADMIN)
     async def Rank(self, request: pb.RankRequest, _: Context) -> pb.RankResponse:
+        return await self._rank(request)
+
+    @open_to(AccessRole.AGENT)
+    async def RankNodes(self, request: pb.RankRequest, _: Context) -> pb.RankResponse:
+        return pb.RankResponse(nodes=(await self._rank(request)).nodes)
+
+    async def _rank(self, request: pb.RankRequest) -> pb.RankResponse:
         request.model = await self.dispatcher.names.find(request.model)
         ask = self.homes.ask(request.model, lambda stub, **o: stub.Rank(request, **o))
         return await ask or await self.dispatcher.rank(request)
@@ -177,3 +206,24 @@ class AdminService(Service):
             models = ", ".join(repr(holding.status.model) for holding in found)
             raise InvalidRequestError(f"{models} each have a node {node!r}; name the model")
         return found[0]
+
+
+def _would_serve(
+    registry: Registry,
+    model: str,
+    nodes: list[Holding],
+    versions: Collection[str],
+    about_to_end: Collection[str] = (),
+) -> list[str]:
+    """The nodes that would serve with these versions. It is an error if that leaves none."""
+    statuses = [holding.status for holding in nodes]
+    in_use = {status.version for status in statuses}
+    barred = {name for name in in_use if invalidated_at(registry, model, name)}
+    running = [status for status in statuses if status.version in versions or not versions]
+    valid = [status for status in running if status.version not in about_to_end]
+    serving = [s.node for s in valid if s.state != NODE_STATE_STALE or s.version not in barred]
+    if statuses and (versions or about_to_end) and not serving:
+        names = " or ".join(map(repr, sorted(set(versions) or in_use)))
+        cause = f"the nodes on {names} are invalidated" if running else f"no node runs {names}"
+        raise NotFoundError(f"{cause}, so none of {model!r} would serve")
+    return serving

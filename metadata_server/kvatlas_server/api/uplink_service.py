@@ -8,6 +8,7 @@ from kvatlas_proto.v1.uplink_pb2 import NodeReply, SyncRequest, SyncResponse
 from kvatlas_server.api.access import AccessRole
 from kvatlas_server.api.streams import BidiStream, Context, Service, TimeSlicer, open_to
 from kvatlas_server.cluster.restores import Restores
+from kvatlas_server.pools.sharing import Sharing
 from kvatlas_server.pools.uplink import AgentStream, Uplink
 
 
@@ -16,6 +17,7 @@ class UplinkService(Service):
     internal = True
 
     uplink: Uplink
+    sharing: Sharing
     restores: Restores
     _slicer: TimeSlicer = field(default_factory=TimeSlicer)
 
@@ -31,6 +33,10 @@ class UplinkService(Service):
                 stream.respond().replies.append(reply)
 
         async def handle(request: SyncRequest) -> None:
+            if request.HasField("candidacies"):
+                self.sharing.stand(agent, request.candidacies)
+            if (duties := self.sharing.heard(agent, time.monotonic())) is not None:
+                stream.respond().duties.CopyFrom(duties)
             if not request.updates:
                 stream.respond()
             for update in request.updates:
@@ -50,3 +56,4 @@ class UplinkService(Service):
             await stream.run(handle)
         finally:
             self.uplink.disconnect(agent)
+            self.sharing.leave(agent)

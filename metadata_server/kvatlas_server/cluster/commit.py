@@ -9,7 +9,7 @@ from kvatlas import KvatlasError, UnavailableError
 from kvatlas_proto.v1.admin_pb2 import ChangeResponse
 from kvatlas_proto.v1.registry_pb2 import PoolRecord, Registry
 from kvatlas_server.cluster.servers import Servers
-from kvatlas_server.registry.views import RegistryStore, Views
+from kvatlas_server.registry.views import Change, RegistryStore, Views
 
 Edit = Callable[[PoolRecord, int], None]  # gets the pool's entry and the new revision
 
@@ -25,9 +25,13 @@ class Committer:
 
     async def commit(self, model: str, nodes: Iterable[str], edit: Edit) -> ChangeResponse:
         """`nodes` are those that the edit affects."""
+        return await self.commit_change(nodes, lambda r: edit(r.pools[model], r.revision))
+
+    async def commit_change(self, nodes: Iterable[str], change: Change) -> ChangeResponse:
+        """Of any number of pools."""
 
         async def write() -> Registry:
-            registry = await self.store.update(lambda r: edit(r.pools[model], r.revision))
+            registry = await self.store.update(change)
             self.views.adopt_registry(registry)
             return registry
 

@@ -190,6 +190,7 @@ class ServedPool(Pool):
         self.placer.settings = core_settings(rules.settings)
         self.clock.hear(rules.retention_clock, time.monotonic())
         serving, adapters = frozenset(rules.serving_versions), dict(rules.invalidated_adapters)
+        self.placer.rollout.set_shares(serving, dict(rules.version_shares))
         self.fleet.set_versions(serving, adapters, rules.adapters_forgotten_at)
         for replica in self.replicas.values():
             self.refresh(replica)

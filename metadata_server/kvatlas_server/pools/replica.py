@@ -37,6 +37,7 @@ class Replica:
         self.model = model
         self.node = pool.fleet.add(node_id, NodeInfo(), Health(synced=False))
         self.agent_id = self.epoch = 0
+        self.is_discovered, self.address = False, ""
         self.keys = Keys.ASKED_FOR
         self.sequence = 0  # of the keys in the index, or of the snapshot that is loading
         self.engine_sequence: int | None = None
@@ -101,7 +102,8 @@ class Replica:
         self.repeats_until = 0.0
         same = (self.agent_id, self.epoch) == (hello.agent_id, epoch) and not hello.without_keys
         self.agent_id, self.epoch, self._newest = hello.agent_id, epoch, hello.sequence
-        self.heard_at, self.silent = now, False
+        self.heard_at, self.silent, self.is_discovered = now, False, hello.discovered
+        self.address = hello.address[:MAX_NAME]
         if same and self.takes_deltas and self.sequence <= hello.sequence:
             self._enter(self._caught_up())
             return pb.Resume(sequence=self.sequence)

@@ -92,5 +92,7 @@ def versions_of(
         # An invalidated version serves again once a node is moved back to it.
         usable = bool(valid) or not version.invalidated
         version.serving = usable and name in (rules.serving_versions or [name])
+        if name in rules.version_shares:
+            version.share = rules.version_shares[name]
         versions.append(version)
     return versions

@@ -53,7 +53,10 @@ class Uplink:
             code = getattr(error, "code", StatusCode.INVALID_ARGUMENT)
             if replica := stream.replicas.get(update.node):
                 self._forget(replica)  # the update may have been applied in part
-            self._refuse(stream, update.node, update.epoch, code, str(error))
+            # The agent of a discovered engine keeps asking, and logs the refusal itself.
+            self._refuse(
+                stream, update.node, update.epoch, code, str(error), update.hello.discovered
+            )
 
     def skip_repeat(self, stream: AgentStream, update: NodeUpdate, now: float) -> bool:
         """True for a heartbeat that would change nothing, which then needs no `receive`."""
@@ -133,6 +136,7 @@ class Uplink:
             self._forget(earlier)
         if is_removed(rules_of(self._view.registry, model), node_id, update.epoch):
             raise _RefusalError(StatusCode.FAILED_PRECONDITION, _removed(node_id))
+        self._settle_twins(update)
         pool = self._pools.get(model)
         replica = pool.replicas.get(node_id) if pool else None
         if replica:
@@ -144,6 +148,19 @@ class Uplink:
         resume = replica.greet(hello, update.epoch, now)
         stream.send(NodeReply(node=node_id, epoch=update.epoch, resume=resume))
 
+    def _settle_twins(self, update: NodeUpdate) -> None:
+        """A source may list an engine that is already known under another id."""
+        hello, pool = update.hello, self._pools.get(update.hello.model)
+        for twin in list(pool.replicas.values()) if pool else ():
+            if not (hello.discovered or twin.is_discovered) or twin.node.id == update.node:
+                continue
+            urls = {hello.info.endpoint, hello.address} & {twin.info.endpoint, twin.address}
+            if not any(urls) or twin.info.dp_rank != hello.info.dp_rank:
+                continue
+            if hello.discovered and not (twin.silent or twin.down_reason):
+                raise _RefusalError(StatusCode.ALREADY_EXISTS, _same_engine(twin.node.id))
+            self._expel(twin, StatusCode.ALREADY_EXISTS, _same_engine(update.node))
+
     def _take_over(self, replica: Replica, stream: AgentStream, update: NodeUpdate) -> None:
         holder, node_id = self._streams[replica], replica.node.id
         same_agent = replica.agent_id == update.hello.agent_id
@@ -151,7 +168,8 @@ class Uplink:
             raise _RefusalError(StatusCode.FAILED_PRECONDITION, _superseded(node_id))
         if holder is None or holder is stream:
             return
-        if not same_agent and not replica.silent:
+        yields = replica.silent or (replica.is_discovered and not update.hello.discovered)
+        if not same_agent and not yields:
             raise _RefusalError(
                 StatusCode.ALREADY_EXISTS,
                 f"another agent, at {holder.name}, already serves node {node_id!r} of "
@@ -159,7 +177,11 @@ class Uplink:
             )
         self._detach(replica)
         if not same_agent:
-            self._refuse(holder, node_id, replica.epoch, StatusCode.ABORTED, "it fell silent")
+            cause = "it fell silent" if replica.silent else "the engine has an agent of its own"
+            self._refuse(holder, node_id, replica.epoch, StatusCode.ABORTED, cause)
+        elif replica.is_discovered and update.epoch > replica.epoch:
+            refusal = {"code": StatusCode.FAILED_PRECONDITION.value[0]}  # a replica has taken over
+            holder.send(NodeReply(node=node_id, epoch=replica.epoch, refusal=refusal))
         elif update.epoch > replica.epoch:
             code = StatusCode.FAILED_PRECONDITION
             self._refuse(holder, node_id, replica.epoch, code, _superseded(node_id))
@@ -191,9 +213,16 @@ class Uplink:
             self._refuse(stream, replica.node.id, replica.epoch, code, message)
 
     def _refuse(
-        self, to: AgentStream, node_id: str, epoch: int, code: StatusCode, message: str
+        self,
+        to: AgentStream,
+        node_id: str,
+        epoch: int,
+        code: StatusCode,
+        message: str,
+        quietly: bool = False,
     ) -> None:
-        log.warning("refused node %.200s from %s: %s", node_id, to.name, message)
+        if not quietly:
+            log.warning("refused node %.200s from %s: %s", node_id, to.name, message)
         refusal = {"code": code.value[0], "message": message}
         to.send(NodeReply(node=node_id, epoch=epoch, refusal=refusal))
 
@@ -212,6 +241,10 @@ class Uplink:
 
 def _removed(node_id: str) -> str:
     return f"node {node_id!r} was removed by an operator; restart its agent to add it again"
+
+
+def _same_engine(node_id: str) -> str:
+    return f"its engine is already known as node {node_id!r}"
 
 
 def _superseded(node_id: str) -> str:

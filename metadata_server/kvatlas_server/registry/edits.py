@@ -1,7 +1,7 @@
 """Operators' edits to a pool's entry in the registry."""
 
 import math
-from collections.abc import Iterable, Sequence, Set
+from collections.abc import Iterable, Mapping, Sequence, Set
 
 from kvatlas import InvalidRequestError
 from kvatlas_core.placement.settings import Admission
@@ -53,8 +53,18 @@ def move(
     rules.invalidated_at = revision
 
 
-def serve(rules: PoolRecord, versions: list[str]) -> None:
-    rules.serving_versions[:] = versions
+def serve(rules: PoolRecord, versions: Iterable[str], shares: Mapping[str, float]) -> None:
+    serving = {required_name(name, "a version") for name in versions}
+    for name, share in shares.items():
+        if name not in serving:
+            raise InvalidRequestError(f"{name[:80]!r} has a share, but is no serving version")
+        _check_range(f"the share of {name!r}", share, 0, 1)
+    total = round(sum(shares.values()), 6)
+    if total > 1 or (total < 1 and shares and shares.keys() == serving):
+        raise InvalidRequestError(f"the shares add up to {total:g}, not to 1")
+    rules.serving_versions[:] = sorted(serving)
+    rules.version_shares.clear()
+    rules.version_shares.update(shares)
 
 
 def invalidate(rules: PoolRecord, revision: int, request: InvalidateRequest) -> None:

@@ -36,7 +36,8 @@ class _File(Struct):
 class Drains:
     """The drains of an agent's engines, by node id. A file keeps them through its restarts."""
 
-    def __init__(self, data_dir: Path, engines: Collection[str]) -> None:
+    def __init__(self, data_dir: Path, engines: Collection[str] | None) -> None:
+        """Only the saved drains of `engines` are kept, or all if the engines are not known yet."""
         self._path = data_dir / "drains.json"
         saved: dict[str, Drain] = {}
         try:
@@ -45,7 +46,9 @@ class Drains:
             pass
         except (OSError, msgspec.DecodeError, UnicodeError) as error:
             _log.warning("cannot read %s, so no engine counts as drained: %s", self._path, error)
-        self._drains = {engine: saved[engine] for engine in engines if engine in saved}
+        self._drains = {
+            name: each for name, each in saved.items() if engines is None or name in engines
+        }
 
     def get(self, engine: str) -> Drain | None:
         return self._drains.get(engine)

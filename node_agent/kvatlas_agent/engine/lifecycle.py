@@ -10,15 +10,16 @@ import aiohttp
 
 from kvatlas import SetupError
 from kvatlas_agent.config import AgentConfig, EngineConfig
-from kvatlas_agent.engine.discovery import Layout, Side, Source, discover, given_layout
 from kvatlas_agent.engine.drain import Drain, Drains
 from kvatlas_agent.engine.http import EngineHttp
+from kvatlas_agent.engine.layout import Layout, Side, Source, discover, given_layout
 from kvatlas_agent.engine.poller import Poller
 from kvatlas_agent.engine.ranks import Ranks
 from kvatlas_agent.engine.subscriber import REPLAY_TIMEOUT_S, Context, Subscriber, nodes_of
 from kvatlas_agent.host import Host
 from kvatlas_agent.node import AgentNode, NodeSpec
 from kvatlas_agent.pace import next_tick
+from kvatlas_core.keys import stable_hash
 from kvatlas_engines.discovery import EngineError, EngineRefusalError, EngineSlowError
 from kvatlas_proto.v1.types_pb2 import ROLE_BOTH, ROLE_DECODE, ROLE_PREFILL
 
@@ -56,6 +57,7 @@ class EngineSupervisor:
         self._serving = False
         self._unchecked = ""  # why the engine now at the URL may not be the one that was attached
         self._drains = drains
+        self._is_wanted = True  # by the source that listed it, if any
         self._is_absent = False  # nothing answers at the URL, while we wait to attach
         self._seen_ends = 0
         self.attached = asyncio.Event()
@@ -75,6 +77,12 @@ class EngineSupervisor:
     def undrain(self) -> None:
         self._drains.set(self.node_id, None)
         self._follow_drain()
+
+    def set_wanted(self, is_wanted: bool) -> None:
+        """An engine that its source does not want is drained."""
+        if is_wanted != self._is_wanted:
+            self._is_wanted = is_wanted
+            self._follow_drain()
 
     def waiting_for(self) -> str:
         """What a drain is still waiting for, or an empty string once the engine may stop.
@@ -183,11 +191,13 @@ class EngineSupervisor:
 
     def _open(self, layout: Layout, source: Source, rank: int | None) -> AgentNode:
         """`rank` is None for the engine's first node, which has the plain id."""
-        config, directory = self._config, self._host.directory
+        config, directory, identity = self._config, self._host.directory, self._engine.identity
         spec = NodeSpec(
             name=self._engine.node_id + ("" if rank is None else f"-dp{rank}"),
             model=layout.model,
-            agent_id=directory.agent_id,
+            agent_id=stable_hash(identity) if identity else directory.agent_id,
+            is_discovered=bool(identity),
+            address=self._engine.address,
             epoch=directory.next_epoch(),
             has_replay=source.replay is not None,
             endpoint=self._endpoint,
@@ -205,7 +215,7 @@ class EngineSupervisor:
             spec, None if layout.no_events else saved, self._host.save_soon, self._ask_version
         )
         node.list_models((), self._adapters, {})
-        node.set_stopping(self._drains.get(self.node_id) is not None)
+        node.set_stopping(self._drains.get(self.node_id) is not None or not self._is_wanted)
         if rank is not None:
             node.set_rank(rank)
         if self._serving:
@@ -289,7 +299,7 @@ class EngineSupervisor:
             if drain is None:
                 _log.info("node %s has a new engine, so its drain is over", self.node_id)
         for node in nodes:
-            node.set_stopping(drain is not None)
+            node.set_stopping(drain is not None or not self._is_wanted)
 
     def _report_health(self, before: str, overdue: bool) -> str:
         first = self._subscribers[0]

@@ -11,7 +11,7 @@ import zmq.asyncio
 from zmq.utils.monitor import parse_monitor_message
 
 from kvatlas import SetupError
-from kvatlas_agent.engine.discovery import Side, Source
+from kvatlas_agent.engine.layout import Side, Source
 from kvatlas_agent.engine.ranks import Ranks
 from kvatlas_agent.host import Host
 from kvatlas_agent.node import AgentNode

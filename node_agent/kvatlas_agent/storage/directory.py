@@ -11,7 +11,7 @@ import os
 import secrets
 import shutil
 import time
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Annotated
 
@@ -68,6 +68,10 @@ class DataDirectory:
         self._epoch += 1
         return self._epoch
 
+    def epoch_of_now(self) -> int:
+        """One that is later than those which other agents took before, going by the clocks."""
+        return max(self.next_epoch(), time.time_ns())
+
     def saved_nodes(self) -> list[str]:
         return list(self._unclaimed)
 
@@ -77,8 +81,13 @@ class DataDirectory:
 
     def drop_unclaimed(self) -> None:
         """Delete the nodes that the agent no longer serves."""
-        self.write(dict.fromkeys(self._unclaimed, Saved([], replaces=True)))
+        self.forget(self._unclaimed)
         self._unclaimed.clear()
+
+    def forget(self, nodes: Collection[str]) -> None:
+        self.write(dict.fromkeys(nodes, Saved([], replaces=True)))
+        for node in nodes:
+            self._serials.pop(node, None)
 
     def write(self, saves: Mapping[str, Saved]) -> None:
         """All or nothing. After a failure nothing is written until `recover` says so."""

@@ -14,8 +14,8 @@ Plan = dict[str, dict[AgentNode, bool]]
 
 
 class Assignment:
-    def __init__(self, seeds: list[str]) -> None:
-        self._seeds = seeds
+    def __init__(self, seeds: list[str], discovers: bool = False) -> None:
+        self._seeds, self._discovers = seeds, discovers
         self.view = View()
         self._lone: str | None = None
         self._wanted: set[tuple[str, AgentNode, bool]] = set()
@@ -32,6 +32,12 @@ class Assignment:
         self.view = newest_view(self.view, view)
         self._lone = None if self.view.members else address
 
+    def arbiters(self) -> list[str]:
+        """The servers that share discovered engines among the agents, in order."""
+        if not self._discovers:
+            return []
+        return owners(servers_of(self.view), "", HOME_SHARD) or ([self._lone] if self._lone else [])
+
     def plan(self, nodes: Collection[AgentNode], answering: Collection[str], now: float) -> Plan:
         wanted = {(address, node, keys) for node in nodes for address, keys in self._of(node)}
         self._former |= dict.fromkeys(self._wanted - wanted, now + SHARD_MOVE_S)
@@ -41,7 +47,7 @@ class Assignment:
             if until > now and target not in wanted and target[1] in nodes
         }
         self._wanted = wanted
-        plan: Plan = {}
+        plan: Plan = {address: {} for address in self.arbiters()}
         for address, node, with_keys in (*wanted, *self._former):
             served = plan.setdefault(address, {})
             served[node] = with_keys or served.get(node, False)

@@ -12,6 +12,8 @@ from kvatlas import SetupError
 from kvatlas_agent.node import AgentNode
 from kvatlas_proto.v1.types_pb2 import Error
 from kvatlas_proto.v1.uplink_pb2 import (
+    Candidacies,
+    Duties,
     Goodbye,
     Heartbeat,
     Hello,
@@ -59,6 +61,10 @@ class UplinkSender:
         self._leaving: list[AgentNode] = []
         self._heartbeat_at = 0.0
         self.has_backlog = False  # the last request had no room for all that was due
+        # Only for an agent that discovers its engines.
+        self.candidacies: Candidacies | None = None
+        self._sent_candidacies: Candidacies | None = None
+        self.duties: Duties | None = None
         # By node, the status code with which the server refuses it, and since when.
         self._refusals: dict[str, tuple[int, float]] = {}
 
@@ -67,7 +73,8 @@ class UplinkSender:
         for name, feed in list(self._feeds.items()):
             if feed.node not in nodes:
                 del self._feeds[name]
-                if feed.phase is not _Phase.OFF:
+                self._refusals.pop(name, None)
+                if feed.phase is not _Phase.OFF and not feed.node.is_standby:
                     self._leaving.append(feed.node)
         for node, with_keys in nodes.items():
             known = self._feeds.get(node.name)
@@ -85,6 +92,7 @@ class UplinkSender:
         """Reset every node's state for a new stream, on which each must say Hello again."""
         self._feeds = {name: _Feed(f.node, f.with_keys) for name, f in self._feeds.items()}
         self._leaving.clear()
+        self._sent_candidacies = self.duties = None
 
     def next_request(self, now: float) -> SyncRequest | None:
         """What to send now, if anything."""
@@ -92,6 +100,10 @@ class UplinkSender:
         for node in self._leaving:
             request.updates.add(node=node.name, epoch=node.spec.epoch, goodbye=Goodbye())
         self._leaving.clear()
+        stands = self.candidacies is not None and self.candidacies != self._sent_candidacies
+        if stands and self.candidacies:
+            request.candidacies.CopyFrom(self.candidacies)
+            self._sent_candidacies = self.candidacies
         beat = now >= self._heartbeat_at
         if beat:
             self._heartbeat_at = now + HEARTBEAT_S
@@ -108,10 +120,12 @@ class UplinkSender:
                 self._feeds[feed.node.name] = self._feeds.pop(feed.node.name)
             self._add_heartbeat(feed, request, beat)
         self.has_backlog = room <= 0
-        return request if request.updates or beat else None
+        return request if request.updates or beat or stands else None
 
     def receive(self, response: SyncResponse, now: float) -> None:
         """Raises SetupError if another agent keeps one of our node ids."""
+        if response.HasField("duties"):
+            self.duties = response.duties
         for reply in response.replies:
             feed = self._feeds.get(reply.node)
             if feed is None or reply.epoch != feed.node.spec.epoch or feed.phase is _Phase.OFF:
@@ -141,6 +155,8 @@ class UplinkSender:
             info=node.info,
             sequence=node.log.sequence,
             without_keys=not feed.with_keys,
+            discovered=spec.is_discovered,
+            address=spec.address,
         )
         request.updates.add(node=node.name, epoch=spec.epoch, hello=hello)
         feed.phase = _Phase.GREETED if feed.with_keys else _Phase.SENDING
@@ -194,9 +210,11 @@ class UplinkSender:
         known, since = self._refusals.get(node.name, (None, now))
         if known != code:
             self._refusals[node.name] = code, (since := now)
-            if not node.removed:
+            if refusal.message and not node.removed:
                 _log.warning("%s refuses node %s: %s", self._address, node.name, refusal.message)
         if code == StatusCode.FAILED_PRECONDITION.value[0]:
             node.mark_removed()
         elif code == StatusCode.ALREADY_EXISTS.value[0] and now - since >= CONFLICT_S:
-            raise SetupError(refusal.message)
+            if not node.spec.is_discovered:
+                raise SetupError(refusal.message)
+            feed.hello_at = now + _SLOW_RETRY_S

@@ -31,20 +31,22 @@ class ListVersionsRequest(_message.Message):
     def __init__(self, model: _Optional[str] = ...) -> None: ...
 
 class Version(_message.Message):
-    __slots__ = ("model", "version", "serving", "invalidated", "nodes", "blocks")
+    __slots__ = ("model", "version", "serving", "invalidated", "nodes", "blocks", "share")
     MODEL_FIELD_NUMBER: _ClassVar[int]
     VERSION_FIELD_NUMBER: _ClassVar[int]
     SERVING_FIELD_NUMBER: _ClassVar[int]
     INVALIDATED_FIELD_NUMBER: _ClassVar[int]
     NODES_FIELD_NUMBER: _ClassVar[int]
     BLOCKS_FIELD_NUMBER: _ClassVar[int]
+    SHARE_FIELD_NUMBER: _ClassVar[int]
     model: str
     version: str
     serving: bool
     invalidated: bool
     nodes: _containers.RepeatedScalarFieldContainer[str]
     blocks: int
-    def __init__(self, model: _Optional[str] = ..., version: _Optional[str] = ..., serving: bool = ..., invalidated: bool = ..., nodes: _Optional[_Iterable[str]] = ..., blocks: _Optional[int] = ...) -> None: ...
+    share: float
+    def __init__(self, model: _Optional[str] = ..., version: _Optional[str] = ..., serving: bool = ..., invalidated: bool = ..., nodes: _Optional[_Iterable[str]] = ..., blocks: _Optional[int] = ..., share: _Optional[float] = ...) -> None: ...
 
 class ListVersionsResponse(_message.Message):
     __slots__ = ("versions",)
@@ -65,12 +67,21 @@ class MoveVersionRequest(_message.Message):
     def __init__(self, model: _Optional[str] = ..., version: _Optional[str] = ..., nodes: _Optional[_Iterable[str]] = ..., flushed: bool = ...) -> None: ...
 
 class ServeVersionsRequest(_message.Message):
-    __slots__ = ("model", "versions")
+    __slots__ = ("model", "versions", "shares")
+    class SharesEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: float
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[float] = ...) -> None: ...
     MODEL_FIELD_NUMBER: _ClassVar[int]
     VERSIONS_FIELD_NUMBER: _ClassVar[int]
+    SHARES_FIELD_NUMBER: _ClassVar[int]
     model: str
     versions: _containers.RepeatedScalarFieldContainer[str]
-    def __init__(self, model: _Optional[str] = ..., versions: _Optional[_Iterable[str]] = ...) -> None: ...
+    shares: _containers.ScalarMap[str, float]
+    def __init__(self, model: _Optional[str] = ..., versions: _Optional[_Iterable[str]] = ..., shares: _Optional[_Mapping[str, float]] = ...) -> None: ...
 
 class InvalidateRequest(_message.Message):
     __slots__ = ("model", "version", "adapter")
@@ -105,6 +116,64 @@ class ConfigurePoolRequest(_message.Message):
     settings: _registry_pb2.PoolSettings
     restore_defaults: bool
     def __init__(self, model: _Optional[str] = ..., settings: _Optional[_Union[_registry_pb2.PoolSettings, _Mapping]] = ..., restore_defaults: bool = ...) -> None: ...
+
+class FleetConfig(_message.Message):
+    __slots__ = ("pools",)
+    class PoolsEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: PoolConfig
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[_Union[PoolConfig, _Mapping]] = ...) -> None: ...
+    POOLS_FIELD_NUMBER: _ClassVar[int]
+    pools: _containers.MessageMap[str, PoolConfig]
+    def __init__(self, pools: _Optional[_Mapping[str, PoolConfig]] = ...) -> None: ...
+
+class PoolConfig(_message.Message):
+    __slots__ = ("settings", "serving_versions", "version_shares", "invalidated_versions", "drained_nodes")
+    class VersionSharesEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: float
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[float] = ...) -> None: ...
+    SETTINGS_FIELD_NUMBER: _ClassVar[int]
+    SERVING_VERSIONS_FIELD_NUMBER: _ClassVar[int]
+    VERSION_SHARES_FIELD_NUMBER: _ClassVar[int]
+    INVALIDATED_VERSIONS_FIELD_NUMBER: _ClassVar[int]
+    DRAINED_NODES_FIELD_NUMBER: _ClassVar[int]
+    settings: _registry_pb2.PoolSettings
+    serving_versions: _containers.RepeatedScalarFieldContainer[str]
+    version_shares: _containers.ScalarMap[str, float]
+    invalidated_versions: _containers.RepeatedScalarFieldContainer[str]
+    drained_nodes: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, settings: _Optional[_Union[_registry_pb2.PoolSettings, _Mapping]] = ..., serving_versions: _Optional[_Iterable[str]] = ..., version_shares: _Optional[_Mapping[str, float]] = ..., invalidated_versions: _Optional[_Iterable[str]] = ..., drained_nodes: _Optional[_Iterable[str]] = ...) -> None: ...
+
+class ExportConfigRequest(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
+class ApplyConfigRequest(_message.Message):
+    __slots__ = ("config", "pools_with_drains", "dry_run")
+    CONFIG_FIELD_NUMBER: _ClassVar[int]
+    POOLS_WITH_DRAINS_FIELD_NUMBER: _ClassVar[int]
+    DRY_RUN_FIELD_NUMBER: _ClassVar[int]
+    config: FleetConfig
+    pools_with_drains: _containers.RepeatedScalarFieldContainer[str]
+    dry_run: bool
+    def __init__(self, config: _Optional[_Union[FleetConfig, _Mapping]] = ..., pools_with_drains: _Optional[_Iterable[str]] = ..., dry_run: bool = ...) -> None: ...
+
+class ApplyConfigResponse(_message.Message):
+    __slots__ = ("before", "after", "change")
+    BEFORE_FIELD_NUMBER: _ClassVar[int]
+    AFTER_FIELD_NUMBER: _ClassVar[int]
+    CHANGE_FIELD_NUMBER: _ClassVar[int]
+    before: FleetConfig
+    after: FleetConfig
+    change: ChangeResponse
+    def __init__(self, before: _Optional[_Union[FleetConfig, _Mapping]] = ..., after: _Optional[_Union[FleetConfig, _Mapping]] = ..., change: _Optional[_Union[ChangeResponse, _Mapping]] = ...) -> None: ...
 
 class Candidate(_message.Message):
     __slots__ = ("target", "overlap", "excluded")

@@ -28,7 +28,7 @@ if _version_not_supported:
 
 
 class AdminStub(object):
-    """Needs the admin role; ListVersions, GetPoolSettings and Rank are open to viewers too.
+    """Needs the admin role; ListVersions, GetPoolSettings, ExportConfig and Rank are open to viewers too.
     A change returns once every member obeys it or has lost its lease, and
     fails with UNAVAILABLE if it could not be stored.
     """
@@ -89,6 +89,16 @@ class AdminStub(object):
                 request_serializer=kvatlas__proto_dot_v1_dot_admin__pb2.ForgetPoolRequest.SerializeToString,
                 response_deserializer=kvatlas__proto_dot_v1_dot_admin__pb2.ChangeResponse.FromString,
                 _registered_method=True)
+        self.ExportConfig = channel.unary_unary(
+                '/kvatlas.v1.Admin/ExportConfig',
+                request_serializer=kvatlas__proto_dot_v1_dot_admin__pb2.ExportConfigRequest.SerializeToString,
+                response_deserializer=kvatlas__proto_dot_v1_dot_admin__pb2.FleetConfig.FromString,
+                _registered_method=True)
+        self.ApplyConfig = channel.unary_unary(
+                '/kvatlas.v1.Admin/ApplyConfig',
+                request_serializer=kvatlas__proto_dot_v1_dot_admin__pb2.ApplyConfigRequest.SerializeToString,
+                response_deserializer=kvatlas__proto_dot_v1_dot_admin__pb2.ApplyConfigResponse.FromString,
+                _registered_method=True)
         self.Explain = channel.unary_unary(
                 '/kvatlas.v1.Admin/Explain',
                 request_serializer=kvatlas__proto_dot_v1_dot_router__pb2.PlaceRequest.SerializeToString,
@@ -99,10 +109,15 @@ class AdminStub(object):
                 request_serializer=kvatlas__proto_dot_v1_dot_admin__pb2.RankRequest.SerializeToString,
                 response_deserializer=kvatlas__proto_dot_v1_dot_admin__pb2.RankResponse.FromString,
                 _registered_method=True)
+        self.RankNodes = channel.unary_unary(
+                '/kvatlas.v1.Admin/RankNodes',
+                request_serializer=kvatlas__proto_dot_v1_dot_admin__pb2.RankRequest.SerializeToString,
+                response_deserializer=kvatlas__proto_dot_v1_dot_admin__pb2.RankResponse.FromString,
+                _registered_method=True)
 
 
 class AdminServicer(object):
-    """Needs the admin role; ListVersions, GetPoolSettings and Rank are open to viewers too.
+    """Needs the admin role; ListVersions, GetPoolSettings, ExportConfig and Rank are open to viewers too.
     A change returns once every member obeys it or has lost its lease, and
     fails with UNAVAILABLE if it could not be stored.
     """
@@ -173,6 +188,19 @@ class AdminServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def ExportConfig(self, request, context):
+        """Missing associated documentation comment in .proto file."""
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def ApplyConfig(self, request, context):
+        """All or nothing. It stores no new revision if nothing would change.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def Explain(self, request, context):
         """Shows how a request would be placed, without booking it.
         """
@@ -182,6 +210,13 @@ class AdminServicer(object):
 
     def Rank(self, request, context):
         """Ranks prefixes by the value of keeping them, and nodes by the loss of removing them.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def RankNodes(self, request, context):
+        """Only the nodes of that ranking. It is for agents, which tell Kubernetes.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -240,6 +275,16 @@ def add_AdminServicer_to_server(servicer, server):
                     request_deserializer=kvatlas__proto_dot_v1_dot_admin__pb2.ForgetPoolRequest.FromString,
                     response_serializer=kvatlas__proto_dot_v1_dot_admin__pb2.ChangeResponse.SerializeToString,
             ),
+            'ExportConfig': grpc.unary_unary_rpc_method_handler(
+                    servicer.ExportConfig,
+                    request_deserializer=kvatlas__proto_dot_v1_dot_admin__pb2.ExportConfigRequest.FromString,
+                    response_serializer=kvatlas__proto_dot_v1_dot_admin__pb2.FleetConfig.SerializeToString,
+            ),
+            'ApplyConfig': grpc.unary_unary_rpc_method_handler(
+                    servicer.ApplyConfig,
+                    request_deserializer=kvatlas__proto_dot_v1_dot_admin__pb2.ApplyConfigRequest.FromString,
+                    response_serializer=kvatlas__proto_dot_v1_dot_admin__pb2.ApplyConfigResponse.SerializeToString,
+            ),
             'Explain': grpc.unary_unary_rpc_method_handler(
                     servicer.Explain,
                     request_deserializer=kvatlas__proto_dot_v1_dot_router__pb2.PlaceRequest.FromString,
@@ -247,6 +292,11 @@ def add_AdminServicer_to_server(servicer, server):
             ),
             'Rank': grpc.unary_unary_rpc_method_handler(
                     servicer.Rank,
+                    request_deserializer=kvatlas__proto_dot_v1_dot_admin__pb2.RankRequest.FromString,
+                    response_serializer=kvatlas__proto_dot_v1_dot_admin__pb2.RankResponse.SerializeToString,
+            ),
+            'RankNodes': grpc.unary_unary_rpc_method_handler(
+                    servicer.RankNodes,
                     request_deserializer=kvatlas__proto_dot_v1_dot_admin__pb2.RankRequest.FromString,
                     response_serializer=kvatlas__proto_dot_v1_dot_admin__pb2.RankResponse.SerializeToString,
             ),
@@ -259,7 +309,7 @@ def add_AdminServicer_to_server(servicer, server):
 
  # This class is part of an EXPERIMENTAL API.
 class Admin(object):
-    """Needs the admin role; ListVersions, GetPoolSettings and Rank are open to viewers too.
+    """Needs the admin role; ListVersions, GetPoolSettings, ExportConfig and Rank are open to viewers too.
     A change returns once every member obeys it or has lost its lease, and
     fails with UNAVAILABLE if it could not be stored.
     """
@@ -535,6 +585,60 @@ class Admin(object):
             _registered_method=True)
 
     @staticmethod
+    def ExportConfig(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/kvatlas.v1.Admin/ExportConfig',
+            kvatlas__proto_dot_v1_dot_admin__pb2.ExportConfigRequest.SerializeToString,
+            kvatlas__proto_dot_v1_dot_admin__pb2.FleetConfig.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ApplyConfig(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/kvatlas.v1.Admin/ApplyConfig',
+            kvatlas__proto_dot_v1_dot_admin__pb2.ApplyConfigRequest.SerializeToString,
+            kvatlas__proto_dot_v1_dot_admin__pb2.ApplyConfigResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
     def Explain(request,
             target,
             options=(),
@@ -576,6 +680,33 @@ class Admin(object):
             request,
             target,
             '/kvatlas.v1.Admin/Rank',
+            kvatlas__proto_dot_v1_dot_admin__pb2.RankRequest.SerializeToString,
+            kvatlas__proto_dot_v1_dot_admin__pb2.RankResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def RankNodes(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/kvatlas.v1.Admin/RankNodes',
             kvatlas__proto_dot_v1_dot_admin__pb2.RankRequest.SerializeToString,
             kvatlas__proto_dot_v1_dot_admin__pb2.RankResponse.FromString,
             options,

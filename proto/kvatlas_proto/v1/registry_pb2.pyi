@@ -28,7 +28,7 @@ class Registry(_message.Message):
     def __init__(self, id: _Optional[int] = ..., revision: _Optional[int] = ..., pools: _Optional[_Mapping[str, PoolRecord]] = ..., forgotten_versions: _Optional[bytes] = ..., moved_from: _Optional[_Union[_types_pb2.Stamp, _Mapping]] = ...) -> None: ...
 
 class PoolRecord(_message.Message):
-    __slots__ = ("settings", "serving_versions", "invalidated_versions", "invalidated_adapters", "moves", "drained_nodes", "removed_nodes", "invalidated_at", "versions_forgotten_at", "adapters_forgotten_at", "retention_clock", "scaled_to_zero")
+    __slots__ = ("settings", "serving_versions", "invalidated_versions", "invalidated_adapters", "moves", "drained_nodes", "removed_nodes", "invalidated_at", "versions_forgotten_at", "adapters_forgotten_at", "retention_clock", "scaled_to_zero", "version_shares")
     class InvalidatedVersionsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -57,6 +57,13 @@ class PoolRecord(_message.Message):
         key: str
         value: int
         def __init__(self, key: _Optional[str] = ..., value: _Optional[int] = ...) -> None: ...
+    class VersionSharesEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: float
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[float] = ...) -> None: ...
     SETTINGS_FIELD_NUMBER: _ClassVar[int]
     SERVING_VERSIONS_FIELD_NUMBER: _ClassVar[int]
     INVALIDATED_VERSIONS_FIELD_NUMBER: _ClassVar[int]
@@ -69,6 +76,7 @@ class PoolRecord(_message.Message):
     ADAPTERS_FORGOTTEN_AT_FIELD_NUMBER: _ClassVar[int]
     RETENTION_CLOCK_FIELD_NUMBER: _ClassVar[int]
     SCALED_TO_ZERO_FIELD_NUMBER: _ClassVar[int]
+    VERSION_SHARES_FIELD_NUMBER: _ClassVar[int]
     settings: PoolSettings
     serving_versions: _containers.RepeatedScalarFieldContainer[str]
     invalidated_versions: _containers.ScalarMap[str, int]
@@ -81,7 +89,8 @@ class PoolRecord(_message.Message):
     adapters_forgotten_at: int
     retention_clock: int
     scaled_to_zero: ScaledToZero
-    def __init__(self, settings: _Optional[_Union[PoolSettings, _Mapping]] = ..., serving_versions: _Optional[_Iterable[str]] = ..., invalidated_versions: _Optional[_Mapping[str, int]] = ..., invalidated_adapters: _Optional[_Mapping[str, int]] = ..., moves: _Optional[_Mapping[str, Move]] = ..., drained_nodes: _Optional[_Iterable[str]] = ..., removed_nodes: _Optional[_Mapping[str, int]] = ..., invalidated_at: _Optional[int] = ..., versions_forgotten_at: _Optional[int] = ..., adapters_forgotten_at: _Optional[int] = ..., retention_clock: _Optional[int] = ..., scaled_to_zero: _Optional[_Union[ScaledToZero, _Mapping]] = ...) -> None: ...
+    version_shares: _containers.ScalarMap[str, float]
+    def __init__(self, settings: _Optional[_Union[PoolSettings, _Mapping]] = ..., serving_versions: _Optional[_Iterable[str]] = ..., invalidated_versions: _Optional[_Mapping[str, int]] = ..., invalidated_adapters: _Optional[_Mapping[str, int]] = ..., moves: _Optional[_Mapping[str, Move]] = ..., drained_nodes: _Optional[_Iterable[str]] = ..., removed_nodes: _Optional[_Mapping[str, int]] = ..., invalidated_at: _Optional[int] = ..., versions_forgotten_at: _Optional[int] = ..., adapters_forgotten_at: _Optional[int] = ..., retention_clock: _Optional[int] = ..., scaled_to_zero: _Optional[_Union[ScaledToZero, _Mapping]] = ..., version_shares: _Optional[_Mapping[str, float]] = ...) -> None: ...
 
 class ScaledToZero(_message.Message):
     __slots__ = ("since_s", "served_names", "adapters", "disaggregated")

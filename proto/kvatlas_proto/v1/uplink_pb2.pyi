@@ -8,18 +8,59 @@ from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Map
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class SyncRequest(_message.Message):
-    __slots__ = ("updates",)
+    __slots__ = ("updates", "candidacies")
     UPDATES_FIELD_NUMBER: _ClassVar[int]
+    CANDIDACIES_FIELD_NUMBER: _ClassVar[int]
     updates: _containers.RepeatedCompositeFieldContainer[NodeUpdate]
-    def __init__(self, updates: _Optional[_Iterable[_Union[NodeUpdate, _Mapping]]] = ...) -> None: ...
+    candidacies: Candidacies
+    def __init__(self, updates: _Optional[_Iterable[_Union[NodeUpdate, _Mapping]]] = ..., candidacies: _Optional[_Union[Candidacies, _Mapping]] = ...) -> None: ...
 
 class SyncResponse(_message.Message):
-    __slots__ = ("replies", "view")
+    __slots__ = ("replies", "view", "duties")
     REPLIES_FIELD_NUMBER: _ClassVar[int]
     VIEW_FIELD_NUMBER: _ClassVar[int]
+    DUTIES_FIELD_NUMBER: _ClassVar[int]
     replies: _containers.RepeatedCompositeFieldContainer[NodeReply]
     view: _registry_pb2.View
-    def __init__(self, replies: _Optional[_Iterable[_Union[NodeReply, _Mapping]]] = ..., view: _Optional[_Union[_registry_pb2.View, _Mapping]] = ...) -> None: ...
+    duties: Duties
+    def __init__(self, replies: _Optional[_Iterable[_Union[NodeReply, _Mapping]]] = ..., view: _Optional[_Union[_registry_pb2.View, _Mapping]] = ..., duties: _Optional[_Union[Duties, _Mapping]] = ...) -> None: ...
+
+class Candidacies(_message.Message):
+    __slots__ = ("agent_id", "engines")
+    class EnginesEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: Candidacy
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[_Union[Candidacy, _Mapping]] = ...) -> None: ...
+    AGENT_ID_FIELD_NUMBER: _ClassVar[int]
+    ENGINES_FIELD_NUMBER: _ClassVar[int]
+    agent_id: int
+    engines: _containers.MessageMap[str, Candidacy]
+    def __init__(self, agent_id: _Optional[int] = ..., engines: _Optional[_Mapping[str, Candidacy]] = ...) -> None: ...
+
+class Candidacy(_message.Message):
+    __slots__ = ("attached", "exact", "stale", "reporting")
+    ATTACHED_FIELD_NUMBER: _ClassVar[int]
+    EXACT_FIELD_NUMBER: _ClassVar[int]
+    STALE_FIELD_NUMBER: _ClassVar[int]
+    REPORTING_FIELD_NUMBER: _ClassVar[int]
+    attached: bool
+    exact: bool
+    stale: bool
+    reporting: bool
+    def __init__(self, attached: bool = ..., exact: bool = ..., stale: bool = ..., reporting: bool = ...) -> None: ...
+
+class Duties(_message.Message):
+    __slots__ = ("report", "stand_by", "leave")
+    REPORT_FIELD_NUMBER: _ClassVar[int]
+    STAND_BY_FIELD_NUMBER: _ClassVar[int]
+    LEAVE_FIELD_NUMBER: _ClassVar[int]
+    report: _containers.RepeatedScalarFieldContainer[str]
+    stand_by: _containers.RepeatedScalarFieldContainer[str]
+    leave: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, report: _Optional[_Iterable[str]] = ..., stand_by: _Optional[_Iterable[str]] = ..., leave: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class NodeUpdate(_message.Message):
     __slots__ = ("node", "epoch", "hello", "delta", "snapshot", "heartbeat", "goodbye")
@@ -104,18 +145,22 @@ class NodeInfo(_message.Message):
     def __init__(self, endpoint: _Optional[str] = ..., dp_rank: _Optional[int] = ..., role: _Optional[_Union[_types_pb2.Role, str]] = ..., zone: _Optional[str] = ..., version: _Optional[str] = ..., adapters: _Optional[_Iterable[str]] = ..., adapters_known: bool = ..., groups: _Optional[_Iterable[_Union[Group, _Mapping]]] = ..., slack_tokens: _Optional[int] = ..., applied: _Optional[_Union[_types_pb2.Stamp, _Mapping]] = ..., stale_reason: _Optional[str] = ..., engine: _Optional[_Union[_types_pb2.Engine, _Mapping]] = ..., chunk_grains: _Optional[_Iterable[int]] = ..., shared_store: _Optional[str] = ..., shared_store_ttl_s: _Optional[float] = ..., stopping: bool = ...) -> None: ...
 
 class Hello(_message.Message):
-    __slots__ = ("model", "agent_id", "info", "sequence", "without_keys")
+    __slots__ = ("model", "agent_id", "info", "sequence", "without_keys", "discovered", "address")
     MODEL_FIELD_NUMBER: _ClassVar[int]
     AGENT_ID_FIELD_NUMBER: _ClassVar[int]
     INFO_FIELD_NUMBER: _ClassVar[int]
     SEQUENCE_FIELD_NUMBER: _ClassVar[int]
     WITHOUT_KEYS_FIELD_NUMBER: _ClassVar[int]
+    DISCOVERED_FIELD_NUMBER: _ClassVar[int]
+    ADDRESS_FIELD_NUMBER: _ClassVar[int]
     model: str
     agent_id: int
     info: NodeInfo
     sequence: int
     without_keys: bool
-    def __init__(self, model: _Optional[str] = ..., agent_id: _Optional[int] = ..., info: _Optional[_Union[NodeInfo, _Mapping]] = ..., sequence: _Optional[int] = ..., without_keys: bool = ...) -> None: ...
+    discovered: bool
+    address: str
+    def __init__(self, model: _Optional[str] = ..., agent_id: _Optional[int] = ..., info: _Optional[_Union[NodeInfo, _Mapping]] = ..., sequence: _Optional[int] = ..., without_keys: bool = ..., discovered: bool = ..., address: _Optional[str] = ...) -> None: ...
 
 class KeyChange(_message.Message):
     __slots__ = ("tier", "group", "removed", "added")

@@ -15,7 +15,7 @@ from kvatlas_sim.engine import Engine, EngineSettings
 def parse_settings() -> EngineSettings:
     """A flag for each setting."""
     parser = argparse.ArgumentParser(
-        prog="python -m kvatlas_sim.engine", description="Run a simulated engine on 127.0.0.1."
+        prog="python -m kvatlas_sim.engine", description="Run a simulated engine."
     )
     for setting in dataclasses.fields(EngineSettings):
         flag, default = "--" + setting.name.replace("_", "-"), setting.default

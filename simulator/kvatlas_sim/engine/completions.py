@@ -92,15 +92,23 @@ class Completion:
         self._chat = chat
         self.prompt = prompt
         limit = self._limit(longest)
-        # Greedy decoding depends on the model and the prompt alone.
-        seed = "greedy" if request.temperature == 0 else request.seed
-        chance = random.Random(None if seed is None else f"{seed} {request.model} {self.prompt}")
+        # Greedy decoding depends on the model and the prompt alone, and goes on with a reply that
+        # the prompt ends in.
+        said = language.count_said(prompt)
+        said = said if request.ignore_eos or said < usual_length else 0
+        seed, asked = (
+            "greedy" if request.temperature == 0 else request.seed,
+            prompt[: -said or None],
+        )
+        chance = random.Random(None if seed is None else f"{seed} {request.model} {asked}")
 
         self._function = request.forced_function() if chat else None
         if self._function:
             text = self._function.name + language.make_arguments(self._function, chance)
         else:
-            text = language.say(limit + 1 if request.ignore_eos else usual_length, chance)
+            text = language.say(
+                limit + 1 if request.ignore_eos else usual_length - said, chance, said
+            )
         pieces = language.split(text)
         self.pieces = pieces[:limit]
         self.reply = language.tokenize(text)[:limit]
@@ -141,6 +149,8 @@ class Completion:
             opening = {"role": "assistant", "content": ""}
             choices.insert(0, {"index": 0, "delta": opening, "finish_reason": None})
         chunks = [self._envelope("chat.completion.chunk", [choice]) for choice in choices]
+        if self.request.return_token_ids and position == 0:
+            (chunks[0] if self._chat else choices[0])["prompt_token_ids"] = self.prompt
         options = self.request.stream_options
         if last and options and options.include_usage:
             chunks.append(self._envelope("chat.completion.chunk", []) | self._usage(cached_tokens))

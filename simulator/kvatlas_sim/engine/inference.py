@@ -49,6 +49,7 @@ class Inference:
             if self._settings.render_routes:
                 yield web.post(f"{path}/render", partial(self._render, style))
         yield web.post("/tokenize", self._tokenize)
+        yield web.post("/detokenize", self._detokenize)
         yield web.post("/v1/messages/count_tokens", self._count_tokens)
         yield web.get("/v1/responses/{id}", self._show_response)
         yield web.post("/v1/embeddings", self._embed)
@@ -65,6 +66,10 @@ class Inference:
         longest = self._settings.longest_request
         reply = {"count": len(tokens), "max_model_len": longest, "tokens": tokens}
         return _reply(reply | {"token_strs": None})
+
+    async def _detokenize(self, http: web.Request) -> web.Response:
+        text = language.detokenize(msgspec.convert((await _json(http)).get("tokens"), list[int]))
+        return _reply({"text" if self._settings.dialect == "sglang" else "prompt": text})
 
     async def _render(self, style: ApiFormat, http: web.Request) -> web.Response:
         request, tokens = self._read(style, await _json(http))
@@ -150,6 +155,9 @@ class Inference:
         request.model = request.model or self._settings.model
         self._dialect.adapter_of(request)
         self._dialect.settle(request, tokenizing=tokenizing)
+        given = (request.kv_transfer_params or {}).pop("prompt_token_ids", None)
+        if given and not self._settings.ignores_prompt_ids:
+            return request, msgspec.convert(given, list[int])
         if not self._tokenizer:
             return request, request.tokens(style.chat)
         try:

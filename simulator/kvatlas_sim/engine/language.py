@@ -58,6 +58,9 @@ def tokenize(text: str) -> list[int]:
     return [_FIRST_ORDINARY + zlib.crc32(p) % (VOCABULARY - _FIRST_ORDINARY) for p in pieces]
 
 
+_WORD_OF_TOKEN = {tokenize(word)[0]: word for word in _WORDS}
+
+
 def apply_template(
     messages: list[ChatMessage], tools: list[Tool] | None, add_generation_prompt: bool
 ) -> list[int]:
@@ -79,8 +82,21 @@ def similarity(text: str, other: str) -> float:
     return sum(a * b for a, b in zip(embed(text), embed(other), strict=True))
 
 
-def say(length: int, chance: random.Random) -> str:
-    return " ".join(chance.choices(_WORDS, k=length))
+def say(length: int, chance: random.Random, said: int = 0) -> str:
+    """What follows the first `said` words."""
+    return " " * bool(said) + " ".join(chance.choices(_WORDS, k=said + length)[said:])
+
+
+def detokenize(tokens: list[int]) -> str:
+    """Only the model's own words can be spelled."""
+    pieces = (f"{_WORD_OF_TOKEN[t]} " if t in _WORD_OF_TOKEN else f"<{t}>" for t in tokens)
+    return "".join(pieces).rstrip()
+
+
+def count_said(tokens: list[int]) -> int:
+    """How many of a prompt's last tokens are the model's own words."""
+    others = (n for n, token in enumerate(reversed(tokens)) if token not in _WORD_OF_TOKEN)
+    return next(others, len(tokens))
 
 
 def make_arguments(function: Function, chance: random.Random) -> str:

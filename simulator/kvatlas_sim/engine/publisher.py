@@ -38,6 +38,7 @@ class EventPublisher:
     def open(self) -> None:
         if self._events is None:
             return
+        self._socket.ipv6 = self._router.ipv6 = "[" in self._events
         self._socket.set_hwm(HIGH_WATER_MARK)
         if "*" in self._events or "::" in self._events or self._events.startswith("ipc://"):
             self._socket.bind(self._events)

@@ -21,11 +21,11 @@ from kvatlas_sim.engine.settings import EngineSettings
 
 
 class Engine:
-    """Serves on loopback inside `async with`. Leaving is as abrupt as a crash."""
+    """Serves inside `async with`. Leaving is as abrupt as a crash."""
 
     def __init__(self, settings: EngineSettings) -> None:
         self.settings = settings
-        self.url = f"http://127.0.0.1:{settings.port}"
+        self.url = settings.url
         self.ranks = [Rank(settings, number) for number in range(settings.ranks)]
         self._weight_version = "default"
         self._started = time.time()
@@ -64,7 +64,7 @@ class Engine:
         try:
             for rank in self.ranks:
                 rank.publisher.open()
-            await web.TCPSite(runner, "127.0.0.1", self.settings.port).start()
+            await web.TCPSite(runner, self.settings.host, self.settings.port).start()
         except (OSError, zmq.ZMQError) as error:
             await self._opened.aclose()
             raise SetupError(f"the simulated engine cannot listen: {error}") from error

@@ -10,7 +10,8 @@ _USUAL_RELEASES = {"vllm": "0.32.0", "sglang": "1.0.1"}
 
 @dataclass(frozen=True, kw_only=True)
 class EngineSettings:
-    port: int = 8000  # On 127.0.0.1.
+    host: str = "127.0.0.1"
+    port: int = 8000
     model: str = "sim"
     aliases: tuple[str, ...] = ()
     adapters: tuple[str, ...] = ()
@@ -24,6 +25,7 @@ class EngineSettings:
     # How long a prefill engine and a decode engine wait for each other.
     kv_transfer_timeout_s: float = 30.0
     render_routes: bool = False
+    ignores_prompt_ids: bool = False  # Of a chat, as vLLM does from 0.36 without a flag.
     tokenizer: str | None = None  # A real tokenizer's folder or hub id, in place of the toy one.
     keep_alive_s: float = 0.0  # How often a stream gets a comment during its prefill.
     max_requests: int = 1_000_000  # At a time; any more get 429.
@@ -57,6 +59,10 @@ class EngineSettings:
         for endpoint in filter(None, [self.events, self.replay] if self.ranks > 1 else []):
             if not re.fullmatch(r"tcp://.+:\d+", endpoint):
                 raise SetupError(f"several ranks need tcp://HOST:PORT endpoints, not {endpoint}")
+
+    @property
+    def url(self) -> str:
+        return f"http://{f'[{self.host}]' if ':' in self.host else self.host}:{self.port}"
 
     @property
     def served_names(self) -> tuple[str, ...]:

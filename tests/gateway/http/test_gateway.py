@@ -50,14 +50,14 @@ def test_requests_succeed_with_the_server_killed(processes):
         assert process.stop() == 0
 
 
-def test_a_crash_ends_its_stream_with_an_error_and_the_next_request_goes_elsewhere(processes):
+def test_a_crash_ends_an_inexact_stream_with_an_error_and_the_next_goes_elsewhere(processes):
     with (
         Fleet(processes, 2, decode_s_per_token=0.002) as fleet,
         Gateway(fleet, exact_cache=True) as gateway,
     ):
         text = new_text()
         endless = {"temperature": 0, "max_tokens": 30_000, "extra_body": {"ignore_eos": True}}
-        headers, stream = gateway.chat(text, stream=True, **endless)
+        headers, stream = gateway.chat(text, stream=True, frequency_penalty=1, **endless)
         crashed = headers["x-kvatlas-node"]
         for agent in fleet.agents:  # so that the server cannot know of the crash
             agent.freeze()

@@ -48,9 +48,22 @@ def test_the_prefill_node_is_chosen_by_its_cache_and_the_decode_node_answers(fle
         assert len(said.split()) == 12
         assert [headers["x-kvatlas-cached-tokens"] for headers in (cold, warm)] == ["0", "96"]
         assert fleet.engine_of(warm["x-kvatlas-node"]) in fleet.decoders
-        assert [seen.body["max_tokens"] for seen in seen_by(fleet, text)[:2]] == [1, 1]
-    assert handed_over(fleet) == before + 8
+        assert seen_by(fleet, text)[0].body["max_tokens"] == 1
+    assert handed_over(fleet) == before + (4 if fleet.engines[0].settings.dialect == "vllm" else 8)
     assert not any(engine.kv_transfers.pending_prompts for engine in fleet.prefillers)
+    wait_until(lambda: is_clean(fleet))
+
+
+def test_a_decode_node_that_holds_most_of_a_prompt_needs_no_prefill_node_on_vllm(fleet, gateway):
+    is_vllm, history = fleet.engines[0].settings.dialect == "vllm", user(new_text(3_000))
+    gateway.chat(history)
+    for new_words, skips in ((50, is_vllm), (2_500, False)):
+        fleet.settle()
+        history, before = history + user(new_text(new_words)), handed_over(fleet)
+        headers, _ = gateway.chat(history)
+        assert handed_over(fleet) == before + (not skips)
+        assert int(headers["x-kvatlas-cached-tokens"]) > 2_900
+        assert fleet.engine_of(headers["x-kvatlas-node"]) in fleet.decoders
     wait_until(lambda: is_clean(fleet))
 
 

@@ -39,12 +39,15 @@ ENV = {f"KVATLAS_{role.upper()}_TOKEN": token for role, token in TOKENS.items()}
 def roles_for(method):
     if method.name == "ListNodes":
         return {"router", "viewer", "admin"}
+    if method.name == "RankNodes":
+        return {"agent"}
     reads = (
         "Status.GetStatus",
         "Status.GetHistory",
         "Status.ListRequests",
         "Admin.ListVersions",
         "Admin.GetPoolSettings",
+        "Admin.ExportConfig",
         "Admin.Rank",
     )
     if method.full_name.endswith(reads):

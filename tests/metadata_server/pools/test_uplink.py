@@ -6,6 +6,7 @@ from grpc import StatusCode
 from kvatlas_core.fleet.node import State
 from kvatlas_core.fleet.request import Request
 from kvatlas_core.keys import fold
+from kvatlas_core.placement.policy import DefaultPolicy
 from kvatlas_proto.v1.registry_pb2 import View
 from kvatlas_proto.v1.uplink_pb2 import NodeUpdate
 from kvatlas_server.config import Limits
@@ -225,3 +226,12 @@ def test_a_heartbeat_tells_each_change_of_health_and_ends_a_silence(uplink):
         assert agent.state is State.SILENT
         agent.send(heartbeat=fields)
         assert agent.state is state
+
+
+def test_two_names_of_one_discovered_engine_count_once():
+    uplink, replies = Uplink(Pools(DefaultPolicy, 100), View(), Limits()), []
+    for name, address in (("a", "http://10.0.0.1:1"), ("b", "http://10.0.0.1:1"), ("c", "")):
+        hello = {"model": "m", "discovered": True, "address": address}
+        hello["info"] = INFO | {"endpoint": f"http://{name}:1"}
+        replies.append(Agent(uplink, name).send(hello=hello).refusal.message)
+    assert replies == ["", "its engine is already known as node 'a'", ""]

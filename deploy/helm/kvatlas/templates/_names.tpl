@@ -1,6 +1,8 @@
 {{/* Short enough for the suffixes that we and the StatefulSet's controller add. */}}
 {{- define "kvatlas.name" -}}
-{{- $name := ternary .Release.Name (print .Release.Name "-kvatlas") (contains "kvatlas" .Release.Name) -}}
+{{- $chart := .Values.nameOverride | default "kvatlas" -}}
+{{- $name := ternary .Release.Name (print .Release.Name "-" $chart) (contains $chart .Release.Name) -}}
+{{- $name = .Values.fullnameOverride | default $name -}}
 {{- if regexMatch "^[a-z][a-z0-9-]{0,43}$" $name -}}
 {{- $name -}}
 {{- else -}}
@@ -16,7 +18,7 @@ app.kubernetes.io/component: {{ last . }}
 {{- end }}
 
 {{- define "kvatlas.labels" -}}
-{{ include "kvatlas.selector" . }}
-app.kubernetes.io/version: {{ (first .).Chart.AppVersion | quote }}
-app.kubernetes.io/managed-by: {{ (first .).Release.Service }}
+{{- $root := first . -}}
+{{- $ours := dict "app.kubernetes.io/version" $root.Chart.AppVersion "app.kubernetes.io/managed-by" $root.Release.Service -}}
+{{ merge (include "kvatlas.selector" . | fromYaml) $ours ($root.Values.commonLabels | default dict) | toYaml }}
 {{- end }}

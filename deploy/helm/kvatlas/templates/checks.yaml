@@ -15,11 +15,17 @@
 {{- if and .tls.mutual (not .tls.secret) }}
 {{- fail "tls.mutual needs tls.secret" }}
 {{- end }}
-{{- if and .tls.mutual .gateway.enabled (not .gateway.tlsSecret) }}
+{{- if and .tls.mutual (include "kvatlas.hasGateway" $) (not .gateway.tlsSecret) }}
 {{- fail "with tls.mutual the gateway needs a certificate: set gateway.tlsSecret" }}
 {{- end }}
 {{- if and .tls.mutual .picker.enabled (not .picker.tlsSecret) }}
 {{- fail "with tls.mutual the picker needs a certificate: set picker.tlsSecret" }}
+{{- end }}
+{{- if and .tls.mutual (.discovery).selector (not (.agent).tlsSecret) }}
+{{- fail "with tls.mutual the agent needs a certificate: set agent.tlsSecret" }}
+{{- end }}
+{{- if and (.ingress).enabled (not (and .ingress.hosts (include "kvatlas.hasGateway" $))) }}
+{{- fail "ingress.enabled needs ingress.hosts and the gateway" }}
 {{- end }}
 {{- if and .inferencePool.selector (not .picker.enabled) }}
 {{- fail "inferencePool.selector needs picker.enabled" }}

@@ -1,4 +1,4 @@
-{{- if .Values.gateway.enabled }}
+{{- if include "kvatlas.hasGateway" . }}
 {{- $name := include "kvatlas.name" . }}
 {{- $gateway := list . "gateway" }}
 apiVersion: apps/v1
@@ -11,13 +11,7 @@ spec:
   selector:
     matchLabels: {{- include "kvatlas.selector" $gateway | nindent 6 }}
   template:
-    metadata:
-      labels:
-        {{- include "kvatlas.labels" $gateway | nindent 8 }}
-        {{ $name }}-client: "true"
-      {{- with .Values.gateway.podAnnotations }}
-      annotations: {{- toYaml . | nindent 8 }}
-      {{- end }}
+    metadata: {{- include "kvatlas.podMetadata" $gateway | nindent 6 }}
     spec:
       {{- include "kvatlas.pod" $gateway | nindent 6 }}
       {{- include "kvatlas.gracePeriod" $gateway | nindent 6 }}
@@ -26,7 +20,7 @@ spec:
           {{- include "kvatlas.container" $gateway | nindent 10 }}
           args:
             - gateway
-            - --listen=0.0.0.0:7402
+            - --listen=[::]:7402
             {{- if not .Values.tokens.secret }}
             - --insecure
             {{- end }}
@@ -44,37 +38,14 @@ spec:
           lifecycle:
             preStop:
               exec: {command: [sleep, "5"]}
-      {{- with include "kvatlas.routerSecrets" $gateway | trim }}
-          volumeMounts:
-            - {name: secrets, mountPath: /etc/kvatlas, readOnly: true}
-      volumes:
-        - name: secrets
-          projected:
-            defaultMode: 0440
-            sources:
-              {{- nindent 14 . }}
-      {{- end }}
+      {{- include "kvatlas.callerVolumes" $gateway | nindent 6 }}
 ---
-apiVersion: v1
-kind: Service
-metadata:
-  name: {{ $name }}-gateway
-  labels: {{- include "kvatlas.labels" $gateway | nindent 4 }}
-spec:
-  selector: {{- include "kvatlas.selector" $gateway | nindent 4 }}
+{{ include "kvatlas.service" $gateway }}
   ports:
-    - {name: http, port: 7402}
+    - {name: http, port: 7402{{ include "kvatlas.nodePort" $gateway }}}
+    {{- if include "kvatlas.isInternal" $gateway }}
     - {name: metrics, port: 7404}
+    {{- end }}
 ---
-apiVersion: policy/v1
-kind: PodDisruptionBudget
-metadata:
-  name: {{ $name }}-gateway
-  labels: {{- include "kvatlas.labels" $gateway | nindent 4 }}
-spec:
-  maxUnavailable: 1
-  # With no engine up no gateway is ready, which must not block a drain.
-  unhealthyPodEvictionPolicy: AlwaysAllow
-  selector:
-    matchLabels: {{- include "kvatlas.selector" $gateway | nindent 6 }}
+{{ include "kvatlas.disruptionBudget" $gateway }}
 {{- end }}

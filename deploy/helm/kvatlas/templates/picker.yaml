@@ -12,13 +12,7 @@ spec:
   selector:
     matchLabels: {{- include "kvatlas.selector" $picker | nindent 6 }}
   template:
-    metadata:
-      labels:
-        {{- include "kvatlas.labels" $picker | nindent 8 }}
-        {{ $name }}-client: "true"
-      {{- with $own.podAnnotations }}
-      annotations: {{- toYaml . | nindent 8 }}
-      {{- end }}
+    metadata: {{- include "kvatlas.podMetadata" $picker | nindent 6 }}
     spec:
       {{- include "kvatlas.pod" $picker | nindent 6 }}
       {{- include "kvatlas.gracePeriod" $picker | nindent 6 }}
@@ -27,7 +21,7 @@ spec:
           {{- include "kvatlas.container" $picker | nindent 10 }}
           args:
             - picker
-            - --listen=0.0.0.0:9002
+            - --listen=[::]:9002
             # Gateways present no certificate, so it is the network policy that keeps others out.
             - --insecure
             {{- with $own.model }}
@@ -47,36 +41,14 @@ spec:
           lifecycle:
             preStop:
               exec: {command: [sleep, "5"]}
-      {{- with include "kvatlas.routerSecrets" $picker | trim }}
-          volumeMounts:
-            - {name: secrets, mountPath: /etc/kvatlas, readOnly: true}
-      volumes:
-        - name: secrets
-          projected:
-            defaultMode: 0440
-            sources:
-              {{- nindent 14 . }}
-      {{- end }}
+      {{- include "kvatlas.callerVolumes" $picker | nindent 6 }}
 ---
-apiVersion: v1
-kind: Service
-metadata:
-  name: {{ $name }}-picker
-  labels: {{- include "kvatlas.labels" $picker | nindent 4 }}
-spec:
-  selector: {{- include "kvatlas.selector" $picker | nindent 4 }}
+{{ include "kvatlas.service" $picker }}
   ports:
-    - {name: grpc, port: 9002, appProtocol: http2}
+    - {name: grpc, port: 9002, appProtocol: http2{{ include "kvatlas.nodePort" $picker }}}
+    {{- if include "kvatlas.isInternal" $picker }}
     - {name: http, port: 7404}
+    {{- end }}
 ---
-apiVersion: policy/v1
-kind: PodDisruptionBudget
-metadata:
-  name: {{ $name }}-picker
-  labels: {{- include "kvatlas.labels" $picker | nindent 4 }}
-spec:
-  maxUnavailable: 1
-  unhealthyPodEvictionPolicy: AlwaysAllow
-  selector:
-    matchLabels: {{- include "kvatlas.selector" $picker | nindent 6 }}
+{{ include "kvatlas.disruptionBudget" $picker }}
 {{- end }}

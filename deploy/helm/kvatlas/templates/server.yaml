@@ -17,11 +17,7 @@ spec:
   selector:
     matchLabels: {{- include "kvatlas.selector" $server | nindent 6 }}
   template:
-    metadata:
-      labels: {{- include "kvatlas.labels" $server | nindent 8 }}
-      {{- with .Values.server.podAnnotations }}
-      annotations: {{- toYaml . | nindent 8 }}
-      {{- end }}
+    metadata: {{- include "kvatlas.podMetadata" $server | nindent 6 }}
     spec:
       {{- include "kvatlas.pod" $server | nindent 6 }}
       # A server takes up to 15 s to hand over its shards.
@@ -31,8 +27,8 @@ spec:
           {{- include "kvatlas.container" $server | nindent 10 }}
           args:
             - server
-            - --listen=0.0.0.0:7400
-            - --http=0.0.0.0:7401
+            - --listen=[::]:7400
+            - --http=[::]:7401
             - --max-index-mib={{ int .Values.server.maxIndexMib }}
             - --log-format=json
             {{- if $etcd.urls }}
@@ -101,7 +97,13 @@ spec:
             {{- if $volume }}
             - {name: data, mountPath: /var/lib/kvatlas}
             {{- end }}
+            {{- with .Values.server.extraVolumeMounts }}
+            {{- toYaml . | nindent 12 }}
+            {{- end }}
       volumes:
+        {{- with .Values.server.extraVolumes }}
+        {{- toYaml . | nindent 8 }}
+        {{- end }}
         {{- if $secrets }}
         - name: secrets
           projected:

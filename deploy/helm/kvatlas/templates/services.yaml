@@ -1,16 +1,12 @@
 {{- $name := include "kvatlas.name" . }}
 {{- $server := list . "server" }}
 # Where agents and routers first call. In a cluster they then dial each server by its own name.
-apiVersion: v1
-kind: Service
-metadata:
-  name: {{ $name }}
-  labels: {{- include "kvatlas.labels" $server | nindent 4 }}
-spec:
-  selector: {{- include "kvatlas.selector" $server | nindent 4 }}
+{{ include "kvatlas.service" $server }}
   ports:
-    - {name: grpc, port: 7400}
+    - {name: grpc, port: 7400{{ include "kvatlas.nodePort" $server }}}
+    {{- if include "kvatlas.isInternal" $server }}
     - {name: http, port: 7401}
+    {{- end }}
 ---
 apiVersion: v1
 kind: Service

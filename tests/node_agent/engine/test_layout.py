@@ -11,8 +11,8 @@ from aiohttp.test_utils import TestServer
 from kvatlas import SetupError
 from kvatlas_agent.config import AgentConfig, EngineConfig
 from kvatlas_agent.engine import http
-from kvatlas_agent.engine.discovery import Side, Source, discover
 from kvatlas_agent.engine.http import EngineHttp
+from kvatlas_agent.engine.layout import Side, Source, discover
 from kvatlas_agent.engine.scrape import read_metrics
 from kvatlas_engines import adapter_for
 from kvatlas_engines.discovery import EngineError

@@ -72,8 +72,10 @@ async def discover(http: EngineHttp, config: AgentConfig, engine: EngineConfig) 
     sources, no_events = _sources(publishers, hosts, engine), ""
     if not sources:
         no_events = _advice_on_events(http, found, models.owner)
-        if not config.allow_no_events:
-            raise SetupError(no_events)
+    elif engine.identity and not is_this_host(http.host) and any(map(_is_private, sources)):
+        sources, no_events = (), _advice_on_private_events(http)
+    if no_events and not config.allow_no_events:
+        raise SetupError(no_events)
     endpoints = [at for each in publishers.values() for at in (each.endpoint, each.replay_endpoint)]
     described = Engine(
         kind=adapter.kind,
@@ -83,7 +85,8 @@ async def discover(http: EngineHttp, config: AgentConfig, engine: EngineConfig) 
         eviction=f"EVICTION_{found.eviction.name}",
         bootstrap_port=found.bootstrap_port,
         no_events=bool(no_events),
-        open_event_sockets=_open_without_need([*endpoints, engine.events, engine.replay], hosts),
+        open_event_sockets=not engine.identity
+        and _open_without_need([*endpoints, engine.events, engine.replay], hosts),
     )
     return Layout(
         model=model,
@@ -111,6 +114,12 @@ def _sources(
     ]
     if engine.events:
         replay = engine.replay or (found[0].replay if len(found) == 1 else None)
+        if engine.identity:  # one value serves all the engines of a source
+            events, replay = (
+                _reachable(engine.events, hosts[0]),
+                replay and _reachable(replay, hosts[0]),
+            )
+            return (Source(events, Side.CONNECT, replay),)
         return (_given_source(engine, replay),)
     if engine.replay and len(found) > 1:
         raise SetupError(f"--replay names one socket, but {engine.url} has {len(found)} ranks")
@@ -130,6 +139,19 @@ def _advice_on_events(http: EngineHttp, found: Description, owner: str | None) -
             "and give the agent --events and --replay"
         )
     return f"{subject} publishes no KV events: start it with {flag}"
+
+
+def _is_private(source: Source) -> bool:
+    """Whether only the engine's own host can reach its events."""
+    address = source.events.removeprefix("tcp://").rpartition(":")[0].strip("[]")
+    return source.events.startswith("ipc://") or is_loopback(address)
+
+
+def _advice_on_private_events(http: EngineHttp) -> str:
+    return (
+        f"the engine at {http.url} publishes KV events only on its own host: give it an agent "
+        "there, or put both endpoints of its --kv-events-config on tcp://*"
+    )
 
 
 def _unknown_kind(owner: str | None) -> str:
