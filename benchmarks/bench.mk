@@ -63,6 +63,10 @@ bench-keeping: $(VENV)/.dev $(if $(VLLM_PYTHON),,.venv-vllm/.installed)
 bench-discovery: $(VENV)/.dev
 	$(BIN)/python -m benchmarks.discovery $(BENCH_FLAGS)
 
+.PHONY: bench-tenants bench-peers
+bench-tenants bench-peers: bench-%: $(VENV)/.dev
+	$(BIN)/python -m benchmarks.gateway.$* $(BENCH_FLAGS)
+
 bench-diagnosis: $(VENV)/.dev
 	$(BIN)/python -m benchmarks.gateway.diagnosis $(BENCH_FLAGS)
 

@@ -12,7 +12,7 @@ from kvatlas_cli.config_file import MAX_BYTES, from_yaml, to_yaml
 from kvatlas_cli.options import Connection, new_app, with_connection
 from kvatlas_proto.v1 import admin_pb2 as pb
 
-app = new_app("Keep the pools' settings and versions in a file.")
+app = new_app("Keep the settings of pools and tenants in a file.")
 
 
 @app.command()
@@ -33,7 +33,7 @@ def apply(
         bool, Option("--dry-run", help="Show the difference, and change nothing.")
     ] = False,
 ) -> None:
-    """Make the pools that a file names as it says: all of them, or none."""
+    """Make the pools and tenants that a file names as it says: all of them, or none."""
     request = from_yaml(file.read(MAX_BYTES + 1), file.name)
     request.dry_run = dry_run
     result = call(connection, "ApplyConfig", request)
@@ -51,7 +51,8 @@ def apply(
 
 
 def _left_as_it_is(given: pb.FleetConfig, result: pb.FleetConfig) -> Iterator[str]:
-    if others := sorted(result.pools.keys() - given.pools.keys()):
+    others = sorted(result.pools.keys() - given.pools.keys())
+    if others := others + sorted(result.tenants.keys() - given.tenants.keys()):
         yield f"Not in the file, and left as they are: {some_of(others)}."
     for model in sorted(result.pools.keys() & given.pools.keys()):
         asked, pool = given.pools[model], result.pools[model]

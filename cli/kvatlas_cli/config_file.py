@@ -20,6 +20,8 @@ from kvatlas_proto.v1.admin_pb2 import ApplyConfigRequest, FleetConfig
 FORMAT = 1
 MAX_BYTES = 2 << 20
 _MAX_VALUES = 200_000  # with aliases, a short file can stand for many more
+_SECTIONS = ["format", "pools", "tenants"]
+_BOOLEANS = yaml.SafeLoader.bool_values
 _NULL, _MERGE = "tag:yaml.org,2002:null", "tag:yaml.org,2002:merge"
 _NUMBERS: dict[int, type] = {FieldDescriptor.TYPE_DOUBLE: float, FieldDescriptor.TYPE_UINT32: int}
 
@@ -28,8 +30,8 @@ _Entries = dict[str, tuple[yaml.Node, yaml.Node]]
 
 def to_yaml(config: FleetConfig) -> str:
     """Equal configs give equal text."""
-    pools = MessageToDict(config, preserving_proto_field_name=True).get("pools", {})
-    return yaml.safe_dump({"format": FORMAT, "pools": pools}, allow_unicode=True)
+    decided = MessageToDict(config, preserving_proto_field_name=True)
+    return yaml.safe_dump({"format": FORMAT, "pools": {}} | decided, allow_unicode=True)
 
 
 def from_yaml(content: bytes, name: str) -> ApplyConfigRequest:
@@ -62,11 +64,12 @@ class _ConfigReader:
         if key and value and value.value != str(FORMAT):
             raise _error(key, f"this release reads only format {FORMAT}")
         for name, (key, _) in top.items():
-            if name not in ("format", "pools"):
-                raise _unknown(key, ["format", "pools"])
-        if "pools" not in top:
-            raise _error(root, "it has no `pools`")
-        for model, (_, pool) in self._entries(top["pools"][1]).items():
+            if name not in _SECTIONS:
+                raise _unknown(key, _SECTIONS)
+        pools, tenants = (self._entries(top[n][1]) if n in top else {} for n in _SECTIONS[1:])
+        for name, (_, tenant) in tenants.items():
+            self._fill(request.config.tenants[name], tenant)
+        for model, (_, pool) in pools.items():
             self._fill(request.config.pools[model], pool)
             if "drained_nodes" in self._entries(pool):
                 request.pools_with_drains.append(model)
@@ -130,6 +133,10 @@ class _ConfigReader:
 
 
 def _scalar(field: Any, node: yaml.Node) -> Any:
+    if field.type == FieldDescriptor.TYPE_BOOL:
+        if (word := str(node.value).lower()) not in _BOOLEANS:
+            raise _error(node, "expected true or false")
+        return _BOOLEANS[word]
     kind = _NUMBERS.get(field.type, str)
     wanted = {float: "a number", int: "a whole number", str: "a name"}[kind]
     if not isinstance(node, yaml.ScalarNode) or node.tag == _NULL:

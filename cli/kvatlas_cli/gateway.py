@@ -11,7 +11,7 @@ from kvatlas import SetupError
 from kvatlas_cli.daemon import Format, Level, LogFormat, LogLevel, Serve, run_daemon
 from kvatlas_cli.options import Discover, new_app
 from kvatlas_cli.routing import with_routing
-from kvatlas_gateway.config import GatewayConfig, RoutingConfig, SemanticConfig
+from kvatlas_gateway.config import GatewayConfig, PeerConfig, RoutingConfig, SemanticConfig
 
 app = new_app()
 
@@ -30,6 +30,16 @@ def gateway(
         ),
     ] = None,
     discover: Discover = None,
+    peer: Annotated[
+        list[str] | None,
+        Option(metavar="NAME=URL", help="Another kvatlas's gateway, to overflow to. Repeatable."),
+    ] = None,
+    peer_key_file: Annotated[
+        list[str] | None, Option(metavar="NAME=FILE", help="Our API key at that peer. Repeatable.")
+    ] = None,
+    peer_ca: Annotated[
+        Path | None, Option(help="The authority of peers' certificates, if it is a private one.")
+    ] = None,
     listen: Annotated[
         str, Option(metavar="ADDR", help="Where to serve the API.")
     ] = GatewayConfig.listen,
@@ -123,6 +133,8 @@ def gateway(
     config = GatewayConfig(
         **vars(routing),
         listen=listen,
+        peers=_peers(peer or [], peer_key_file or []),
+        peer_ca=peer_ca,
         insecure=insecure,
         allowed_origins=tuple(origin.rstrip("/") for origin in allowed_origins or ()),
         engine_timeout_s=engine_timeout_s,
@@ -144,6 +156,14 @@ def gateway(
     else:
         serve = _serving(config, workers, log_level, log_format)
     run_daemon(serve, log_level, log_format)
+
+
+def _peers(peers: list[str], key_files: list[str]) -> list[PeerConfig]:
+    files = {name: Path(file) for name, _, file in (each.partition("=") for each in key_files)}
+    named = [each.partition("=") for each in peers]
+    if unknown := files.keys() - {name for name, _, _ in named}:
+        raise SetupError(f"--peer-key-file takes NAME=FILE, and no --peer is {min(unknown)!r}")
+    return [PeerConfig(name, url, files.get(name)) for name, _, url in named]
 
 
 def _serving(config: GatewayConfig, workers: int, level: Level, form: Format) -> Serve:

@@ -30,6 +30,10 @@ Discover = Annotated[
         help="Follow the engines of file:PATH, dns:NAME:PORT or k8s:NAMESPACE/SELECTOR:PORT.",
     ),
 ]
+KeepAtHome = Annotated[
+    bool | None,
+    Option("--keep-at-home/--allow-peers", help="Whether its requests must never go to a peer."),
+]
 EngineCa = Annotated[
     Path | None, Option(help="The authority of https:// engines; by default the system's.")
 ]

@@ -7,7 +7,7 @@ from typer import Option
 
 from kvatlas import InvalidRequestError
 from kvatlas_cli.admin import call, print_change, print_json, print_table, some_of
-from kvatlas_cli.options import Connection, Json, Model, new_app, with_connection
+from kvatlas_cli.options import Connection, Json, KeepAtHome, Model, new_app, with_connection
 from kvatlas_cli.placement_options import ADMISSION_HELP, RecomputePrice, WeightFlags, parse_weights
 from kvatlas_core.placement.settings import Admission
 from kvatlas_proto.v1 import admin_pb2 as pb
@@ -28,8 +28,9 @@ def show(connection: Connection, *, model: Model, as_json: Json = False) -> None
     rows = [
         (field.name.replace("_", "-"), f"{value:.12g}")
         for field, value in settings.ListFields()
-        if isinstance(value, int | float)
+        if isinstance(value, int | float) and not isinstance(value, bool)
     ]
+    rows.append(("keep-at-home", "yes" if settings.keep_at_home else "no"))
     rows.append(("admission", settings.admission))
     rows += [("weight", f"{name}={value:g}") for name, value in sorted(settings.weights.items())]
     rows += [("zone-latency", f"{z.zone},{z.other_zone}={z.ms:g}") for z in settings.zone_latencies]
@@ -52,6 +53,13 @@ def configure(
         float | None,
         Option(help="The share of the GPU caches in which a tenant's marked prefixes are kept."),
     ] = None,
+    cached_token_fraction: Annotated[
+        float | None, Option(help="What a cached token costs a tenant, where any other costs 1.")
+    ] = None,
+    node_price_per_hour: Annotated[
+        float | None, Option(help="For the tenants' costs in `kvatlas status`.")
+    ] = None,
+    keep_at_home: KeepAtHome = None,
     admission: Annotated[Admission | None, Option(help=ADMISSION_HELP)] = None,
     recompute_price: RecomputePrice = None,
     weight: WeightFlags = None,
@@ -74,6 +82,9 @@ def configure(
         shards=shards,
         max_share=max_share,
         keep_share=keep_share,
+        cached_token_fraction=cached_token_fraction,
+        node_price_per_hour=node_price_per_hour,
+        keep_at_home=keep_at_home,  # type: ignore[arg-type]  # None leaves it unset
         admission=admission,
         recompute_price=recompute_price,
         weights=parse_weights(weight),

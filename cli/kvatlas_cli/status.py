@@ -75,6 +75,7 @@ def _print_status(response: StatusResponse, most_nodes: int | None = None) -> No
         _print_pool(pool, clustered=len(response.members) > 1)
         _print_traffic(pool)
         _print_changes(pool)
+        _print_tenants(pool)
         print()
         _print_nodes(pool, most_nodes)
         _print_warnings(pool)
@@ -137,6 +138,23 @@ def _print_changes(pool: PoolStatus) -> None:
         )
         cost = f"{change.tokens_per_hour:,.0f} tokens an hour"
         _say(f"  {whose}{change.share:.0%} of prompts change{where}, {cost}")
+
+
+def _print_tenants(pool: PoolStatus) -> None:
+    if not pool.tenants:
+        return
+    is_priced = pool.tenants[0].HasField("cost")
+    rows = (
+        [
+            *(t.tenant, t.requests, t.forwarded, t.refusals, t.prompt_tokens),
+            *(100 * t.cached_tokens / max(t.prompt_tokens, 1), t.output_tokens),
+            *((f"{t.cost:,.2f}", f"{t.saved:,.2f}") if is_priced else (t.node_s, t.saved_node_s)),
+        ]
+        for t in pool.tenants
+    )
+    header = ["TENANT", "REQUESTS", "AT PEERS", "REFUSED", "PROMPT TOKENS", "HIT %", "OUTPUT"]
+    print()
+    print_table([*header, "COST" if is_priced else "NODE S", "SAVED BY HITS"], rows)
 
 
 def _print_nodes(pool: PoolStatus, most: int | None) -> None:

@@ -22,19 +22,23 @@ from kvatlas.transport.errors import (
     NotFoundError,
     OverloadedError,
     PermissionDeniedError,
+    RateLimitError,
     SetupError,
     UnauthenticatedError,
     UnavailableError,
 )
 from kvatlas_core.fleet.miss import Comparison, Miss
-from kvatlas_core.fleet.request import Mark
+from kvatlas_core.fleet.request import GaveWay, Mark, Rival, TokenCounts
+from kvatlas_core.tenants.quota import Allowance
 
 __all__ = [
+    "Allowance",
     "AsyncClient",
     "Client",
     "Comparison",
     "Cost",
     "Credentials",
+    "GaveWay",
     "InvalidRequestError",
     "KvatlasError",
     "LimitError",
@@ -50,9 +54,12 @@ __all__ = [
     "PermissionDeniedError",
     "Placement",
     "Prestage",
+    "RateLimitError",
     "Renewals",
+    "Rival",
     "SetupError",
     "Target",
+    "TokenCounts",
     "UnauthenticatedError",
     "UnavailableError",
 ]

@@ -7,12 +7,14 @@ import threading
 import time
 from collections import defaultdict
 from collections.abc import Sequence
+from functools import partial
 from typing import TYPE_CHECKING
 
 from kvatlas._attempts import Attempts
 from kvatlas._directory import HEARING_S, Directory
 from kvatlas._fallback import place_by_hashing
 from kvatlas._open import OpenPlacements
+from kvatlas._own_limits import OwnLimits
 from kvatlas._placement import Placement
 from kvatlas._results import NodeStatus, read_status
 from kvatlas.node_list import NodeList
@@ -32,6 +34,8 @@ from kvatlas.transport.tracing import describe_placement
 from kvatlas_core.clock import RetentionClock
 from kvatlas_core.fleet.request import PromptParts
 from kvatlas_core.keys import root_seed
+from kvatlas_core.placement.settings import Settings
+from kvatlas_proto.v1.registry_pb2 import PoolRecord
 from kvatlas_proto.v1.router_pb2 import (
     Answer,
     BookingReport,
@@ -90,6 +94,7 @@ class ClientBase:
         self._directory = Directory(parse_addresses(servers), credentials)
         self._node_list = self._directory.node_list
         self._open: dict[str, OpenPlacements] = {}  # by model
+        self._own_limits = OwnLimits()
         self._clocks: defaultdict[str, RetentionClock] = defaultdict(RetentionClock)
 
     def invalidation_mark(self, model: str) -> str | None:
@@ -123,6 +128,12 @@ class ClientBase:
         except (TypeError, UnicodeError) as error:
             raise InvalidRequestError(f"the parts must be JSON values: {error}") from None
 
+    def extend_leases(self) -> None:
+        """Keep the bookings of long replies. Call it more often than their leases last."""
+        for opened in list(self._open.values()):
+            for placement in opened.all(booked_only=True):
+                placement._extend_lease()
+
     def watch_nodes(self) -> NodeList:
         """Connect, and return the list that the servers keep up to date. Not a public API."""
         self._directory.links_for("")
@@ -142,6 +153,8 @@ class ClientBase:
         request = query.place
         if answer:
             response = answer.place
+            if request.tenant and response.HasField("allowance"):
+                self._own_limits.hear(request, response)
             if response.retention_clock:
                 self._clocks[request.model].hear(response.retention_clock, time.monotonic())
         else:
@@ -149,7 +162,7 @@ class ClientBase:
         if span:
             describe_placement(span, request.prompt.length, response)
         opened, told = self._opened(request.model), attempts.asked if answer else []
-        placement = Placement(request, response, lambda report: self._report(opened, report, told))
+        placement = Placement(request, response, partial(self._report, request, opened, told))
         opened.add(request.booking_id, placement, booked=bool(answer))
         if answer:
             self._enter_term(request.model, response.term)
@@ -172,12 +185,29 @@ class ClientBase:
             response = place_by_hashing(pool, request, opened.load, len(opened), retention)
         if not response:
             raise attempts.failure()
+        if request.tenant in self._node_list.tenants and not attempts.waited_ms:
+            self._keep_to_limits(request, opened)
         response.waited_ms = attempts.waited_ms
         opened = self._opened(request.model)
         if now - opened.degraded_at > _QUIET_S:
             log.warning("placing %s by hashing: %s", request.model, attempts.failure())
         opened.count_degraded(now)
         return response
+
+    def _keep_to_limits(self, request: PlaceRequest, opened: OpenPlacements) -> None:
+        pool, limits = self._node_list.pool_of(request.model), self._node_list.tenants
+        listed = self._node_list.pools.get(pool)
+        settings = (self._directory.view.registry.pools.get(pool) or PoolRecord()).settings
+        chosen = settings if settings.HasField("cached_token_fraction") else Settings()
+        if own := limits.get(request.tenant):
+            placements = opened.all() if own.max_concurrent else ()
+            self._own_limits.admit(
+                request,
+                own,
+                {pool, *(listed.served_names if listed else ())},
+                sum(each.tenant == request.tenant for each in placements),
+                chosen.cached_token_fraction,
+            )
 
     def _opened(self, model: str) -> OpenPlacements:
         if model not in self._open:
@@ -216,11 +246,15 @@ class ClientBase:
         )
         self._send(report, attempts.asked)
 
-    def _report(self, opened: OpenPlacements, report: BookingReport, told: list[Link]) -> None:
+    def _report(
+        self, request: PlaceRequest, opened: OpenPlacements, told: list[Link], report: BookingReport
+    ) -> None:
         kind, booking_id = report.WhichOneof("event"), report.booking_id
         booked = booking_id not in opened.unbooked
         if kind == "finish":
             opened.remove(booking_id)
+            if request.tenant and not booked:
+                self._own_limits.charge_output(request, report.finish)
         elif kind == "rebook":
             opened.move(booking_id, report.rebook.node)
         if booked:

@@ -6,9 +6,10 @@ from operator import index
 from typing import Self
 
 from kvatlas._results import Cost, Prestage, Target, read_comparison, read_miss, read_target
-from kvatlas.transport.errors import InvalidRequestError
+from kvatlas.transport.errors import InvalidRequestError, read_allowance
 from kvatlas_core.fleet.miss import Comparison, Miss
-from kvatlas_core.fleet.request import MARK_TOKENS, sampled_keys
+from kvatlas_core.fleet.request import MARK_TOKENS, GaveWay, TokenCounts, sampled_keys
+from kvatlas_core.tenants.quota import Allowance
 from kvatlas_proto.v1.router_pb2 import BookingReport, PlaceRequest, PlaceResponse, Rebook
 
 
@@ -34,6 +35,8 @@ class Placement:
     request_id: str  # under which `kvatlas requests` shows it
     miss: Miss | None  # on the chosen node; None if all is cached, or no server answered
     comparison: Comparison | None  # with `compared_turn`
+    allowance: Allowance | None = None  # what its tenant has left, if it has settings
+    gave_way: GaveWay | None = None  # with `rivals`, if one would do better; there is then no node
     degraded: bool  # chosen without knowing the caches, as when no server answers
     partial: bool  # chosen without the caches of a shard that did not answer
 
@@ -49,6 +52,11 @@ class Placement:
             self.prestage = Prestage(target=read_target(hint.target, request), tokens=hint.tokens)
         self.request_id = request.request_id or request.booking_id
         self.miss, self.comparison = read_miss(response), read_comparison(response)
+        if response.HasField("allowance"):
+            self.allowance = read_allowance(response.allowance)
+        if response.HasField("gave_way"):
+            way = response.gave_way
+            self.gave_way = GaveWay(way.rival, way.version, way.score_ms / 1000, way.wait_ms / 1000)
         self.degraded = response.degraded
         self.partial = response.partial
         self.waited_s = response.waited_ms / 1000
@@ -57,6 +65,10 @@ class Placement:
         self._send = send
         self._placed_at = time.monotonic()
         self._decoding = self._finished = False
+
+    @property
+    def tenant(self) -> str:
+        return self._request.tenant
 
     @property
     def mark_ids(self) -> list[int | None]:
@@ -73,14 +85,22 @@ class Placement:
             elapsed_ms = (time.monotonic() - self._placed_at) * 1000
             self._report(first_token={"cached_tokens": count, "elapsed_ms": elapsed_ms})
 
-    def finish(self, cached_tokens: int | None = None, *, output_tokens: int | None = None) -> None:
+    def finish(
+        self,
+        cached_tokens: int | None = None,
+        *,
+        output_tokens: int | None = None,
+        usage: TokenCounts | None = None,
+    ) -> None:
         """The request is over. Give the engine's count here if it came after the first token.
 
         From `output_tokens`, the length of the reply, the pool learns how fast its nodes decode.
+        Its tenant is charged for those two and the prompt, or for `usage` if that is given.
         """
         self._finish(
             cached_tokens=_checked(cached_tokens),
             output_tokens=_checked(output_tokens, "output_tokens"),
+            usage=_checked_usage(usage),
         )
 
     def fail(self, node: str | None = None, *, busy: bool = False) -> None:
@@ -95,9 +115,12 @@ class Placement:
         running = self.decode.node if self.decode and self._decoding else self.node
         self._finish(failed=not self._decoding, failed_node=node or running, busy=bool(busy))
 
-    def cancel(self) -> None:
-        """Finish, saying that no node was at fault: the caller left, or its request was invalid."""
-        self._finish(failed=not self._decoding, cancelled=True)
+    def cancel(self, *, usage: TokenCounts | None = None) -> None:
+        """Finish, saying that no node was at fault: the caller left, or its request was invalid.
+
+        Its tenant is charged for `usage`. Without that, nothing is charged before the first token.
+        """
+        self._finish(failed=not self._decoding, cancelled=True, usage=_checked_usage(usage))
 
     def fall_back(self, *, busy: bool = False) -> bool:
         """Move this placement to its next fallback, because its node failed. False if none.
@@ -154,13 +177,17 @@ class Placement:
             self._term = term
             self._rebook()
 
+    def _extend_lease(self) -> None:
+        if not self._finished:
+            self._report(still_open=True)
+
     def _finish(self, **how: object) -> None:
         if not self._finished:
             self._finished = True
             self._report(finish=how)
 
     def _rebook(self, failed_node: str = "", busy: bool = False) -> None:
-        if self._finished:
+        if self._finished or self.gave_way:
             return
         rebook = Rebook(
             node=self.node,
@@ -173,6 +200,7 @@ class Placement:
             failed_node=failed_node,
             busy=busy,
             stream=self._request.stream,
+            tenant=self._request.tenant,
         )
         self._report(rebook=rebook)
         # Another thread finished it meanwhile, and that report may have overtaken the rebooking.
@@ -182,6 +210,10 @@ class Placement:
     def _report(self, **event: object) -> None:
         request = self._request
         self._send(BookingReport(model=request.model, booking_id=request.booking_id, **event))  # type: ignore[arg-type]
+
+
+def _checked_usage(usage: TokenCounts | None) -> dict[str, int | None] | None:
+    return usage and {name: _checked(count, name) for name, count in usage._asdict().items()}
 
 
 def _checked(count: int | None, name: str = "cached_tokens") -> int | None:

@@ -15,9 +15,10 @@ from urllib.parse import urlsplit
 
 from kvatlas._results import NodeStatus, read_status
 from kvatlas.transport.pushed_nodes import Listing, updated
-from kvatlas.transport.views import scaled_to_zero
+from kvatlas.transport.views import scaled_to_zero, tenant_limits
 from kvatlas_core.fleet.node import Role
 from kvatlas_core.placement.eligibility import Candidate, Needs, context_sizes, eligible
+from kvatlas_core.tenants.quota import TenantLimits
 from kvatlas_proto.v1 import types_pb2 as wire
 from kvatlas_proto.v1.registry_pb2 import Registry, ScaledToZero
 from kvatlas_proto.v1.router_pb2 import NodeListUpdate
@@ -78,6 +79,7 @@ class NodeList:
         self.why_unheard = why_unheard  # empty while a server is heard
         # The pools of which no node is heard. It is the same object until they change.
         self.scaled_to_zero: Mapping[str, ScaledToZero] = {}
+        self.tenants: Mapping[str, TenantLimits] = {}  # those that have settings
         self._registry = Registry()
         self._arrived, self._first_due_at = threading.Event(), 0.0
         self._pools: Mapping[str, ListedPool] = {}
@@ -157,7 +159,7 @@ class NodeList:
                     wake()
 
     def hear_registry(self, registry: Registry) -> None:
-        self._registry = registry
+        self._registry, self.tenants = registry, tenant_limits(registry)
         if (notes := scaled_to_zero(registry)) != self.scaled_to_zero:
             self.scaled_to_zero = notes
 

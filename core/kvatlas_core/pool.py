@@ -11,6 +11,7 @@ from kvatlas_core.accounting.overload import overload
 from kvatlas_core.accounting.request_log import RequestEnd, RequestLog
 from kvatlas_core.accounting.timeline import Timeline
 from kvatlas_core.accounting.warnings import PoolWarning, diagnose
+from kvatlas_core.admission.overflow import Overflow
 from kvatlas_core.admission.queue import Queue, QueueRejectedError
 from kvatlas_core.admission.queued_request import QueuedRequest
 from kvatlas_core.clock import RetentionClock
@@ -20,7 +21,7 @@ from kvatlas_core.fleet.ejection import Ejection
 from kvatlas_core.fleet.fleet import Fleet
 from kvatlas_core.fleet.load import EngineLoad
 from kvatlas_core.fleet.node import Eviction, Node
-from kvatlas_core.fleet.request import Request
+from kvatlas_core.fleet.request import GaveWay, Request, TokenCounts
 from kvatlas_core.index import Match
 from kvatlas_core.keeping.keeper import Keeper
 from kvatlas_core.keys import GRAIN
@@ -30,6 +31,8 @@ from kvatlas_core.placement.offers import PlacementResult
 from kvatlas_core.placement.policy import DefaultPolicy, Placer, Policy
 from kvatlas_core.placement.retention import Retention, Sighting
 from kvatlas_core.placement.settings import Admission
+from kvatlas_core.tenants.quota import QuotaExceededError
+from kvatlas_core.tenants.tenancy import Tenancy
 
 
 class Pool:
@@ -45,31 +48,49 @@ class Pool:
         self.placer = Placer(self.fleet, policy or DefaultPolicy())
         self.estimates, self.prefixes = self.placer.estimates, self.placer.history.prefixes
         self.queue = Queue(self.placer, self._book)
+        self.tenancy, self.overflow = Tenancy(self.placer), Overflow(self.queue, self.estimates)
+        self.queue.on_cancel = self.tenancy.refund
         self.keeper, self.clock = Keeper(self.fleet), RetentionClock()
         self._retention: Retention | None = None
 
     def place(self, request: Request, match: Match, now: float) -> PlacementResult:
-        """Choose a node and book it. Raises NoCandidatesError."""
+        """Choose a node and book it. Raises NoCandidatesError or QuotaExceededError."""
+        self._begin(request, now)
         return self._book(self._arrive(request, match, now))
 
     def admit(
         self, request: Request, match: Match, rematch: Callable[[], Match], now: float
-    ) -> PlacementResult | QueuedRequest:
-        """Like `place`, but admission control may queue the request or raise QueueRejectedError."""
-        if not request.wait_s or self.placer.settings.admission is Admission.OFF:
-            return self.place(request, match, now)
+    ) -> PlacementResult | QueuedRequest | GaveWay:
+        """Like `place`, but it may give way, be queued, or raise QueueRejectedError."""
+        self._begin(request, now)
+        may_wait = request.wait_s > 0 and self.placer.settings.admission is not Admission.OFF
         try:
             if self.queue.readiness.is_out:
-                self._begin(request, now)
-                return self.queue.await_node(request, rematch, now)
-            return self.queue.admit(self._arrive(request, match, now), rematch)
+                self.tenancy.charge(request, TokenCounts(request.tokens, 0, 0), now)
+                if gave_way := self.overflow.while_out(request, self.last_version(request), now):
+                    self.queue.demand.unserved(now)
+                    return self._give_way(request, gave_way, now)
+                if may_wait:
+                    return self.queue.await_node(request, rematch, now)
+            arrival = self._arrive(request, match, now)
+            if request.may_give_way and (gave_way := self.overflow.compare(arrival)):
+                return self._give_way(request, gave_way, now)
+            return self.queue.admit(arrival, rematch) if may_wait else self._book(arrival)
         except QueueRejectedError as error:
             self.refuse(request, error, now)
             raise
 
+    def last_version(self, request: Request) -> str:
+        """The one that a request would have got from a pool that cannot serve now."""
+        self.placer.rollout.assign(request)
+        nodes = self.fleet.nodes.values()
+        valid = [node.info.version for node in nodes if not node.health.stale]
+        return request.preferred_version or max(self.fleet.serving or valid, default="")
+
     def refuse(self, request: Request, error: Exception, now: float) -> None:
         """Record that a request got no node."""
         request.arrived_at = request.arrived_at or now
+        self.tenancy.refund(request, now)
         self.accounts.refuse(request.booking_id, self.queue.readiness.is_out)
         self.requests.refused(request, str(error), now)
 
@@ -100,6 +121,14 @@ class Pool:
             self.bookings.start_decoding(booking, now)
             booking.note_prefilled(now)
             self.estimates.requote(booking.node)
+
+    def extend_lease(self, booking_id: str, now: float) -> None:
+        """A booking that still awaits its prefill gets no more time, since its engine may hang."""
+        booking = self.bookings.get(booking_id)
+        if not booking:
+            self.overflow.extend_lease(booking_id, now)
+        elif booking.prefilled_at is not None:
+            self.bookings.extend_lease(booking, now)
 
     def stored(self, node: Node, now: float) -> None:
         """Call it when a node has stored keys, which may show that a prefill is over."""
@@ -132,6 +161,7 @@ class Pool:
         busy: bool = False,
         cancelled: bool = False,
         output_tokens: int = 0,
+        usage: TokenCounts | None = None,
     ) -> None:
         """End a booking, and report its outcome to outlier detection unless it was `cancelled`.
 
@@ -139,6 +169,9 @@ class Pool:
         known, and `busy` says that this node's queue was full.
         """
         booking = self.bookings.get(booking_id)
+        if not booking and (away := self.overflow.end(booking_id, was_served=not failed)):
+            self._finish_at_peer(away, failed and not usage, usage, now)
+            return
         if booking and not cancelled:
             if failed or failed_node:
                 self.ejection.failed(booking, failed_node, busy, now)
@@ -161,6 +194,8 @@ class Pool:
                 self.queue.throttle.finished(booking, now)
         self._end(booking_id, now)
         if booking:
+            if booking.request.tenant:
+                self._settle(booking, failed and not usage, usage, output_tokens, now)
             if not failed:
                 self.timeline.ran(booking)
                 self.keeper.ran(booking.origin or booking.request, booking.node, output_tokens, now)
@@ -204,6 +239,8 @@ class Pool:
         self.accounts.tick(now)
         self.fleet.tick(now)
         self.ejection.tick(now)
+        self.tenancy.tick(now)
+        self.overflow.expire(now)
         self.estimates.reloads.age(now)
         self._budget_keeping()
         self.keeper.tick(now)
@@ -242,10 +279,18 @@ class Pool:
     def _begin(self, request: Request, now: float) -> None:
         self._end(request.booking_id, now)
         request.arrived_at = now - request.waited_s
+        if quota := self.tenancy.quotas.get(request.tenant):
+            tenant = request.tenant
+            waiting = self.queue.count_of(tenant) + self.overflow.away_by_tenant[tenant]
+            try:
+                running = self.bookings.count_by_tenant.get(tenant, 0)
+                self.tenancy.admit(request, quota, running + waiting, now)
+            except QuotaExceededError as error:
+                self.requests.refused(request, str(error), now)
+                raise
         self.ejection.steer(request, now)
 
     def _arrive(self, request: Request, match: Match, now: float) -> Arrival:
-        self._begin(request, now)
         try:
             eligible = self.placer.filter(request)
         except NoCandidatesError as error:
@@ -253,7 +298,37 @@ class Pool:
             if self.queue.readiness.is_out:
                 self.queue.demand.unserved(now)
             raise
-        return self.placer.cost(request, match, eligible, now)
+        arrival = self.placer.cost(request, match, eligible, now)
+        if request.tenant:
+            cached_tokens = request.tokens - arrival.demand.new_tokens
+            self.tenancy.charge(request, TokenCounts(request.tokens, cached_tokens, 0), now)
+        return arrival
+
+    def _give_way(self, request: Request, gave_way: GaveWay, now: float) -> GaveWay:
+        if request.offer_s is not None:
+            self.tenancy.decline(request, now)
+        return gave_way
+
+    def _settle(
+        self, booking: Booking, never_ran: bool, usage: TokenCounts | None, output: int, now: float
+    ) -> None:
+        if never_ran:
+            self.tenancy.refund(booking.origin or booking.request, now)
+            return
+        cached = booking.expected_tokens if booking.found_tokens is None else booking.found_tokens
+        if not (usage and usage.prompt):
+            usage = TokenCounts(booking.request.tokens, cached, usage.output if usage else output)
+        self.tenancy.ran(booking, usage, now)
+
+    def _finish_at_peer(
+        self, request: Request, never_ran: bool, usage: TokenCounts | None, now: float
+    ) -> None:
+        if never_ran:
+            self.tenancy.refund(request, now)
+            return
+        self.queue.demand.refused(now)  # more nodes would have kept it here
+        if request.tenant:
+            self.tenancy.ran_at_peer(request, usage or TokenCounts(request.tokens, 0, 0), now)
 
     def _book(self, arrival: Arrival) -> PlacementResult:
         request, now, placement = arrival.request, arrival.now, self.placer.choose(arrival)

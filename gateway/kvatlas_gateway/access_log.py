@@ -64,6 +64,7 @@ class RequestFacts:
         return facts | {
             "gen_ai.response.time_to_first_chunk": response.first_token_s,
             "kvatlas.node": response.node,
+            "kvatlas.peer": response.peer or None,
             "kvatlas.degraded": response.degraded,
             "kvatlas.expected_tokens": response.expected_tokens,
             "kvatlas.miss": miss.cause.value if miss else None,

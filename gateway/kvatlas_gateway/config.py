@@ -1,6 +1,7 @@
 """What can be chosen about a gateway."""
 
 import math
+import re
 import secrets
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -38,6 +39,21 @@ class SemanticConfig:
             raise SetupError("--entailment-threshold must be from 0.5 to 1")
         if not 0 <= self.check_share <= 1:
             raise SetupError("--semantic-check-share must be from 0 to 1")
+
+
+@dataclass(frozen=True)
+class PeerConfig:
+    name: str
+    url: str
+    key_file: Path | None = None
+
+    def __post_init__(self) -> None:
+        is_named = re.fullmatch(r"[\w.-]{1,64}", self.name, re.ASCII)
+        if not (is_named and _is_http_url(self.url)) or urlsplit(self.url).username is not None:
+            raise SetupError(
+                "--peer must look like west=https://HOST:PORT, with letters, digits or ._- in the "
+                "name. Its key goes in --peer-key-file"
+            )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -96,6 +112,9 @@ class GatewayConfig(RoutingConfig):
     engine_timeout_s: float = 600
     caller_timeout_s: float = 60
 
+    peers: Sequence[PeerConfig] = ()
+    peer_ca: Path | None = None
+
     exact_cache: bool = False
     semantic: SemanticConfig | None = None
     cache_mib: float = 64  # for each of the two
@@ -111,6 +130,8 @@ class GatewayConfig(RoutingConfig):
                 f"anyone who reaches {self.listen} could use the engines: "
                 "give --api-keys-file or --listen-client-ca, or --insecure to allow that"
             )
+        if len({peer.name for peer in self.peers}) != len(self.peers) or len(self.peers) > 16:
+            raise SetupError("give at most 16 of --peer, each with a name of its own")
         _require_positive("--engine-timeout-s", self.engine_timeout_s)
         _require_positive("--caller-timeout-s", self.caller_timeout_s)
         _require_positive("--cache-mib", self.cache_mib)

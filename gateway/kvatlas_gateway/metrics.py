@@ -27,6 +27,7 @@ _COUNTERS = {
     "semantic_checks": ("Semantic hits that were run again to judge them.", ["result"]),
     "retries": ("Moves to a fallback node.", []),
     "continuations": ("Streams that went on from their tokens after their engine failed.", []),
+    "peer_offers": ("Requests that were offered to a peer.", ["peer", "result"]),
     "degraded": ("Requests placed without knowing the caches.", []),
     "tokenize_failures": ("Requests placed without tokens because tokenizing failed.", []),
     "prestages": ("Pre-staging hints.", ["result"]),

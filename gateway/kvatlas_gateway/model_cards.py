@@ -27,13 +27,16 @@ class ModelCards:
         self._known: dict[str, list[Json]] = {}  # by pool
         self._fresh: TTLCache[str, bool] = TTLCache(_MAX_POOLS, _KEEP_S)
 
-    async def listing(self) -> Json:
+    async def listing(self, tenant: str) -> Json:
         """The body of /v1/models."""
         self._catalog.require_listing()
-        return {"object": "list", "data": await self._cards(self._catalog.names())}
+        names = self._catalog.names().items()
+        allowed = {name: model for name, model in names if self._catalog.allows(tenant, *model)}
+        return {"object": "list", "data": await self._cards(allowed)}
 
-    async def card(self, name: str) -> Json:
-        (card,) = await self._cards({name: await self._catalog.resolve(name)})
+    async def card(self, tenant: str, name: str) -> Json:
+        self._catalog.require_access(tenant, model := await self._catalog.resolve(name))
+        (card,) = await self._cards({name: model})
         return card
 
     async def _cards(self, models: dict[str, Model]) -> list[Json]:

@@ -12,6 +12,7 @@ from kvatlas import (
     LimitError,
     NoEligibleNodeError,
     OverloadedError,
+    RateLimitError,
 )
 from kvatlas_core.accounting.seen_prompts import SKETCH_END, sketch
 from kvatlas_core.admission import queue
@@ -33,16 +34,19 @@ from kvatlas_core.fleet.request import (
     Mark,
     PromptParts,
     Request,
+    Rival,
 )
 from kvatlas_core.index import Match
 from kvatlas_core.index.planes import Group, Tier
 from kvatlas_core.keys import GRAIN, KEY_BYTES, chain_keys, pack_tokens, root_seed
 from kvatlas_core.placement import filters
 from kvatlas_core.placement.offers import Offer, PlacementResult
+from kvatlas_core.tenants.quota import QuotaExceededError
 from kvatlas_proto.v1 import router_pb2, types_pb2, uplink_pb2
 
 MAX_NAME: Final = 1024
 MAX_FALLBACKS: Final = 16
+_MAX_RIVALS: Final = 16
 _MAX_LISTED: Final = 16_384  # nodes in a subset, adapters on a node
 _MAX_MEDIA: Final = 4_096
 
@@ -90,6 +94,18 @@ def read_place(place: router_pb2.PlaceRequest, secret: bytes, router: str) -> Re
         request.waited_s = min(place.waited_ms / 1000, request.wait_s)
         request.priority = place.priority
     request.tenant = checked_name(place.tenant, "tenant")
+    request.is_repeat = place.repeat
+    if place.rivals:
+        request.rivals = tuple(
+            Rival(
+                checked_name(each.name, "a rival"),
+                _seconds(each.delay_ms),
+                frozenset(each.versions),
+            )
+            for each in place.rivals[:_MAX_RIVALS]
+        )
+    if place.HasField("offer_ms"):
+        request.offer_s = _seconds(place.offer_ms)
     if place.request_id:
         request.request_id = checked_name(place.request_id, "request_id", MAX_REQUEST_ID)
     request.tokenize_s, request.router_wait_s = (
@@ -205,8 +221,10 @@ def required_name(name: str, field: str) -> str:
 
 
 def refusal(
-    model: str, error: filters.NoCandidatesError | queue.QueueRejectedError
+    model: str, error: filters.NoCandidatesError | queue.QueueRejectedError | QuotaExceededError
 ) -> KvatlasError:
+    if isinstance(error, QuotaExceededError):
+        return RateLimitError(f"{error} for {model!r}", error.retry_after_s, error.allowance)
     if isinstance(error, queue.QueueRejectedError):
         return OverloadedError(f"{model!r} is too busy: {error}", error.retry_after_s)
     return NoEligibleNodeError(f"no node of {model!r} may take this request: {error}")

@@ -107,6 +107,16 @@ class Catalog:
         message = f"The model `{name[:200]}` does not exist."
         raise ApiError(404, message, code="model_not_found", param="model")
 
+    def allows(self, tenant: str, pool: str, lora: str | None) -> bool:
+        """The server checks this too, but only for requests that it places."""
+        limits, known = self.node_list.tenants.get(tenant), self.pools.get(pool)
+        return not limits or limits.allows({pool, *(known.aliases if known else ())}, lora or "")
+
+    def require_access(self, tenant: str, model: Model) -> None:
+        if not self.allows(tenant, *model):
+            message = f"This tenant may not use the model `{model.lora or model.pool}`."
+            raise ApiError(403, message, code="model_not_allowed", param="model")
+
     def require_listing(self) -> None:
         """Tells a server that cannot be asked from one that has no models."""
         if not self.pools and (problem := self.node_list.why_unheard()):

@@ -7,7 +7,12 @@ import msgspec
 
 BUSY_STATUSES = (429, 503, 529)  # the last is Anthropic's "overloaded"
 
-_TYPES = {401: "authentication_error", 404: "not_found_error", 429: "rate_limit_error"}
+_TYPES = {
+    401: "authentication_error",
+    403: "permission_error",
+    404: "not_found_error",
+    429: "rate_limit_error",
+}
 
 
 class ApiError(Exception):

@@ -19,6 +19,7 @@ from kvatlas_routing.engine_client import passed_back, refusal
 from kvatlas_routing.errors import BUSY_STATUSES, ApiError
 from kvatlas_routing.outbound import Outbound, asking_for_usage, only_prefilling, outbound
 from kvatlas_routing.progress import Progress, Stage
+from kvatlas_routing.rate_limits import allowance_headers
 from kvatlas_routing.reply_edits import ReplyEdits
 from kvatlas_routing.request import ApiRequest
 from kvatlas_routing.response import ApiResponse, ExpectedMiss, Timing
@@ -91,6 +92,7 @@ class Exchange:
             prompt_tokens=len(prompt.tokens) if prompt.complete else None,
             expected_tokens=placement.cached_tokens if request.reads_prefix_cache else 0,
             timing=self.timing,
+            more_headers=allowance_headers(request.path, placement.allowance),
             plan=ExpectedMiss(placement.miss, self.planned_tokens) if is_diagnosed else None,
         )
         self._hides_usage = (
@@ -161,6 +163,7 @@ class Exchange:
             return b""
         may_skim = self.progress.stage is Stage.GENERATING and not self.handling.keeps_chunks
         if may_skim and not self.request.prompt_ids and self._reader.is_plain_content(received):
+            self.response.content_events += received.count(b"\n\n")
             return self.transcript.skim(received) if self.transcript else received
         passed = []
         try:
@@ -282,6 +285,7 @@ class Exchange:
                     self.response.chunks.append(event.data)
                 if event.meaning is Meaning.USAGE and self._hides_usage:
                     return False
+                self.response.content_events += 1
                 self.first_token()
         return not self.progress.is_over
 

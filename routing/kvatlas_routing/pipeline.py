@@ -104,12 +104,18 @@ class Pipeline:
         self._sender = Sender(engines, self.lanes)
 
     async def serve(
-        self, request: ApiRequest, relay: Relay, handling: Handling = _USUAL_HANDLING
+        self,
+        request: ApiRequest,
+        relay: Relay,
+        handling: Handling = _USUAL_HANDLING,
+        tokenized: Tokenized | None = None,
     ) -> ApiResponse:
         """Steps 2 to 5. Cancelling this hangs up on the engines and ends the booking."""
-        first = Leg(request, await self.tokenize(request), None)
+        first = Leg(request, tokenized or await self.tokenize(request), None)
         exchange = await self._run_leg(first, relay, handling)
-        rescue = Rescue(request, self.catalog, self.engines, self._placing)
+        if not exchange.error:
+            return exchange.response
+        rescue = Rescue(_placed_again(request), self.catalog, self.engines, self._placing)
         while exchange.error:
             if (ending := exchange.end_without_engine()) is not None:
                 await relay(exchange.response, ending)
@@ -140,7 +146,7 @@ class Pipeline:
                 exchange.response.continue_from(failed.response)
             if exchange.stage is not Stage.REJECTED:
                 return exchange
-            failed_at = min(failed_at, time.monotonic())
+            request, failed_at = replace(request, is_repeat=True), min(failed_at, time.monotonic())
             # A pair has fallbacks only for prefill. If its decode node refuses, it is placed anew.
             others = [] if is_second_pair else self._with_another_decode_node(exchange)
             if is_second_pair := bool(others):
@@ -180,6 +186,7 @@ class Pipeline:
         self, caller: Caller, path: str, headers: Mapping[str, str], body: Json, model: Model
     ) -> ApiRequest:
         """The end of `parse`, where a router starts that has already read the body."""
+        self.catalog.require_access(caller.tenant or caller.fairness_id, model)
         body, cache = APIS[path].take_cache_options(body)
         has_turn = cache.diagnostics or APIS[path].stores_responses
         holder = None  # the node with the stored response that this request continues
@@ -324,18 +331,20 @@ class Pipeline:
     def report(self, exchange: Exchange) -> None:
         """End the booking. A request that is neither complete nor failed was cancelled."""
         request, placement, stage = exchange.request, exchange.placement, exchange.stage
+        usage = exchange.response.token_counts() if placement.tenant else None
         if exchange.culprit or stage is Stage.GAVE_UP:
             placement.fail(exchange.culprit or exchange.target.node, busy=exchange.is_busy)
         elif stage is Stage.COMPLETE and request.api.work is not Work.COUNTS:
             is_one_reply = request.can_take_one_transfer and not request.prompt_ids
             output_tokens = exchange.response.output_tokens if is_one_reply else None
-            placement.finish(self._count_for_the_audit(exchange), output_tokens=output_tokens)
+            cached_tokens = self._count_for_the_audit(exchange)
+            placement.finish(cached_tokens, output_tokens=output_tokens, usage=usage)
             self._counters.count_response(request, exchange.response)
             self._hold_marked_prefixes(exchange)
             if exchange.salt_probe:
                 self._salts.check(exchange.salt_probe, exchange.prefill_usage.cached_tokens or 0)
         else:
-            placement.cancel()
+            placement.cancel(usage=None if exchange.progress.is_over else usage)
         has_run = stage in (Stage.GENERATING, Stage.COMPLETE, Stage.GAVE_UP)
         if self._settings.recorder and has_run and not request.prompt_ids:
             nodes = self.catalog.nodes(request.pool)
@@ -366,12 +375,17 @@ class Pipeline:
         return cached if reliable and request.uses_the_indexed_cache else None
 
     async def close(self) -> None:
+        self._placing.close()
         await self._prestager.close()
         await self._renewer.close()
         await self._readers.close()
         await self._salts.close()
         if self._settings.recorder:
             await self._settings.recorder.close()
+
+
+def _placed_again(request: ApiRequest) -> ApiRequest:
+    return replace(request, is_repeat=True, rivals=(), offer_s=None)
 
 
 @contextlib.contextmanager

@@ -1,19 +1,21 @@
 """Asks the server for a node, and waits for one where the pool lets a request wait."""
 
+import asyncio
 import contextlib
-import math
 import time
 from collections.abc import Collection, Iterator
 from typing import Any
 
 import kvatlas
 from kvatlas import AsyncClient, Mark, Placement
+from kvatlas_core.fleet.request import DEFAULT_LEASE_S
 from kvatlas_routing.apis import Work
 from kvatlas_routing.capable_nodes import capable_nodes
 from kvatlas_routing.catalog import Catalog
 from kvatlas_routing.errors import ApiError
 from kvatlas_routing.exchange import Exchange, Handling, Tokenized
 from kvatlas_routing.progress import Stage
+from kvatlas_routing.rate_limits import allowance_headers, retry_headers
 from kvatlas_routing.request import ApiRequest
 from kvatlas_routing.salts import SaltChecks
 
@@ -23,12 +25,24 @@ _LISTED_S = 1.0  # how long the node list may lag behind a placement
 _NOTICED_S = 6.0
 
 
+class GaveWayError(Exception):
+    """One of the request's rivals would do better. Whoever named them must end the placement."""
+
+    def __init__(self, placement: Placement, tokenized: Tokenized | None) -> None:
+        self.placement, self.tokenized = placement, tokenized
+
+
 class Placing:
     def __init__(
         self, atlas: AsyncClient, catalog: Catalog, salts: SaltChecks, max_wait_s: float
     ) -> None:
         self._atlas, self._catalog, self._salts = atlas, catalog, salts
         self._max_wait_s = max_wait_s
+        self._extending: asyncio.Task[None] | None = None
+
+    def close(self) -> None:
+        if self._extending:
+            self._extending.cancel()
 
     async def wait_for_a_node(self, request: ApiRequest, waited_s: float) -> float:
         """Wait while the pool has no node that can serve. Returns the seconds waited in all.
@@ -40,12 +54,16 @@ class Placing:
         def can_serve() -> bool:
             return self._catalog.pool(request.pool).can_serve
 
+        self._extending = self._extending or asyncio.create_task(self._extend_leases())
         if can_serve():
             return waited_s
         began, queueing = time.monotonic(), self._queueing(request, waited_s)
-        with _as_api_errors():
+        with _as_api_errors(request):
             # It asks for a pair, because the nodes that come may be for prefill and for decoding.
-            (await self._atlas.place(request.pool, [], pair=True, **queueing)).cancel()
+            placement = await self._atlas.place(request.pool, [], pair=True, **queueing)
+        if placement.gave_way:
+            raise GaveWayError(placement, None)
+        placement.cancel()
         await self._catalog.node_list.wait_for(can_serve, _LISTED_S)
         return waited_s + time.monotonic() - began
 
@@ -64,15 +82,13 @@ class Placing:
         )
         marks = [Mark(mark.token_range(length)[0], mark.lifetime_s) for mark in tokenized.marks]
         while True:
-            with _as_api_errors():
+            with _as_api_errors(request):
                 placement = await self._atlas.place(
                     request.pool,
                     tokenized.prompt.tokens,
                     media=tokenized.prompt.media,
                     salt=request.salt,
-                    lora=request.lora,
                     session=tokenized.session,
-                    version=request.version,
                     nodes=self._allowed_nodes(request, nodes),
                     pair=self._catalog.pool(request.pool).is_disaggregated and handling.sends_pairs,
                     max_tokens=request.max_tokens,
@@ -85,6 +101,8 @@ class Placing:
                     stream=request.streams and handling.sees_stream,
                     **self._queueing(request, waited_s),
                 )
+            if placement.gave_way:
+                raise GaveWayError(placement, tokenized)
             waited_s += placement.waited_s
             with contextlib.ExitStack() as unless_returned:
                 unless_returned.callback(placement.cancel)
@@ -108,29 +126,48 @@ class Placing:
         has_time = self._queueing(request, time.monotonic() - request.arrived_at)["wait_s"] > 0
         return has_time and (failing_s < _NOTICED_S or exchange.placement.degraded)
 
+    async def _extend_leases(self) -> None:
+        while True:
+            await asyncio.sleep(DEFAULT_LEASE_S / 3)
+            self._atlas.extend_leases()
+
     def _allowed_nodes(self, request: ApiRequest, nodes: Collection[str] | None) -> set[str] | None:
         pool = self._catalog.pool(request.pool)
         return self._salts.safe_nodes(request, pool, capable_nodes(request, pool, nodes))
 
     def _queueing(self, request: ApiRequest, waited_s: float) -> dict[str, Any]:
-        """The arguments of a placement that concern the pool's queue and its log."""
+        """The arguments of a placement that do not depend on its prompt."""
+        has_limits = request.tenant in self._catalog.node_list.tenants
         may_wait = request.api.work is not Work.COUNTS
         return {
             "wait_s": max(self._max_wait_s - waited_s, 0) if may_wait else 0,
             "router_wait_s": waited_s,
             "request_id": request.id,
             "priority": request.priority,
-            "tenant": request.fairness_id or request.tenant or None,
+            "tenant": request.tenant
+            if has_limits
+            else request.fairness_id or request.tenant or None,
+            "repeat": request.is_repeat or waited_s > 0,
+            "rivals": request.rivals,
+            "offer_s": request.offer_s,
+            "lora": request.lora,
+            "version": request.version,
         }
 
 
 @contextlib.contextmanager
-def _as_api_errors() -> Iterator[None]:
+def _as_api_errors(request: ApiRequest) -> Iterator[None]:
     try:
         yield
+    except kvatlas.RateLimitError as error:
+        later = retry_headers(error.retry_after_s) | allowance_headers(
+            request.path, error.allowance
+        )
+        raise ApiError(
+            429, f"Rate limit reached: {error}.", code="rate_limit_exceeded", headers=later
+        ) from None
     except kvatlas.OverloadedError as error:
-        later = {"Retry-After": str(max(math.ceil(error.retry_after_s), 1))}
-        message = f"The model is overloaded: {error}"
+        message, later = f"The model is overloaded: {error}", retry_headers(error.retry_after_s)
         raise ApiError(429, message, code="rate_limit_exceeded", headers=later) from None
     except kvatlas.InvalidRequestError as error:
         raise ApiError(400, f"The prompt cannot be placed: {error}") from None

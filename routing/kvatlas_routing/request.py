@@ -11,7 +11,7 @@ from urllib.parse import unquote
 
 import msgspec
 
-from kvatlas_core.fleet.request import MAX_REQUEST_ID
+from kvatlas_core.fleet.request import MAX_REQUEST_ID, Rival
 from kvatlas_engines import ADAPTERS
 from kvatlas_engines.requests import CHAT, MESSAGES, Json
 from kvatlas_routing.apis import APIS, Api
@@ -50,6 +50,9 @@ class ApiRequest:
     session: str | None = None  # from the request's headers
     version: str | None = None  # of the weights, if it must have a particular one
     prompt_ids: Sequence[int] = ()  # run in place of its prompt, to continue another node's reply
+    is_repeat: bool = False  # it has been placed before, and its tenant's limits admitted it
+    rivals: Sequence[Rival] = ()  # other clusters that it may give way to
+    offer_s: float | None = None  # the score to beat, if another cluster offers it to us
     holder: str | None = None  # the node with the stored response that it continues
     headers: dict[str, str] = field(default_factory=dict)  # for the engine
     id: str = ""  # for operators; the caller may have chosen it

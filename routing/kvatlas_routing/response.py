@@ -7,6 +7,7 @@ from typing import NamedTuple
 from urllib.parse import quote
 
 from kvatlas_core.fleet.miss import Miss, corrected
+from kvatlas_core.fleet.request import TokenCounts
 from kvatlas_routing.usage import Usage
 
 
@@ -33,13 +34,16 @@ class ExpectedMiss(NamedTuple):
 class ApiResponse:
     node: str
     version: str
+    peer: str = ""  # the other cluster that answered, if any
     degraded: bool = False
     layer: CacheLayer = CacheLayer.PREFIX
     prompt_tokens: int | None = None
     expected_tokens: int = 0  # cached, going by the placement
     cached_tokens: int | None = None  # cached, going by the engine
     output_tokens: int = 0
+    content_events: int = 0  # of a stream, so far; each has at least one token
     engine_headers: dict[str, str] = field(default_factory=dict)  # with names in lower case
+    more_headers: dict[str, str] = field(default_factory=dict)  # of ours, about this one request
     body: bytes = b""  # of a response that is not streamed
     chunks: list[bytes] = field(default_factory=list)  # of a stream, if they were to be kept
     ending: bytes = b""  # a stream's last event, which is not relayed with the others
@@ -55,6 +59,11 @@ class ApiResponse:
         self.output_tokens = usage.output_tokens or self.output_tokens
         if usage.cached_tokens is not None:
             self.cached_tokens = usage.cached_tokens
+
+    def token_counts(self) -> TokenCounts:
+        """What its tenant is charged for, also if the caller left before the engine's counts."""
+        output_tokens = self.output_tokens or self.content_events
+        return TokenCounts(self.prompt_tokens or 0, self.reused_tokens, output_tokens)
 
     def continue_from(self, earlier: "ApiResponse") -> None:
         """Take over what the caller has had of a stream from a node that failed."""
@@ -87,6 +96,8 @@ class ApiResponse:
             headers["X-Kvatlas-Miss"] = miss.cause.value
             if miss.changed_at:
                 headers["X-Kvatlas-Changed-At"] = miss.changed_at
+        if self.peer:
+            headers["X-Kvatlas-Peer"] = self.peer
         if self.degraded:
             headers["X-Kvatlas-Degraded"] = "true"
         if self.timing and self.layer is CacheLayer.PREFIX:
@@ -98,7 +109,7 @@ class ApiResponse:
             headers["Age"] = str(int(self.age_s))
         if self.similarity is not None:
             headers["X-Kvatlas-Similarity"] = f"{self.similarity:.4f}"
-        return headers
+        return headers | self.more_headers
 
 
 # Passes a stream's events on to the caller, as they come.

@@ -95,6 +95,8 @@ class KvatlasCallback(CustomLogger):  # type: ignore[misc]
         except ApiError as error:
             if error.status == 429:
                 raise litellm.RateLimitError(str(error), "kvatlas", model) from None
+            if error.status == 403:
+                raise litellm.BadRequestError(str(error), model, "kvatlas") from None
             log.warning("LiteLLM chooses for %s by itself: %s", model, error)
             return healthy_deployments
         chosen = deployed[exchange.placement.node].deployment

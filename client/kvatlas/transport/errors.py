@@ -4,7 +4,8 @@ from typing import ClassVar
 
 from grpc import StatusCode
 
-from kvatlas_proto.v1.types_pb2 import Error
+from kvatlas_core.tenants.quota import Allowance
+from kvatlas_proto.v1 import types_pb2
 
 
 class KvatlasError(Exception):
@@ -48,6 +49,14 @@ class OverloadedError(LimitError):
         return str(self.args[0])
 
 
+class RateLimitError(OverloadedError):
+    """The request's tenant is at one of its limits."""
+
+    def __init__(self, message: str, retry_after_s: float, allowance: Allowance) -> None:
+        super().__init__(message, retry_after_s)
+        self.args, self.allowance = (message, retry_after_s, allowance), allowance
+
+
 class UnauthenticatedError(KvatlasError):
     """The token is missing or not known to the server."""
 
@@ -55,7 +64,7 @@ class UnauthenticatedError(KvatlasError):
 
 
 class PermissionDeniedError(KvatlasError):
-    """The token belongs to another role."""
+    """The token belongs to another role, or the tenant may not use the model."""
 
     code = StatusCode.PERMISSION_DENIED
 
@@ -80,8 +89,18 @@ _BY_NUMBER[StatusCode.INTERNAL.value[0]] = UnavailableError
 _BY_NUMBER[StatusCode.UNKNOWN.value[0]] = UnavailableError
 
 
-def read_error(error: Error) -> KvatlasError:
+def forbidden_model(tenant: str, model: str) -> PermissionDeniedError:
+    return PermissionDeniedError(f"the tenant {tenant!r} may not use the model {model!r}")
+
+
+def read_allowance(allowance: types_pb2.Allowance) -> Allowance:
+    return Allowance(*(getattr(allowance, name) for name in Allowance._fields))
+
+
+def read_error(error: types_pb2.Error) -> KvatlasError:
     """The typed error for a failure inside a stream."""
+    if error.HasField("allowance"):
+        return RateLimitError(error.message, error.retry_after_s, read_allowance(error.allowance))
     if error.retry_after_s:
         return OverloadedError(error.message, error.retry_after_s)
     return error_for(error.code, error.message)

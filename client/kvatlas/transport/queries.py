@@ -9,7 +9,14 @@ from typing import Any, Protocol, TypedDict
 
 from kvatlas.transport.errors import InvalidRequestError, LimitError
 from kvatlas_core.accounting.seen_prompts import sketch
-from kvatlas_core.fleet.request import MAX_LEASE_S, MAX_PROMPT_TOKENS, MAX_WAIT_S, Mark, PromptParts
+from kvatlas_core.fleet.request import (
+    MAX_LEASE_S,
+    MAX_PROMPT_TOKENS,
+    MAX_WAIT_S,
+    Mark,
+    PromptParts,
+    Rival,
+)
 from kvatlas_core.keys import TOKEN_BYTES, chain_keys, pack_tokens, root_seed
 from kvatlas_proto.v1.router_pb2 import Prompt, Query
 
@@ -42,7 +49,10 @@ class PlaceOptions(OverlapOptions, total=False):
     lease_s: float | None  # how long the booking lasts without a report
     wait_s: float  # how long the request may be queued until a node is ready
     priority: int  # among queued requests, lower values go first
-    tenant: str | None  # within a priority, tenants share the pool evenly
+    tenant: str | None  # whose limits and share of the pool it uses
+    repeat: bool  # it was placed before, so those limits do not refuse or count it again
+    rivals: Sequence[Rival]  # other clusters that it may give way to; see `Placement.gave_way`
+    offer_s: float | None  # the score to beat, if another cluster offers it to us
     request_id: str | None  # under which `kvatlas requests` shows it
     tokenize_s: float  # the time already spent on it, tokenizing and waiting for a node
     router_wait_s: float
@@ -123,6 +133,12 @@ def _choices(options: PlaceOptions) -> dict[str, object]:
         "turn": options.get("turn"),
         "compared_turn": options.get("compared_turn"),
         "marks": _marks(options.get("marks")),
+        "repeat": options.get("repeat"),
+        "offer_ms": None if (offer_s := options.get("offer_s")) is None else offer_s * 1000,
+        "rivals": [
+            {"name": name, "delay_ms": delay_s * 1000, "versions": list(versions)}
+            for name, delay_s, versions in options.get("rivals", ())
+        ],
     }
 
 

@@ -1,6 +1,7 @@
 """Keeps the newest view of the registry and the servers, out of those that servers send."""
 
 from kvatlas_core.shards import Server
+from kvatlas_core.tenants.quota import TenantLimits
 from kvatlas_proto.v1.registry_pb2 import Registry, ScaledToZero, View
 
 
@@ -32,4 +33,18 @@ def scaled_to_zero(registry: Registry) -> dict[str, ScaledToZero]:
     records = registry.pools.items()
     return {
         model: each.scaled_to_zero for model, each in records if each.HasField("scaled_to_zero")
+    }
+
+
+def tenant_limits(registry: Registry) -> dict[str, TenantLimits]:
+    return {
+        name: TenantLimits(
+            each.requests_per_min,
+            each.tokens_per_min,
+            each.max_concurrent,
+            each.share or 1.0,
+            frozenset(each.models),
+            each.keep_at_home,
+        )
+        for name, each in registry.tenants.items()
     }

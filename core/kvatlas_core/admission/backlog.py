@@ -37,6 +37,9 @@ class QueuedRequests:
         self.deadlines.remove((queued.deadline, queued.number, queued))
         self._count(queued, -1)
 
+    def count_of(self, tenant: str) -> int:
+        return self._counts[tenant]
+
     def work_before(self, queued: QueuedRequest) -> float:
         return self._queue_of(queued).work_before(queued)
 

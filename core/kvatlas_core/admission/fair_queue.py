@@ -16,8 +16,9 @@ _REMEMBERED_TENANTS: Final = 4_096
 
 @dataclass(slots=True, eq=False)
 class _Tenant:
-    served: float  # the prefill work released for this tenant so far
+    served: float  # the prefill work released for this tenant so far, divided by its share
     number: int
+    share: float = 1.0
     # One sub-queue for each mask of eligible nodes.
     orders: dict[bytes, QueueOrder] = field(default_factory=dict)
 
@@ -59,6 +60,7 @@ class FairQueue:
             served = max(level.ranked[0][0] if level.ranked else 0.0, level.served.pop(name, 0.0))
             tenant = level.tenants[name] = _Tenant(served, next(self._numbers))
             level.ranked.add(tenant.rank)
+        tenant.share = queued.request.share
         if queued.mask not in tenant.orders:
             tenant.orders[queued.mask] = self._new_order()
         tenant.orders[queued.mask].add(queued)
@@ -68,7 +70,7 @@ class FairQueue:
         level, name = self._levels[queued.request.priority], queued.request.tenant
         tenant = level.tenants[name]
         level.ranked.remove(tenant.rank)
-        tenant.served += served
+        tenant.served += served / tenant.share
         tenant.orders[queued.mask].remove(queued, released=served > 0)
         if not tenant.orders[queued.mask]:
             del tenant.orders[queued.mask]
@@ -97,12 +99,12 @@ class FairQueue:
         for mask, order in own.orders.items():
             older = order.first().arrived_at < queued.arrived_at
             work += order.work / 2 if older and mask != queued.mask and bits(mask) & nodes else 0.0
-        served_by_then = own.served + work
+        served_by_then = own.served + work / own.share
         for priority, tenant in islice(self._tenants_up_to(queued), _COUNTED_TENANTS):
             if priority < queued.request.priority:
                 work += tenant.work_on(nodes)
             elif tenant is not own:
-                turn = served_by_then - tenant.served + (tenant.rank < own.rank)
+                turn = (served_by_then - tenant.served) * tenant.share + (tenant.rank < own.rank)
                 work += min(tenant.work_on(nodes), max(turn, 0.0))
         return work
 

@@ -54,6 +54,7 @@ class Queue:
         self._numbers = count(1)
         self._reviewed_at, self._review_from = -inf, 0
         self.max_queued = MAX_QUEUED
+        self.on_cancel: Callable[[Request, float], None] = lambda request, now: None
         self.waiting = self._backlog.waiting  # by booking id, oldest first
         self.readiness = Readiness(fleet, estimates, self._mode)
         self.recomputation, self.tally = Recomputation(), QueueTally()
@@ -135,7 +136,24 @@ class Queue:
     def cancel(self, booking_id: str, now: float) -> QueuedRequest | None:
         if queued := self.waiting.get(booking_id):
             self._remove(queued, now)
+            self.on_cancel(queued.request, now)
         return queued
+
+    def count_of(self, tenant: str) -> int:
+        return self._backlog.count_of(tenant)
+
+    def expected_wait_s(self, arrival: Arrival, node_queue_s: float) -> float:
+        """How long a request would wait for its prefill to begin, here and in its node's queue."""
+        now, mask, tokens = arrival.now, arrival.eligible.mask, arrival.demand.new_tokens
+        self._follow_settings()
+        wait_s = max(self.readiness.soonest_s(mask, tokens, now), node_queue_s)
+        if not self.waiting:
+            return wait_s
+        queued = self._new(arrival.request, lambda: arrival.match, mask, tokens, None)
+        self._backlog.add(queued)
+        work = self._backlog.work_before(queued)
+        self._backlog.remove(queued, 0.0)
+        return wait_s + self._forecast.drain_s(work, len(arrival.nodes))
 
     def needed_nodes(self, now: float) -> dict[Role, float]:
         return self.demand.needed_nodes(len(self.waiting), self.work, now)

@@ -77,6 +77,7 @@ class Bookings:
         self._opened = 0
         self.weight = 0
         self.weight_by_router: dict[str, int] = {}
+        self.count_by_tenant: dict[str, int] = {}
 
     def __len__(self) -> int:
         return len(self._open)
@@ -97,6 +98,7 @@ class Bookings:
         assert request.booking_id not in self._open
         self._open[request.booking_id] = booking
         self._weigh(request.router, booking.weight)
+        self._count(request.tenant, 1)
         self._lease(booking, booking.placed_at)
         self._opened += 1
         booking.sequence, booking.number = node.sequence, self._opened
@@ -113,14 +115,18 @@ class Bookings:
         booking.promise = self._fleet.index.promise(node.slot, request.keys, start)
 
     def start_decoding(self, booking: Booking, now: float) -> None:
+        self.extend_lease(booking, now)
+        self._end_prefill(booking, now)
+
+    def extend_lease(self, booking: Booking, now: float) -> None:
         self._unlease(booking)
         self._lease(booking, now)
-        self._end_prefill(booking, now)
 
     def close(self, booking: Booking, now: float) -> None:
         request = booking.request
         del self._open[request.booking_id]
         self._weigh(request.router, -booking.weight)
+        self._count(request.tenant, -1)
         self._unlease(booking)
         self._end_prefill(booking, now)
         (booking.decode_node or booking.node).load.release(
@@ -205,6 +211,10 @@ class Bookings:
                 del unstreamed[booking]
                 if not unstreamed:
                     del self._unstreamed[booking.node]
+
+    def _count(self, tenant: str, change: int) -> None:
+        if tenant and (count := self.count_by_tenant.pop(tenant, 0) + change):
+            self.count_by_tenant[tenant] = count
 
     def _weigh(self, router: str, weight: int) -> None:
         self.weight += weight

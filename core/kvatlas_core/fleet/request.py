@@ -38,6 +38,27 @@ class Mark(NamedTuple):
     lifetime_s: float
 
 
+class Rival(NamedTuple):
+    """Another cluster that could serve a request."""
+
+    name: str
+    delay_s: float  # the round trip and its wait
+    versions: frozenset[str]
+
+
+class GaveWay(NamedTuple):
+    rival: str  # empty if it goes back to the cluster that offered it
+    version: str  # that the request would have got here
+    score_s: float
+    wait_s: float  # the part of that which it would have waited
+
+
+class TokenCounts(NamedTuple):
+    prompt: int
+    cached: int  # of those
+    output: int
+
+
 def sampled_keys(keys: bytes) -> list[int]:
     """Those at each multiple of MARK_TOKENS."""
     step = MARK_TOKENS // GRAIN
@@ -65,6 +86,11 @@ class Request:
     history_tokens: int = 0  # of the turn that it continues, if admission control has seen that
     priority: int = 0  # lower values go first
     tenant: str = ""
+    is_repeat: bool = False  # its tenant's limits admitted it when it was first placed
+    share: float = 1.0  # its tenant's, in the queue
+    charged_tokens: float = 0.0  # against its tenant's limit, so far
+    rivals: tuple[Rival, ...] = ()
+    offer_s: float | None = None  # the score to beat, if another cluster offers it to us
     router: str = ""  # who asks, so that one router cannot take all the bookings
     request_id: str = ""  # for operators; by default its booking id
     tokenize_s: float = 0.0  # these two were spent in its router, before it asked
@@ -76,3 +102,7 @@ class Request:
 
     def __init__(self, keys: bytes, tokens: int, lora: str = "", booking_id: str = "") -> None:
         self.keys, self.tokens, self.lora, self.booking_id = keys, tokens, lora, booking_id
+
+    @property
+    def may_give_way(self) -> bool:
+        return bool(self.rivals) or self.offer_s is not None

@@ -20,6 +20,8 @@ class Settings:
     admission: Admission = Admission.AUTO
     max_share: float = 0.6
     keep_share: float = 0.15  # of the GPU caches, for one tenant's marked prefixes
+    cached_token_fraction: float = 0.1  # of what any other token costs a tenant
+    node_price_per_hour: float = 0.0
     weights: Weights = field(default_factory=Weights)
     cpu_tokens_per_s: float = 150_000.0
     disk_tokens_per_s: float = 30_000.0

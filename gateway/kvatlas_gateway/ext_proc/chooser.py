@@ -114,7 +114,7 @@ class Chooser:
     ) -> Pick | DirectResponse:
         route = f"{request.method} {request.path}"
         if found := _MODELS.fullmatch(route):
-            return DirectResponse(200, await self._models(found[1]))
+            return DirectResponse(200, await self._models(caller.tenant, found[1]))
         headers = self._engine_key.headers
         if found := _STORED_RESPONSE.fullmatch(route):
             nodes = [self._pipeline.response_ids.holder(caller.tenant, found[1] or found[2])]
@@ -167,8 +167,8 @@ class Chooser:
                 return node, address
         raise ApiError(503, "No node can take the request: none is eligible.")
 
-    async def _models(self, name: str | None) -> bytes:
-        asking = self._cards.card(unquote(name)) if name else self._cards.listing()
+    async def _models(self, tenant: str, name: str | None) -> bytes:
+        asking = self._cards.card(tenant, unquote(name)) if name else self._cards.listing(tenant)
         return msgspec.json.encode(await asking)
 
 

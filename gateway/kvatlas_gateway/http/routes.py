@@ -7,6 +7,7 @@ from functools import partial
 from urllib.parse import quote
 
 import aiohttp_cors
+import msgspec
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
@@ -16,6 +17,8 @@ from kvatlas_gateway.config import GatewayConfig
 from kvatlas_gateway.http.shutdown import Shutdown
 from kvatlas_gateway.metrics import CALLER_LEFT
 from kvatlas_gateway.model_cards import ModelCards
+from kvatlas_gateway.peers import wire
+from kvatlas_gateway.peers.peering import Peering
 from kvatlas_gateway.response_cache import chunks
 from kvatlas_gateway.response_cache.cache import ResponseCache
 from kvatlas_gateway.response_cache.rules import CacheControl
@@ -65,7 +68,12 @@ class _EventResponse:
 
 class HttpApi:
     def __init__(
-        self, config: GatewayConfig, runtime: Runtime, cache: ResponseCache, shutdown: Shutdown
+        self,
+        config: GatewayConfig,
+        runtime: Runtime,
+        peering: Peering,
+        cache: ResponseCache,
+        shutdown: Shutdown,
     ) -> None:
         self._config = config
         self._pipeline, self._tenants, self._metrics = (
@@ -75,7 +83,7 @@ class HttpApi:
         )
         self._cards = ModelCards(self._pipeline.catalog, self._pipeline.engines)
         self._cache, self._account_for = cache, runtime.account_for
-        self._shutdown = shutdown
+        self._peering, self._shutdown = peering, shutdown
 
     def application(self) -> web.Application:
         size = self._config.max_body_bytes
@@ -86,6 +94,7 @@ class HttpApi:
         app.router.add_post(RESPONSES + "/{id}/cancel", self._follow_response)
         app.router.add_get("/v1/models", self._list_models)
         app.router.add_get("/v1/models/{model:.+}", self._show_model)
+        app.router.add_get(wire.MODELS_PATH, self._list_for_a_peer)
         open_to_browsers = aiohttp_cors.ResourceOptions(allow_headers="*", expose_headers="*")  # type: ignore[no-untyped-call]
         cors = aiohttp_cors.setup(
             app, defaults=dict.fromkeys(self._config.allowed_origins, open_to_browsers)
@@ -113,6 +122,7 @@ class HttpApi:
             async with self._shutdown.request():
                 content = await self._read_body(http)
                 request = await self._pipeline.parse(caller, http.path, http.headers, content)
+                request = self._peering.with_rivals(request, http.headers.get(wire.OFFER_HEADER))
                 facts.request = request
                 with traced(request, facts):
                     response = await self._answer(http, request, stream, facts)
@@ -186,12 +196,16 @@ class HttpApi:
         return response
 
     async def _list_models(self, http: web.Request) -> web.Response:
-        self._tenants.identify(http.headers)
-        return web.json_response(await self._cards.listing())
+        tenant = self._tenants.identify(http.headers).tenant
+        return web.json_response(await self._cards.listing(tenant))
+
+    async def _list_for_a_peer(self, http: web.Request) -> web.Response:
+        models = self._peering.models_for(self._tenants.identify(http.headers).tenant)
+        return web.Response(body=msgspec.json.encode(models), content_type="application/json")
 
     async def _show_model(self, http: web.Request) -> web.Response:
-        self._tenants.identify(http.headers)
-        return web.json_response(await self._cards.card(http.match_info["model"]))
+        tenant = self._tenants.identify(http.headers).tenant
+        return web.json_response(await self._cards.card(tenant, http.match_info["model"]))
 
 
 async def _add_request_id(http: web.Request, response: web.StreamResponse) -> None:

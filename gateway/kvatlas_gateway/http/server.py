@@ -11,11 +11,14 @@ from kvatlas_gateway.config import MIB, GatewayConfig
 from kvatlas_gateway.http.routes import HttpApi
 from kvatlas_gateway.http.shutdown import Shutdown
 from kvatlas_gateway.http.stalls import Stalls
+from kvatlas_gateway.peers.peer import Peer
+from kvatlas_gateway.peers.peering import Peering
 from kvatlas_gateway.response_cache.cache import ResponseCache, Semantic
 from kvatlas_gateway.runtime import open_runtime
 from kvatlas_routing.engine_client import open_session
 from kvatlas_serving.monitoring import monitoring_app
 from kvatlas_serving.ports import bind, serve_http
+from kvatlas_serving.tls import EngineTls
 
 log = logging.getLogger("kvatlas.gateway")
 
@@ -44,11 +47,18 @@ async def run(
             runtime.upkeep.extend(
                 [semantic.embedder.bearer.reload, semantic.entailment.bearer.reload]
             )
-        cache = ResponseCache(config, runtime, semantic)
+        to_peers = await opened.enter_async_context(
+            open_session(EngineTls(ca=config.peer_ca).context())
+        )
+        peers = [Peer(each, to_peers) for each in config.peers]
+        runtime.upkeep.extend(peer.key.reload for peer in peers)
+        peering = Peering(runtime, peers)
+        opened.callback(asyncio.create_task(peering.watch()).cancel)
+        cache = ResponseCache(config, runtime, peering, semantic)
         opened.push_async_callback(cache.close)
 
         stalls, shutdown = Stalls(config.caller_timeout_s), Shutdown(config.shutdown_timeout_s)
-        api = HttpApi(config, runtime, cache, shutdown)
+        api = HttpApi(config, runtime, peering, cache, shutdown)
         app = api.application()
         app.middlewares.insert(0, stalls.note_request)
         listeners = listeners or await listen(config)

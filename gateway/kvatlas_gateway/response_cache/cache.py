@@ -12,6 +12,7 @@ import aiohttp
 
 from kvatlas import SetupError
 from kvatlas_gateway.config import MIB, GatewayConfig, SemanticConfig
+from kvatlas_gateway.peers.peering import Peering
 from kvatlas_gateway.response_cache import chunks, rules
 from kvatlas_gateway.response_cache.exact import ExactCache
 from kvatlas_gateway.response_cache.rules import CacheControl, Freshness, Question, StoredResponse
@@ -64,8 +65,10 @@ class _Lookup:
 
 
 class ResponseCache:
-    def __init__(self, config: GatewayConfig, runtime: Runtime, semantic: Semantic | None) -> None:
-        self._config = config
+    def __init__(
+        self, config: GatewayConfig, runtime: Runtime, peering: Peering, semantic: Semantic | None
+    ) -> None:
+        self._config, self._peering = config, peering
         self._pipeline, self._metrics = runtime.pipeline, runtime.metrics
         self._exact = ExactCache(int(config.cache_mib * MIB)) if config.exact_cache else None
         self._semantic = semantic
@@ -87,7 +90,7 @@ class ResponseCache:
             for layer in self._caches:
                 self._count(request, layer, "bypass")
             _refuse_if_only_cached(control)
-            return await self._pipeline.serve(request, relay)
+            return await self._peering.serve(request, relay, Handling())
         lookup = _Lookup(
             request,
             control,
@@ -202,16 +205,19 @@ class ResponseCache:
     ) -> tuple[ApiResponse, StoredResponse | None]:
         pool = lookup.request.pool
         mark = self._mark(pool)
-        response = await self._pipeline.serve(lookup.request, relay, Handling(keeps_chunks=True))
+        response = await self._peering.serve(lookup.request, relay, Handling(keeps_chunks=True))
         if response.chunks:
             response.body, response.chunks = chunks.assemble(response.chunks), []
-        # A degraded placement only guesses its node's version.
-        trusted = mark == self._mark(pool) and not response.degraded
+        # A degraded placement only guesses its node's version, and a peer only claims it.
+        trusted = mark == self._mark(pool) and not (response.degraded or response.peer)
         if not (mark and trusted and chunks.is_finished(response.body)):
             return response, None
         # The engine's headers, such as its request id, are about that one exchange.
         stored = StoredResponse(
-            replace(response, engine_headers={}, ending=DONE), pool, mark, time.monotonic()
+            replace(response, engine_headers={}, more_headers={}, ending=DONE),
+            pool,
+            mark,
+            time.monotonic(),
         )
         if self._exact:
             self._exact.put(lookup.key, stored)

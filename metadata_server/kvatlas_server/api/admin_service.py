@@ -133,6 +133,12 @@ class AdminService(Service):
             raise InvalidRequestError(f"{model!r} still has nodes; stop the agent of {heard[0]!r}")
         return await self.committer.commit(model, (), partial(edits.forget, nodes))
 
+    @open_to(AccessRole.ADMIN)
+    async def ConfigureTenant(
+        self, request: pb.ConfigureTenantRequest, _: Context
+    ) -> pb.ChangeResponse:
+        return await self.committer.commit_change((), partial(edits.configure_tenant, request))
+
     @open_to(AccessRole.VIEWER, AccessRole.ADMIN)
     async def ExportConfig(self, request: pb.ExportConfigRequest, _: Context) -> pb.FleetConfig:
         return config.export(self.call_guard.views.current.registry)

@@ -80,6 +80,7 @@ class EmptyPools:
                     served_names=[name for name in note.served_names if name not in taken],
                     adapters=note.adapters,
                     disaggregated=note.disaggregated,
+                    version=note.version,
                 )
         return wanted
 
@@ -108,4 +109,5 @@ def _note_of(node: NodeStatus, since_s: float) -> ScaledToZero:
         served_names=node.engine.served_names[:_MOST_NAMES],
         adapters=node.adapters[:_MOST_NAMES],
         disaggregated=node.role != ROLE_BOTH,
+        version=node.version,
     )

@@ -9,11 +9,13 @@ from typing import TYPE_CHECKING, Final
 
 from kvatlas import KvatlasError
 from kvatlas.policy import Policy
+from kvatlas.transport.errors import forbidden_model
 from kvatlas.transport.tracing import spanning, start_span
-from kvatlas.transport.views import shard_count
+from kvatlas.transport.views import shard_count, tenant_limits
 from kvatlas_core.fleet.audit import Dispute
 from kvatlas_core.fleet.bookings import Booking
 from kvatlas_core.fleet.node import Health, Role
+from kvatlas_core.fleet.request import Request
 from kvatlas_core.keys import stable_hash
 from kvatlas_core.pool import Pool
 from kvatlas_core.shards import shard_of
@@ -67,6 +69,24 @@ class ServedPool(Pool):
             "kvatlas.invalidate", {"kvatlas.model": self.model, "kvatlas.revision": revision}
         ):
             return self._apply(view)
+
+    def apply_rules(self, request: Request) -> None:
+        """Raise if its tenant may not use the model, and drop its rivals if it must stay here."""
+        quota = self.tenancy.quotas.get(request.tenant)
+        if (
+            quota
+            and quota.limits.models
+            and not quota.limits.allows({self.model, *self.served_names}, request.lora)
+        ):
+            raise forbidden_model(request.tenant, request.lora or self.model)
+        if request.rivals and (
+            self.rules.settings.keep_at_home or (quota and quota.limits.keep_at_home)
+        ):
+            request.rivals = ()
+
+    def last_version(self, request: Request) -> str:
+        version = super().last_version(request) or self.rules.scaled_to_zero.version
+        return "" if self._invalidated_at(version) else version
 
     def join(self, node_id: str) -> Replica:
         replica = self.replicas[node_id] = Replica(self.model, self, node_id, self.refresh)
@@ -190,6 +210,7 @@ class ServedPool(Pool):
         self.placer.settings = core_settings(rules.settings)
         self.clock.hear(rules.retention_clock, time.monotonic())
         serving, adapters = frozenset(rules.serving_versions), dict(rules.invalidated_adapters)
+        self.tenancy.set_limits(tenant_limits(view.registry))
         self.placer.rollout.set_shares(serving, dict(rules.version_shares))
         self.fleet.set_versions(serving, adapters, rules.adapters_forgotten_at)
         for replica in self.replicas.values():

@@ -34,6 +34,7 @@ def settings_in_force(settings: PoolSettings) -> PoolSettings:
     defaults = Settings()
     in_force = PoolSettings(
         shards=1,
+        keep_at_home=False,
         admission=defaults.admission,
         recompute_price=defaults.weights.recompute_price,
         weights={name: getattr(defaults.weights, name) for name in WEIGHTS},

@@ -14,6 +14,7 @@ from kvatlas import (
     KvatlasError,
     NotFoundError,
     OverloadedError,
+    RateLimitError,
     UnavailableError,
 )
 from kvatlas.transport.errors import error_for
@@ -268,6 +269,8 @@ class QueryDispatcher:
         failure = {"code": error.code.value[0], "message": str(error), "transient": transient}
         if isinstance(error, OverloadedError):
             failure["retry_after_s"] = error.retry_after_s
+        if isinstance(error, RateLimitError):
+            failure["allowance"] = error.allowance._asdict()
         return Answer(id=query.id, error=failure)
 
 

@@ -9,10 +9,17 @@ from typing import NamedTuple
 from kvatlas import KvatlasError, LimitError
 from kvatlas_core.admission import queue
 from kvatlas_core.fleet.bookings import Booking
-from kvatlas_core.fleet.request import MAX_HELD_PREFIXES, MAX_PROMPT_TOKENS, Request
+from kvatlas_core.fleet.request import (
+    MAX_HELD_PREFIXES,
+    MAX_PROMPT_TOKENS,
+    GaveWay,
+    Request,
+    TokenCounts,
+)
 from kvatlas_core.index import Match
 from kvatlas_core.placement import filters
 from kvatlas_core.placement.offers import PlacementResult
+from kvatlas_core.tenants.quota import QuotaExceededError
 from kvatlas_proto.v1 import router_pb2 as pb
 from kvatlas_server.cluster.remote_match import Rematch
 from kvatlas_server.config import Limits
@@ -56,15 +63,23 @@ class LocalQueries:
         if pool.queue.waiting:
             self._waiting.withdraw(pool, request.booking_id)
         pool.placed_at = now
+        if request.tenant or request.rivals:
+            pool.apply_rules(request)
         try:
-            if request.wait_s:
+            if request.wait_s or request.may_give_way:
                 outcome = pool.admit(request, match, Rematch(pool, request, rows), now)
             else:
                 outcome = pool.place(request, match, now)
-        except (filters.NoCandidatesError, queue.QueueRejectedError) as error:
+        except (filters.NoCandidatesError, queue.QueueRejectedError, QuotaExceededError) as error:
             raise refusal(pool.model, error) from None
         if isinstance(outcome, PlacementResult):
             self._write(out, pool, request, outcome)
+            return None
+        if isinstance(outcome, GaveWay):
+            way = out.gave_way
+            way.rival, way.version = outcome.rival, outcome.version
+            way.score_ms, way.wait_ms = outcome.score_s * 1000, outcome.wait_s * 1000
+            self._write_booking(out, pool, request)
             return None
         notice = pb.Held(expected_ms=min(int(outcome.expected_s * 1000), 2**31), term=pool.term)
         released = self._waiting.enter(pool, outcome)
@@ -104,6 +119,9 @@ class LocalQueries:
 
     def report(self, pool: ServedPool, report: pb.BookingReport, router: str, now: float) -> None:
         kind, booking_id = report.WhichOneof("event"), report.booking_id
+        if kind == "still_open":
+            pool.extend_lease(booking_id, now)
+            return
         if pool.queue.waiting:
             self._waiting.load_fell(pool)
             self._waiting.withdraw(pool, booking_id)
@@ -115,6 +133,7 @@ class LocalQueries:
         elif kind == "finish":
             end = report.finish
             self._audit(pool, booking_id, end, now)
+            usage = end.usage if end.HasField("usage") else None
             pool.finish(
                 booking_id,
                 now,
@@ -123,6 +142,7 @@ class LocalQueries:
                 busy=end.busy,
                 cancelled=end.cancelled,
                 output_tokens=end.output_tokens,
+                usage=TokenCounts(usage.prompt, usage.cached, usage.output) if usage else None,
             )
         elif kind == "rebook":
             self._rebook(pool, booking_id, report.rebook, router, now)
@@ -133,10 +153,15 @@ class LocalQueries:
         self, out: pb.PlaceResponse, pool: ServedPool, request: Request, placement: PlacementResult
     ) -> None:
         write_placement(out, placement)
-        out.booking_id, out.term = request.booking_id, pool.term
-        out.stamp.CopyFrom(self._views.stamp)
+        self._write_booking(out, pool, request)
         if placement.retention is not None:
             out.retention_clock = pool.clock.read(pool.placed_at)
+
+    def _write_booking(self, out: pb.PlaceResponse, pool: ServedPool, request: Request) -> None:
+        out.booking_id, out.term = request.booking_id, pool.term
+        out.stamp.CopyFrom(self._views.stamp)
+        if allowance := pool.tenancy.allowance(request.tenant, pool.placed_at):
+            out.MergeFrom(pb.PlaceResponse(allowance=allowance._asdict()))
 
     async def _write_later(
         self,
@@ -170,6 +195,7 @@ class LocalQueries:
             return pool.abandon(booking_id, now)
         request = Request(b"", min(rebook.prompt_tokens, MAX_PROMPT_TOKENS), booking_id=booking_id)
         request.session, request.router = rebook.session[:MAX_NAME], router
+        request.tenant = rebook.tenant[:MAX_NAME]
         request.lease_s, request.stream = read_lease(rebook.lease_ms), rebook.stream
         booking = Booking(request, node, now, min(rebook.cached_tokens, request.tokens))
         booking.decode_node = pool.fleet.nodes.get(rebook.decode_node)

@@ -8,6 +8,7 @@ from kvatlas import InvalidRequestError
 from kvatlas_proto.v1.admin_pb2 import (
     ApplyConfigRequest,
     ConfigurePoolRequest,
+    ConfigureTenantRequest,
     FleetConfig,
     InvalidateRequest,
     PoolConfig,
@@ -19,7 +20,8 @@ from kvatlas_server.registry import edits
 
 def export(registry: Registry) -> FleetConfig:
     pools = {model: _pool_config(rules) for model, rules in registry.pools.items()}
-    return FleetConfig(pools={model: pool for model, pool in pools.items() if pool.ByteSize()})
+    decided = {model: pool for model, pool in pools.items() if pool.ByteSize()}
+    return FleetConfig(pools=decided, tenants=registry.tenants)
 
 
 def apply(request: ApplyConfigRequest, registry: Registry) -> None:
@@ -32,6 +34,12 @@ def apply(request: ApplyConfigRequest, registry: Registry) -> None:
                 rules.drained_nodes[:] = sorted(nodes)
         except InvalidRequestError as error:
             raise InvalidRequestError(f"in the pool {model!r}, {error}") from None
+    for name, settings in request.config.tenants.items():
+        try:
+            edit = ConfigureTenantRequest(tenant=name, settings=settings, restore_defaults=True)
+            edits.configure_tenant(edit, registry)
+        except InvalidRequestError as error:
+            raise InvalidRequestError(f"for the tenant {name!r}, {error}") from None
 
 
 def _apply_pool(pool: PoolConfig, rules: PoolRecord, revision: int) -> None:

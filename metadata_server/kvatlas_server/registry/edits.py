@@ -1,4 +1,4 @@
-"""Operators' edits to a pool's entry in the registry."""
+"""Operators' edits to the registry."""
 
 import math
 from collections.abc import Iterable, Mapping, Sequence, Set
@@ -6,9 +6,14 @@ from collections.abc import Iterable, Mapping, Sequence, Set
 from kvatlas import InvalidRequestError
 from kvatlas_core.placement.settings import Admission
 from kvatlas_core.placement.weights import MAX_WEIGHT, WEIGHTS
-from kvatlas_proto.v1.admin_pb2 import ConfigurePoolRequest, InvalidateRequest, MoveVersionRequest
+from kvatlas_proto.v1.admin_pb2 import (
+    ConfigurePoolRequest,
+    ConfigureTenantRequest,
+    InvalidateRequest,
+    MoveVersionRequest,
+)
 from kvatlas_proto.v1.peer_pb2 import Holding
-from kvatlas_proto.v1.registry_pb2 import Move, PoolRecord, PoolSettings, ScaledToZero
+from kvatlas_proto.v1.registry_pb2 import Move, PoolRecord, PoolSettings, Registry, ScaledToZero
 from kvatlas_server.convert import required_name
 
 MAX_SHARDS = 256
@@ -21,6 +26,11 @@ _RANGES = {
     "shards": (1, MAX_SHARDS),
     "max_share": (0.01, 1),
     "keep_share": (0, 1),
+    "cached_token_fraction": (0, 1),
+    "node_price_per_hour": (0, 1e12),
+    "requests_per_min": (0, 1e12),
+    "tokens_per_min": (0, 1e15),
+    "share": (0.001, 1e6),
     "recompute_price": (0, 1e6),
     "cpu_tokens_per_s": (1, 1e12),
     "disk_tokens_per_s": (1, 1e12),
@@ -105,6 +115,22 @@ def configure(rules: PoolRecord, request: ConfigurePoolRequest) -> None:
     del settings.zone_latencies[:]
     for zone, other_zone, ms in latest.values():
         settings.zone_latencies.add(zone=zone, other_zone=other_zone, ms=ms)
+
+
+def configure_tenant(request: ConfigureTenantRequest, registry: Registry) -> None:
+    for field, value in request.settings.ListFields():
+        if field.name in _RANGES:
+            _check_range(field.name, value, *_RANGES[field.name])
+    for model in request.settings.models:
+        required_name(model, "a model's name")
+    settings = registry.tenants[required_name(request.tenant, "the tenant's name")]
+    if request.restore_defaults:
+        settings.Clear()
+    if request.replaces_models:
+        settings.ClearField("models")
+    settings.MergeFrom(request.settings)
+    if not settings.ByteSize():
+        del registry.tenants[request.tenant]
 
 
 def store_clock(reading: int, rules: PoolRecord, revision: int) -> None:

@@ -68,18 +68,19 @@ def _has_taken_in(in_etcd: Registry, lone: Registry) -> bool:
 
 
 def _conflict(lone: Registry, in_etcd: Registry) -> list[str]:
-    """The pools that etcd has decisions about, if keeping one registry would lose the other's."""
+    """What etcd has decisions about, if keeping one registry would lose the other's."""
     ours, theirs = _decisions(lone), _decisions(in_etcd)
     return sorted(theirs) if ours and ours != theirs else []
 
 
-def _decisions(registry: Registry) -> dict[str, PoolRecord]:
-    """What operators decided. Servers create a registry and store its clocks by themselves."""
-    decided = {}
+def _decisions(registry: Registry) -> dict[str, object]:
+    """What operators decided. Servers create a registry, and note clocks and empty pools."""
+    decided: dict[str, object] = {f"tenant {n}": each for n, each in registry.tenants.items()}
     for model, rules in registry.pools.items():
         record = PoolRecord()
         record.CopyFrom(rules)
         record.retention_clock = 0
+        record.ClearField("scaled_to_zero")
         if not record.settings.ByteSize():
             record.ClearField("settings")
         if record.ByteSize():

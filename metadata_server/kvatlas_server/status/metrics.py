@@ -1,6 +1,7 @@
 """Prometheus's view of this server. Counters are read when scraped, never pushed.
 
-Labels are pools and fixed sets of words. Nodes are labelled by their agents' metrics instead.
+Labels are pools, fixed sets of words, and the tenants that an operator has set up. Nodes are
+labelled by their agents' metrics instead.
 """
 
 import asyncio
@@ -30,7 +31,7 @@ from kvatlas_server.pools.directory import Pools
 from kvatlas_server.pools.pool import ServedPool
 from kvatlas_server.queries.meter import BOUNDS_S, QueryMeter
 from kvatlas_server.registry.views import Views
-from kvatlas_server.status.pool_status import queue_status
+from kvatlas_server.status.pool_status import queue_status, tenant_usage
 
 
 class _Scrape(Collector):
@@ -136,6 +137,13 @@ def _traffic(scrape: _Scrape, pool: ServedPool) -> None:
         ("resyncs", "Times that a node's keys were loaded or caught up.", pool.resyncs),
     ):
         scrape.counter(name, summary, value, model=pool.model)
+    for usage in (each for each in tenant_usage(pool) if each.tenant in pool.tenancy.quotas):
+        for name, summary, amount in (
+            ("tenant_refusals", "Requests past a tenant's limits.", usage.refusals),
+            ("tenant_node_seconds", "The nodes' time that a tenant has used.", usage.node_s),
+            ("tenant_saved_node_seconds", "The prefill that its hits spared.", usage.saved_node_s),
+        ):
+            scrape.counter(name, summary, amount, model=pool.model, tenant=usage.tenant)
     tally, summary = pool.queue.tally, "How long the requests that were held and placed had waited."
     scrape.histogram(
         "held_seconds", summary, WAIT_BOUNDS_S, tally.waits, tally.waited_s, model=pool.model

@@ -16,6 +16,7 @@ from kvatlas_server.status.history import unix_s
 
 _PREFIXES = 10
 _CHANGES = 10
+_TENANTS = 100
 
 
 async def home_status(pool: ServedPool, servers: Servers) -> pb.PoolStatus:
@@ -30,6 +31,7 @@ async def home_status(pool: ServedPool, servers: Servers) -> pb.PoolStatus:
     await asyncio.sleep(0)
     for cost in pool.diagnosis.costs(time.monotonic())[:_CHANGES]:
         status.changes.add(**cost._asdict())
+    status.tenants.extend(tenant_usage(pool, _TENANTS))
     # Only these few are matched. A whole ranking would keep a large pool's queries waiting.
     prefixes = pool.prefixes.most_valuable(time.monotonic())[:_PREFIXES]
     rows = await remote_rows(pool, [prefix.request for prefix in prefixes], servers)
@@ -53,6 +55,27 @@ def queue_status(pool: ServedPool, now: float) -> pb.QueueStatus:
         needed_prefill_nodes=needed.get(Role.PREFILL, 0),
         needed_decode_nodes=needed.get(Role.DECODE, 0),
     )
+
+
+def tenant_usage(pool: ServedPool, most: int | None = None) -> list[pb.TenantUsage]:
+    price_per_s, usages = pool.placer.settings.node_price_per_hour / 3600, []
+    ranked = sorted(pool.tenancy.totals.items(), key=lambda each: -each[1].node_s)
+    for name, totals in sorted(ranked[:most], key=lambda each: each[0]):
+        usage = pb.TenantUsage(
+            tenant=name,
+            requests=totals.requests,
+            forwarded=totals.forwarded,
+            refusals=totals.refusals,
+            prompt_tokens=totals.prompt_tokens,
+            cached_tokens=totals.cached_tokens,
+            output_tokens=totals.output_tokens,
+            node_s=totals.node_s,
+            saved_node_s=totals.saved_node_s,
+        )
+        if price_per_s:
+            usage.cost, usage.saved = usage.node_s * price_per_s, usage.saved_node_s * price_per_s
+        usages.append(usage)
+    return usages
 
 
 def _write_traffic(out: pb.Traffic, pool: ServedPool) -> None:

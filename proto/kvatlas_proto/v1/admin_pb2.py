@@ -27,7 +27,7 @@ from kvatlas_proto.v1 import router_pb2 as kvatlas__proto_dot_v1_dot_router__pb2
 from kvatlas_proto.v1 import types_pb2 as kvatlas__proto_dot_v1_dot_types__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1ckvatlas_proto/v1/admin.proto\x12\nkvatlas.v1\x1a\x1fkvatlas_proto/v1/registry.proto\x1a\x1dkvatlas_proto/v1/router.proto\x1a\x1ckvatlas_proto/v1/types.proto\"Y\n\x0e\x43hangeResponse\x12 \n\x05stamp\x18\x01 \x01(\x0b\x32\x11.kvatlas.v1.Stamp\x12\r\n\x05nodes\x18\x02 \x03(\t\x12\x16\n\x0eunacknowledged\x18\x03 \x03(\t\"\"\n\x11\x46orgetPoolRequest\x12\r\n\x05model\x18\x01 \x01(\t\"$\n\x13ListVersionsRequest\x12\r\n\x05model\x18\x01 \x01(\t\"\x8c\x01\n\x07Version\x12\r\n\x05model\x18\x01 \x01(\t\x12\x0f\n\x07version\x18\x02 \x01(\t\x12\x0f\n\x07serving\x18\x03 \x01(\x08\x12\x13\n\x0binvalidated\x18\x04 \x01(\x08\x12\r\n\x05nodes\x18\x05 \x03(\t\x12\x0e\n\x06\x62locks\x18\x06 \x01(\x04\x12\x12\n\x05share\x18\x07 \x01(\x01H\x00\x88\x01\x01\x42\x08\n\x06_share\"=\n\x14ListVersionsResponse\x12%\n\x08versions\x18\x01 \x03(\x0b\x32\x13.kvatlas.v1.Version\"T\n\x12MoveVersionRequest\x12\r\n\x05model\x18\x01 \x01(\t\x12\x0f\n\x07version\x18\x02 \x01(\t\x12\r\n\x05nodes\x18\x03 \x03(\t\x12\x0f\n\x07\x66lushed\x18\x04 \x01(\x08\"\xa4\x01\n\x14ServeVersionsRequest\x12\r\n\x05model\x18\x01 \x01(\t\x12\x10\n\x08versions\x18\x02 \x03(\t\x12<\n\x06shares\x18\x03 \x03(\x0b\x32,.kvatlas.v1.ServeVersionsRequest.SharesEntry\x1a-\n\x0bSharesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01\"S\n\x11InvalidateRequest\x12\r\n\x05model\x18\x01 \x01(\t\x12\x11\n\x07version\x18\x02 \x01(\tH\x00\x12\x11\n\x07\x61\x64\x61pter\x18\x03 \x01(\tH\x00\x42\t\n\x07subject\"*\n\x0bNodeRequest\x12\x0c\n\x04node\x18\x01 \x01(\t\x12\r\n\x05model\x18\x02 \x01(\t\"\'\n\x16GetPoolSettingsRequest\x12\r\n\x05model\x18\x01 \x01(\t\"k\n\x14\x43onfigurePoolRequest\x12\r\n\x05model\x18\x01 \x01(\t\x12*\n\x08settings\x18\x02 \x01(\x0b\x32\x18.kvatlas.v1.PoolSettings\x12\x18\n\x10restore_defaults\x18\x03 \x01(\x08\"\x86\x01\n\x0b\x46leetConfig\x12\x31\n\x05pools\x18\x01 \x03(\x0b\x32\".kvatlas.v1.FleetConfig.PoolsEntry\x1a\x44\n\nPoolsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12%\n\x05value\x18\x02 \x01(\x0b\x32\x16.kvatlas.v1.PoolConfig:\x02\x38\x01\"\x80\x02\n\nPoolConfig\x12*\n\x08settings\x18\x01 \x01(\x0b\x32\x18.kvatlas.v1.PoolSettings\x12\x18\n\x10serving_versions\x18\x02 \x03(\t\x12\x41\n\x0eversion_shares\x18\x03 \x03(\x0b\x32).kvatlas.v1.PoolConfig.VersionSharesEntry\x12\x1c\n\x14invalidated_versions\x18\x04 \x03(\t\x12\x15\n\rdrained_nodes\x18\x05 \x03(\t\x1a\x34\n\x12VersionSharesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01\"\x15\n\x13\x45xportConfigRequest\"i\n\x12\x41pplyConfigRequest\x12\'\n\x06\x63onfig\x18\x01 \x01(\x0b\x32\x17.kvatlas.v1.FleetConfig\x12\x19\n\x11pools_with_drains\x18\x02 \x03(\t\x12\x0f\n\x07\x64ry_run\x18\x03 \x01(\x08\"\x92\x01\n\x13\x41pplyConfigResponse\x12\'\n\x06\x62\x65\x66ore\x18\x01 \x01(\x0b\x32\x17.kvatlas.v1.FleetConfig\x12&\n\x05\x61\x66ter\x18\x02 \x01(\x0b\x32\x17.kvatlas.v1.FleetConfig\x12*\n\x06\x63hange\x18\x03 \x01(\x0b\x32\x1a.kvatlas.v1.ChangeResponse\"k\n\tCandidate\x12\"\n\x06target\x18\x01 \x01(\x0b\x32\x12.kvatlas.v1.Target\x12(\n\x07overlap\x18\x02 \x01(\x0b\x32\x17.kvatlas.v1.NodeOverlap\x12\x10\n\x08\x65xcluded\x18\x03 \x01(\t\"\x84\x01\n\x0f\x45xplainResponse\x12\x0e\n\x06winner\x18\x01 \x01(\t\x12\x0e\n\x06reason\x18\x02 \x01(\t\x12)\n\ncandidates\x18\x03 \x03(\x0b\x32\x15.kvatlas.v1.Candidate\x12\x15\n\rprompt_tokens\x18\x04 \x01(\r\x12\x0f\n\x07partial\x18\x05 \x01(\x08\"+\n\x0bRankRequest\x12\r\n\x05model\x18\x01 \x01(\t\x12\r\n\x05limit\x18\x02 \x01(\r\"\x84\x01\n\x0bPrefixValue\x12\x0b\n\x03key\x18\x01 \x01(\x06\x12\x0e\n\x06tokens\x18\x02 \x01(\r\x12\x0c\n\x04hits\x18\x03 \x01(\x04\x12\r\n\x05\x61ge_s\x18\x04 \x01(\x01\x12\x0e\n\x06idle_s\x18\x05 \x01(\x01\x12\x0f\n\x07holders\x18\x06 \x03(\t\x12\x1a\n\x12saved_tokens_per_s\x18\x07 \x01(\x01\"4\n\tNodeValue\x12\x0c\n\x04node\x18\x01 \x01(\t\x12\x19\n\x11lost_tokens_per_s\x18\x02 \x01(\x01\"_\n\x0cRankResponse\x12)\n\x08prefixes\x18\x01 \x03(\x0b\x32\x17.kvatlas.v1.PrefixValue\x12$\n\x05nodes\x18\x02 \x03(\x0b\x32\x15.kvatlas.v1.NodeValue2\xc6\x08\n\x05\x41\x64min\x12Q\n\x0cListVersions\x12\x1f.kvatlas.v1.ListVersionsRequest\x1a .kvatlas.v1.ListVersionsResponse\x12I\n\x0bMoveVersion\x12\x1e.kvatlas.v1.MoveVersionRequest\x1a\x1a.kvatlas.v1.ChangeResponse\x12M\n\rServeVersions\x12 .kvatlas.v1.ServeVersionsRequest\x1a\x1a.kvatlas.v1.ChangeResponse\x12G\n\nInvalidate\x12\x1d.kvatlas.v1.InvalidateRequest\x1a\x1a.kvatlas.v1.ChangeResponse\x12@\n\tDrainNode\x12\x17.kvatlas.v1.NodeRequest\x1a\x1a.kvatlas.v1.ChangeResponse\x12\x42\n\x0bUndrainNode\x12\x17.kvatlas.v1.NodeRequest\x1a\x1a.kvatlas.v1.ChangeResponse\x12\x41\n\nRemoveNode\x12\x17.kvatlas.v1.NodeRequest\x1a\x1a.kvatlas.v1.ChangeResponse\x12O\n\x0fGetPoolSettings\x12\".kvatlas.v1.GetPoolSettingsRequest\x1a\x18.kvatlas.v1.PoolSettings\x12M\n\rConfigurePool\x12 .kvatlas.v1.ConfigurePoolRequest\x1a\x1a.kvatlas.v1.ChangeResponse\x12G\n\nForgetPool\x12\x1d.kvatlas.v1.ForgetPoolRequest\x1a\x1a.kvatlas.v1.ChangeResponse\x12H\n\x0c\x45xportConfig\x12\x1f.kvatlas.v1.ExportConfigRequest\x1a\x17.kvatlas.v1.FleetConfig\x12N\n\x0b\x41pplyConfig\x12\x1e.kvatlas.v1.ApplyConfigRequest\x1a\x1f.kvatlas.v1.ApplyConfigResponse\x12@\n\x07\x45xplain\x12\x18.kvatlas.v1.PlaceRequest\x1a\x1b.kvatlas.v1.ExplainResponse\x12\x39\n\x04Rank\x12\x17.kvatlas.v1.RankRequest\x1a\x18.kvatlas.v1.RankResponse\x12>\n\tRankNodes\x12\x17.kvatlas.v1.RankRequest\x1a\x18.kvatlas.v1.RankResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1ckvatlas_proto/v1/admin.proto\x12\nkvatlas.v1\x1a\x1fkvatlas_proto/v1/registry.proto\x1a\x1dkvatlas_proto/v1/router.proto\x1a\x1ckvatlas_proto/v1/types.proto\"Y\n\x0e\x43hangeResponse\x12 \n\x05stamp\x18\x01 \x01(\x0b\x32\x11.kvatlas.v1.Stamp\x12\r\n\x05nodes\x18\x02 \x03(\t\x12\x16\n\x0eunacknowledged\x18\x03 \x03(\t\"\"\n\x11\x46orgetPoolRequest\x12\r\n\x05model\x18\x01 \x01(\t\"$\n\x13ListVersionsRequest\x12\r\n\x05model\x18\x01 \x01(\t\"\x8c\x01\n\x07Version\x12\r\n\x05model\x18\x01 \x01(\t\x12\x0f\n\x07version\x18\x02 \x01(\t\x12\x0f\n\x07serving\x18\x03 \x01(\x08\x12\x13\n\x0binvalidated\x18\x04 \x01(\x08\x12\r\n\x05nodes\x18\x05 \x03(\t\x12\x0e\n\x06\x62locks\x18\x06 \x01(\x04\x12\x12\n\x05share\x18\x07 \x01(\x01H\x00\x88\x01\x01\x42\x08\n\x06_share\"=\n\x14ListVersionsResponse\x12%\n\x08versions\x18\x01 \x03(\x0b\x32\x13.kvatlas.v1.Version\"T\n\x12MoveVersionRequest\x12\r\n\x05model\x18\x01 \x01(\t\x12\x0f\n\x07version\x18\x02 \x01(\t\x12\r\n\x05nodes\x18\x03 \x03(\t\x12\x0f\n\x07\x66lushed\x18\x04 \x01(\x08\"\xa4\x01\n\x14ServeVersionsRequest\x12\r\n\x05model\x18\x01 \x01(\t\x12\x10\n\x08versions\x18\x02 \x03(\t\x12<\n\x06shares\x18\x03 \x03(\x0b\x32,.kvatlas.v1.ServeVersionsRequest.SharesEntry\x1a-\n\x0bSharesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01\"S\n\x11InvalidateRequest\x12\r\n\x05model\x18\x01 \x01(\t\x12\x11\n\x07version\x18\x02 \x01(\tH\x00\x12\x11\n\x07\x61\x64\x61pter\x18\x03 \x01(\tH\x00\x42\t\n\x07subject\"*\n\x0bNodeRequest\x12\x0c\n\x04node\x18\x01 \x01(\t\x12\r\n\x05model\x18\x02 \x01(\t\"\'\n\x16GetPoolSettingsRequest\x12\r\n\x05model\x18\x01 \x01(\t\"k\n\x14\x43onfigurePoolRequest\x12\r\n\x05model\x18\x01 \x01(\t\x12*\n\x08settings\x18\x02 \x01(\x0b\x32\x18.kvatlas.v1.PoolSettings\x12\x18\n\x10restore_defaults\x18\x03 \x01(\x08\"\x89\x01\n\x16\x43onfigureTenantRequest\x12\x0e\n\x06tenant\x18\x01 \x01(\t\x12,\n\x08settings\x18\x02 \x01(\x0b\x32\x1a.kvatlas.v1.TenantSettings\x12\x17\n\x0freplaces_models\x18\x03 \x01(\x08\x12\x18\n\x10restore_defaults\x18\x04 \x01(\x08\"\x89\x02\n\x0b\x46leetConfig\x12\x31\n\x05pools\x18\x01 \x03(\x0b\x32\".kvatlas.v1.FleetConfig.PoolsEntry\x12\x35\n\x07tenants\x18\x02 \x03(\x0b\x32$.kvatlas.v1.FleetConfig.TenantsEntry\x1a\x44\n\nPoolsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12%\n\x05value\x18\x02 \x01(\x0b\x32\x16.kvatlas.v1.PoolConfig:\x02\x38\x01\x1aJ\n\x0cTenantsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12)\n\x05value\x18\x02 \x01(\x0b\x32\x1a.kvatlas.v1.TenantSettings:\x02\x38\x01\"\x80\x02\n\nPoolConfig\x12*\n\x08settings\x18\x01 \x01(\x0b\x32\x18.kvatlas.v1.PoolSettings\x12\x18\n\x10serving_versions\x18\x02 \x03(\t\x12\x41\n\x0eversion_shares\x18\x03 \x03(\x0b\x32).kvatlas.v1.PoolConfig.VersionSharesEntry\x12\x1c\n\x14invalidated_versions\x18\x04 \x03(\t\x12\x15\n\rdrained_nodes\x18\x05 \x03(\t\x1a\x34\n\x12VersionSharesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01\"\x15\n\x13\x45xportConfigRequest\"i\n\x12\x41pplyConfigRequest\x12\'\n\x06\x63onfig\x18\x01 \x01(\x0b\x32\x17.kvatlas.v1.FleetConfig\x12\x19\n\x11pools_with_drains\x18\x02 \x03(\t\x12\x0f\n\x07\x64ry_run\x18\x03 \x01(\x08\"\x92\x01\n\x13\x41pplyConfigResponse\x12\'\n\x06\x62\x65\x66ore\x18\x01 \x01(\x0b\x32\x17.kvatlas.v1.FleetConfig\x12&\n\x05\x61\x66ter\x18\x02 \x01(\x0b\x32\x17.kvatlas.v1.FleetConfig\x12*\n\x06\x63hange\x18\x03 \x01(\x0b\x32\x1a.kvatlas.v1.ChangeResponse\"k\n\tCandidate\x12\"\n\x06target\x18\x01 \x01(\x0b\x32\x12.kvatlas.v1.Target\x12(\n\x07overlap\x18\x02 \x01(\x0b\x32\x17.kvatlas.v1.NodeOverlap\x12\x10\n\x08\x65xcluded\x18\x03 \x01(\t\"\x84\x01\n\x0f\x45xplainResponse\x12\x0e\n\x06winner\x18\x01 \x01(\t\x12\x0e\n\x06reason\x18\x02 \x01(\t\x12)\n\ncandidates\x18\x03 \x03(\x0b\x32\x15.kvatlas.v1.Candidate\x12\x15\n\rprompt_tokens\x18\x04 \x01(\r\x12\x0f\n\x07partial\x18\x05 \x01(\x08\"+\n\x0bRankRequest\x12\r\n\x05model\x18\x01 \x01(\t\x12\r\n\x05limit\x18\x02 \x01(\r\"\x84\x01\n\x0bPrefixValue\x12\x0b\n\x03key\x18\x01 \x01(\x06\x12\x0e\n\x06tokens\x18\x02 \x01(\r\x12\x0c\n\x04hits\x18\x03 \x01(\x04\x12\r\n\x05\x61ge_s\x18\x04 \x01(\x01\x12\x0e\n\x06idle_s\x18\x05 \x01(\x01\x12\x0f\n\x07holders\x18\x06 \x03(\t\x12\x1a\n\x12saved_tokens_per_s\x18\x07 \x01(\x01\"4\n\tNodeValue\x12\x0c\n\x04node\x18\x01 \x01(\t\x12\x19\n\x11lost_tokens_per_s\x18\x02 \x01(\x01\"_\n\x0cRankResponse\x12)\n\x08prefixes\x18\x01 \x03(\x0b\x32\x17.kvatlas.v1.PrefixValue\x12$\n\x05nodes\x18\x02 \x03(\x0b\x32\x15.kvatlas.v1.NodeValue2\x99\t\n\x05\x41\x64min\x12Q\n\x0cListVersions\x12\x1f.kvatlas.v1.ListVersionsRequest\x1a .kvatlas.v1.ListVersionsResponse\x12I\n\x0bMoveVersion\x12\x1e.kvatlas.v1.MoveVersionRequest\x1a\x1a.kvatlas.v1.ChangeResponse\x12M\n\rServeVersions\x12 .kvatlas.v1.ServeVersionsRequest\x1a\x1a.kvatlas.v1.ChangeResponse\x12G\n\nInvalidate\x12\x1d.kvatlas.v1.InvalidateRequest\x1a\x1a.kvatlas.v1.ChangeResponse\x12@\n\tDrainNode\x12\x17.kvatlas.v1.NodeRequest\x1a\x1a.kvatlas.v1.ChangeResponse\x12\x42\n\x0bUndrainNode\x12\x17.kvatlas.v1.NodeRequest\x1a\x1a.kvatlas.v1.ChangeResponse\x12\x41\n\nRemoveNode\x12\x17.kvatlas.v1.NodeRequest\x1a\x1a.kvatlas.v1.ChangeResponse\x12O\n\x0fGetPoolSettings\x12\".kvatlas.v1.GetPoolSettingsRequest\x1a\x18.kvatlas.v1.PoolSettings\x12M\n\rConfigurePool\x12 .kvatlas.v1.ConfigurePoolRequest\x1a\x1a.kvatlas.v1.ChangeResponse\x12G\n\nForgetPool\x12\x1d.kvatlas.v1.ForgetPoolRequest\x1a\x1a.kvatlas.v1.ChangeResponse\x12Q\n\x0f\x43onfigureTenant\x12\".kvatlas.v1.ConfigureTenantRequest\x1a\x1a.kvatlas.v1.ChangeResponse\x12H\n\x0c\x45xportConfig\x12\x1f.kvatlas.v1.ExportConfigRequest\x1a\x17.kvatlas.v1.FleetConfig\x12N\n\x0b\x41pplyConfig\x12\x1e.kvatlas.v1.ApplyConfigRequest\x1a\x1f.kvatlas.v1.ApplyConfigResponse\x12@\n\x07\x45xplain\x12\x18.kvatlas.v1.PlaceRequest\x1a\x1b.kvatlas.v1.ExplainResponse\x12\x39\n\x04Rank\x12\x17.kvatlas.v1.RankRequest\x1a\x18.kvatlas.v1.RankResponse\x12>\n\tRankNodes\x12\x17.kvatlas.v1.RankRequest\x1a\x18.kvatlas.v1.RankResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -38,6 +38,8 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_SERVEVERSIONSREQUEST_SHARESENTRY']._serialized_options = b'8\001'
   _globals['_FLEETCONFIG_POOLSENTRY']._loaded_options = None
   _globals['_FLEETCONFIG_POOLSENTRY']._serialized_options = b'8\001'
+  _globals['_FLEETCONFIG_TENANTSENTRY']._loaded_options = None
+  _globals['_FLEETCONFIG_TENANTSENTRY']._serialized_options = b'8\001'
   _globals['_POOLCONFIG_VERSIONSHARESENTRY']._loaded_options = None
   _globals['_POOLCONFIG_VERSIONSHARESENTRY']._serialized_options = b'8\001'
   _globals['_CHANGERESPONSE']._serialized_start=138
@@ -64,32 +66,36 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_GETPOOLSETTINGSREQUEST']._serialized_end=930
   _globals['_CONFIGUREPOOLREQUEST']._serialized_start=932
   _globals['_CONFIGUREPOOLREQUEST']._serialized_end=1039
-  _globals['_FLEETCONFIG']._serialized_start=1042
-  _globals['_FLEETCONFIG']._serialized_end=1176
-  _globals['_FLEETCONFIG_POOLSENTRY']._serialized_start=1108
-  _globals['_FLEETCONFIG_POOLSENTRY']._serialized_end=1176
-  _globals['_POOLCONFIG']._serialized_start=1179
-  _globals['_POOLCONFIG']._serialized_end=1435
-  _globals['_POOLCONFIG_VERSIONSHARESENTRY']._serialized_start=1383
-  _globals['_POOLCONFIG_VERSIONSHARESENTRY']._serialized_end=1435
-  _globals['_EXPORTCONFIGREQUEST']._serialized_start=1437
-  _globals['_EXPORTCONFIGREQUEST']._serialized_end=1458
-  _globals['_APPLYCONFIGREQUEST']._serialized_start=1460
-  _globals['_APPLYCONFIGREQUEST']._serialized_end=1565
-  _globals['_APPLYCONFIGRESPONSE']._serialized_start=1568
-  _globals['_APPLYCONFIGRESPONSE']._serialized_end=1714
-  _globals['_CANDIDATE']._serialized_start=1716
-  _globals['_CANDIDATE']._serialized_end=1823
-  _globals['_EXPLAINRESPONSE']._serialized_start=1826
-  _globals['_EXPLAINRESPONSE']._serialized_end=1958
-  _globals['_RANKREQUEST']._serialized_start=1960
-  _globals['_RANKREQUEST']._serialized_end=2003
-  _globals['_PREFIXVALUE']._serialized_start=2006
-  _globals['_PREFIXVALUE']._serialized_end=2138
-  _globals['_NODEVALUE']._serialized_start=2140
-  _globals['_NODEVALUE']._serialized_end=2192
-  _globals['_RANKRESPONSE']._serialized_start=2194
-  _globals['_RANKRESPONSE']._serialized_end=2289
-  _globals['_ADMIN']._serialized_start=2292
-  _globals['_ADMIN']._serialized_end=3386
+  _globals['_CONFIGURETENANTREQUEST']._serialized_start=1042
+  _globals['_CONFIGURETENANTREQUEST']._serialized_end=1179
+  _globals['_FLEETCONFIG']._serialized_start=1182
+  _globals['_FLEETCONFIG']._serialized_end=1447
+  _globals['_FLEETCONFIG_POOLSENTRY']._serialized_start=1303
+  _globals['_FLEETCONFIG_POOLSENTRY']._serialized_end=1371
+  _globals['_FLEETCONFIG_TENANTSENTRY']._serialized_start=1373
+  _globals['_FLEETCONFIG_TENANTSENTRY']._serialized_end=1447
+  _globals['_POOLCONFIG']._serialized_start=1450
+  _globals['_POOLCONFIG']._serialized_end=1706
+  _globals['_POOLCONFIG_VERSIONSHARESENTRY']._serialized_start=1654
+  _globals['_POOLCONFIG_VERSIONSHARESENTRY']._serialized_end=1706
+  _globals['_EXPORTCONFIGREQUEST']._serialized_start=1708
+  _globals['_EXPORTCONFIGREQUEST']._serialized_end=1729
+  _globals['_APPLYCONFIGREQUEST']._serialized_start=1731
+  _globals['_APPLYCONFIGREQUEST']._serialized_end=1836
+  _globals['_APPLYCONFIGRESPONSE']._serialized_start=1839
+  _globals['_APPLYCONFIGRESPONSE']._serialized_end=1985
+  _globals['_CANDIDATE']._serialized_start=1987
+  _globals['_CANDIDATE']._serialized_end=2094
+  _globals['_EXPLAINRESPONSE']._serialized_start=2097
+  _globals['_EXPLAINRESPONSE']._serialized_end=2229
+  _globals['_RANKREQUEST']._serialized_start=2231
+  _globals['_RANKREQUEST']._serialized_end=2274
+  _globals['_PREFIXVALUE']._serialized_start=2277
+  _globals['_PREFIXVALUE']._serialized_end=2409
+  _globals['_NODEVALUE']._serialized_start=2411
+  _globals['_NODEVALUE']._serialized_end=2463
+  _globals['_RANKRESPONSE']._serialized_start=2465
+  _globals['_RANKRESPONSE']._serialized_end=2560
+  _globals['_ADMIN']._serialized_start=2563
+  _globals['_ADMIN']._serialized_end=3740
 # @@protoc_insertion_point(module_scope)

@@ -117,8 +117,20 @@ class ConfigurePoolRequest(_message.Message):
     restore_defaults: bool
     def __init__(self, model: _Optional[str] = ..., settings: _Optional[_Union[_registry_pb2.PoolSettings, _Mapping]] = ..., restore_defaults: bool = ...) -> None: ...
 
+class ConfigureTenantRequest(_message.Message):
+    __slots__ = ("tenant", "settings", "replaces_models", "restore_defaults")
+    TENANT_FIELD_NUMBER: _ClassVar[int]
+    SETTINGS_FIELD_NUMBER: _ClassVar[int]
+    REPLACES_MODELS_FIELD_NUMBER: _ClassVar[int]
+    RESTORE_DEFAULTS_FIELD_NUMBER: _ClassVar[int]
+    tenant: str
+    settings: _registry_pb2.TenantSettings
+    replaces_models: bool
+    restore_defaults: bool
+    def __init__(self, tenant: _Optional[str] = ..., settings: _Optional[_Union[_registry_pb2.TenantSettings, _Mapping]] = ..., replaces_models: bool = ..., restore_defaults: bool = ...) -> None: ...
+
 class FleetConfig(_message.Message):
-    __slots__ = ("pools",)
+    __slots__ = ("pools", "tenants")
     class PoolsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -126,9 +138,18 @@ class FleetConfig(_message.Message):
         key: str
         value: PoolConfig
         def __init__(self, key: _Optional[str] = ..., value: _Optional[_Union[PoolConfig, _Mapping]] = ...) -> None: ...
+    class TenantsEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: _registry_pb2.TenantSettings
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[_Union[_registry_pb2.TenantSettings, _Mapping]] = ...) -> None: ...
     POOLS_FIELD_NUMBER: _ClassVar[int]
+    TENANTS_FIELD_NUMBER: _ClassVar[int]
     pools: _containers.MessageMap[str, PoolConfig]
-    def __init__(self, pools: _Optional[_Mapping[str, PoolConfig]] = ...) -> None: ...
+    tenants: _containers.MessageMap[str, _registry_pb2.TenantSettings]
+    def __init__(self, pools: _Optional[_Mapping[str, PoolConfig]] = ..., tenants: _Optional[_Mapping[str, _registry_pb2.TenantSettings]] = ...) -> None: ...
 
 class PoolConfig(_message.Message):
     __slots__ = ("settings", "serving_versions", "version_shares", "invalidated_versions", "drained_nodes")

@@ -89,6 +89,11 @@ class AdminStub(object):
                 request_serializer=kvatlas__proto_dot_v1_dot_admin__pb2.ForgetPoolRequest.SerializeToString,
                 response_deserializer=kvatlas__proto_dot_v1_dot_admin__pb2.ChangeResponse.FromString,
                 _registered_method=True)
+        self.ConfigureTenant = channel.unary_unary(
+                '/kvatlas.v1.Admin/ConfigureTenant',
+                request_serializer=kvatlas__proto_dot_v1_dot_admin__pb2.ConfigureTenantRequest.SerializeToString,
+                response_deserializer=kvatlas__proto_dot_v1_dot_admin__pb2.ChangeResponse.FromString,
+                _registered_method=True)
         self.ExportConfig = channel.unary_unary(
                 '/kvatlas.v1.Admin/ExportConfig',
                 request_serializer=kvatlas__proto_dot_v1_dot_admin__pb2.ExportConfigRequest.SerializeToString,
@@ -188,6 +193,12 @@ class AdminServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def ConfigureTenant(self, request, context):
+        """Missing associated documentation comment in .proto file."""
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def ExportConfig(self, request, context):
         """Missing associated documentation comment in .proto file."""
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
@@ -273,6 +284,11 @@ def add_AdminServicer_to_server(servicer, server):
             'ForgetPool': grpc.unary_unary_rpc_method_handler(
                     servicer.ForgetPool,
                     request_deserializer=kvatlas__proto_dot_v1_dot_admin__pb2.ForgetPoolRequest.FromString,
+                    response_serializer=kvatlas__proto_dot_v1_dot_admin__pb2.ChangeResponse.SerializeToString,
+            ),
+            'ConfigureTenant': grpc.unary_unary_rpc_method_handler(
+                    servicer.ConfigureTenant,
+                    request_deserializer=kvatlas__proto_dot_v1_dot_admin__pb2.ConfigureTenantRequest.FromString,
                     response_serializer=kvatlas__proto_dot_v1_dot_admin__pb2.ChangeResponse.SerializeToString,
             ),
             'ExportConfig': grpc.unary_unary_rpc_method_handler(
@@ -573,6 +589,33 @@ class Admin(object):
             target,
             '/kvatlas.v1.Admin/ForgetPool',
             kvatlas__proto_dot_v1_dot_admin__pb2.ForgetPoolRequest.SerializeToString,
+            kvatlas__proto_dot_v1_dot_admin__pb2.ChangeResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ConfigureTenant(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/kvatlas.v1.Admin/ConfigureTenant',
+            kvatlas__proto_dot_v1_dot_admin__pb2.ConfigureTenantRequest.SerializeToString,
             kvatlas__proto_dot_v1_dot_admin__pb2.ChangeResponse.FromString,
             options,
             channel_credentials,

@@ -25,7 +25,7 @@ _sym_db = _symbol_database.Default()
 from kvatlas_proto.v1 import types_pb2 as kvatlas__proto_dot_v1_dot_types__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1fkvatlas_proto/v1/registry.proto\x12\nkvatlas.v1\x1a\x1ckvatlas_proto/v1/types.proto\"\xe1\x01\n\x08Registry\x12\n\n\x02id\x18\x01 \x01(\x06\x12\x10\n\x08revision\x18\x02 \x01(\x04\x12.\n\x05pools\x18\x03 \x03(\x0b\x32\x1f.kvatlas.v1.Registry.PoolsEntry\x12\x1a\n\x12\x66orgotten_versions\x18\x04 \x01(\x0c\x12%\n\nmoved_from\x18\x05 \x01(\x0b\x32\x11.kvatlas.v1.Stamp\x1a\x44\n\nPoolsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12%\n\x05value\x18\x02 \x01(\x0b\x32\x16.kvatlas.v1.PoolRecord:\x02\x38\x01\"\x81\x07\n\nPoolRecord\x12*\n\x08settings\x18\x01 \x01(\x0b\x32\x18.kvatlas.v1.PoolSettings\x12\x18\n\x10serving_versions\x18\x02 \x03(\t\x12M\n\x14invalidated_versions\x18\x03 \x03(\x0b\x32/.kvatlas.v1.PoolRecord.InvalidatedVersionsEntry\x12M\n\x14invalidated_adapters\x18\x04 \x03(\x0b\x32/.kvatlas.v1.PoolRecord.InvalidatedAdaptersEntry\x12\x30\n\x05moves\x18\x05 \x03(\x0b\x32!.kvatlas.v1.PoolRecord.MovesEntry\x12\x15\n\rdrained_nodes\x18\x06 \x03(\t\x12?\n\rremoved_nodes\x18\x07 \x03(\x0b\x32(.kvatlas.v1.PoolRecord.RemovedNodesEntry\x12\x16\n\x0einvalidated_at\x18\x08 \x01(\x04\x12\x1d\n\x15versions_forgotten_at\x18\t \x01(\x04\x12\x1d\n\x15\x61\x64\x61pters_forgotten_at\x18\n \x01(\x04\x12\x17\n\x0fretention_clock\x18\x0b \x01(\x03\x12\x30\n\x0escaled_to_zero\x18\x0c \x01(\x0b\x32\x18.kvatlas.v1.ScaledToZero\x12\x41\n\x0eversion_shares\x18\r \x03(\x0b\x32).kvatlas.v1.PoolRecord.VersionSharesEntry\x1a:\n\x18InvalidatedVersionsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x04:\x02\x38\x01\x1a:\n\x18InvalidatedAdaptersEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x04:\x02\x38\x01\x1a>\n\nMovesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\x1f\n\x05value\x18\x02 \x01(\x0b\x32\x10.kvatlas.v1.Move:\x02\x38\x01\x1a\x33\n\x11RemovedNodesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x04:\x02\x38\x01\x1a\x34\n\x12VersionSharesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01\"^\n\x0cScaledToZero\x12\x0f\n\x07since_s\x18\x01 \x01(\x01\x12\x14\n\x0cserved_names\x18\x02 \x03(\t\x12\x10\n\x08\x61\x64\x61pters\x18\x03 \x03(\t\x12\x15\n\rdisaggregated\x18\x04 \x01(\x08\"L\n\x04Move\x12\x0f\n\x07version\x18\x01 \x01(\t\x12\x10\n\x08revision\x18\x02 \x01(\x04\x12\x10\n\x08\x61gent_id\x18\x03 \x01(\x06\x12\x0f\n\x07\x66lushed\x18\x04 \x01(\x08\"\xc3\x04\n\x0cPoolSettings\x12\x13\n\x06shards\x18\x01 \x01(\rH\x00\x88\x01\x01\x12\x16\n\tmax_share\x18\x02 \x01(\x01H\x01\x88\x01\x01\x12\x1c\n\x0frecompute_price\x18\x03 \x01(\x01H\x02\x88\x01\x01\x12\x1d\n\x10\x63pu_tokens_per_s\x18\x04 \x01(\x01H\x03\x88\x01\x01\x12\x1e\n\x11\x64isk_tokens_per_s\x18\x05 \x01(\x01H\x04\x88\x01\x01\x12\"\n\x15\x65xternal_tokens_per_s\x18\x06 \x01(\x01H\x05\x88\x01\x01\x12\x1a\n\rcross_zone_ms\x18\x07 \x01(\x01H\x06\x88\x01\x01\x12/\n\x0ezone_latencies\x18\x08 \x03(\x0b\x32\x17.kvatlas.v1.ZoneLatency\x12\x16\n\tadmission\x18\t \x01(\tH\x07\x88\x01\x01\x12\x36\n\x07weights\x18\n \x03(\x0b\x32%.kvatlas.v1.PoolSettings.WeightsEntry\x12\x17\n\nkeep_share\x18\x0b \x01(\x01H\x08\x88\x01\x01\x1a.\n\x0cWeightsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01\x42\t\n\x07_shardsB\x0c\n\n_max_shareB\x12\n\x10_recompute_priceB\x13\n\x11_cpu_tokens_per_sB\x14\n\x12_disk_tokens_per_sB\x18\n\x16_external_tokens_per_sB\x10\n\x0e_cross_zone_msB\x0c\n\n_admissionB\r\n\x0b_keep_share\";\n\x0bZoneLatency\x12\x0c\n\x04zone\x18\x01 \x01(\t\x12\x12\n\nother_zone\x18\x02 \x01(\t\x12\n\n\x02ms\x18\x03 \x01(\x01\"*\n\x06Member\x12\x0f\n\x07\x61\x64\x64ress\x18\x01 \x01(\t\x12\x0f\n\x07leaving\x18\x02 \x01(\x08\"m\n\x04View\x12&\n\x08registry\x18\x01 \x01(\x0b\x32\x14.kvatlas.v1.Registry\x12#\n\x07members\x18\x02 \x03(\x0b\x32\x12.kvatlas.v1.Member\x12\x18\n\x10members_revision\x18\x03 \x01(\x04\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1fkvatlas_proto/v1/registry.proto\x12\nkvatlas.v1\x1a\x1ckvatlas_proto/v1/types.proto\"\xe1\x02\n\x08Registry\x12\n\n\x02id\x18\x01 \x01(\x06\x12\x10\n\x08revision\x18\x02 \x01(\x04\x12.\n\x05pools\x18\x03 \x03(\x0b\x32\x1f.kvatlas.v1.Registry.PoolsEntry\x12\x1a\n\x12\x66orgotten_versions\x18\x04 \x01(\x0c\x12%\n\nmoved_from\x18\x05 \x01(\x0b\x32\x11.kvatlas.v1.Stamp\x12\x32\n\x07tenants\x18\x06 \x03(\x0b\x32!.kvatlas.v1.Registry.TenantsEntry\x1a\x44\n\nPoolsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12%\n\x05value\x18\x02 \x01(\x0b\x32\x16.kvatlas.v1.PoolRecord:\x02\x38\x01\x1aJ\n\x0cTenantsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12)\n\x05value\x18\x02 \x01(\x0b\x32\x1a.kvatlas.v1.TenantSettings:\x02\x38\x01\"\xfe\x01\n\x0eTenantSettings\x12\x1d\n\x10requests_per_min\x18\x01 \x01(\x01H\x00\x88\x01\x01\x12\x1b\n\x0etokens_per_min\x18\x02 \x01(\x01H\x01\x88\x01\x01\x12\x1b\n\x0emax_concurrent\x18\x03 \x01(\rH\x02\x88\x01\x01\x12\x12\n\x05share\x18\x04 \x01(\x01H\x03\x88\x01\x01\x12\x0e\n\x06models\x18\x05 \x03(\t\x12\x19\n\x0ckeep_at_home\x18\x06 \x01(\x08H\x04\x88\x01\x01\x42\x13\n\x11_requests_per_minB\x11\n\x0f_tokens_per_minB\x11\n\x0f_max_concurrentB\x08\n\x06_shareB\x0f\n\r_keep_at_home\"\x81\x07\n\nPoolRecord\x12*\n\x08settings\x18\x01 \x01(\x0b\x32\x18.kvatlas.v1.PoolSettings\x12\x18\n\x10serving_versions\x18\x02 \x03(\t\x12M\n\x14invalidated_versions\x18\x03 \x03(\x0b\x32/.kvatlas.v1.PoolRecord.InvalidatedVersionsEntry\x12M\n\x14invalidated_adapters\x18\x04 \x03(\x0b\x32/.kvatlas.v1.PoolRecord.InvalidatedAdaptersEntry\x12\x30\n\x05moves\x18\x05 \x03(\x0b\x32!.kvatlas.v1.PoolRecord.MovesEntry\x12\x15\n\rdrained_nodes\x18\x06 \x03(\t\x12?\n\rremoved_nodes\x18\x07 \x03(\x0b\x32(.kvatlas.v1.PoolRecord.RemovedNodesEntry\x12\x16\n\x0einvalidated_at\x18\x08 \x01(\x04\x12\x1d\n\x15versions_forgotten_at\x18\t \x01(\x04\x12\x1d\n\x15\x61\x64\x61pters_forgotten_at\x18\n \x01(\x04\x12\x17\n\x0fretention_clock\x18\x0b \x01(\x03\x12\x30\n\x0escaled_to_zero\x18\x0c \x01(\x0b\x32\x18.kvatlas.v1.ScaledToZero\x12\x41\n\x0eversion_shares\x18\r \x03(\x0b\x32).kvatlas.v1.PoolRecord.VersionSharesEntry\x1a:\n\x18InvalidatedVersionsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x04:\x02\x38\x01\x1a:\n\x18InvalidatedAdaptersEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x04:\x02\x38\x01\x1a>\n\nMovesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\x1f\n\x05value\x18\x02 \x01(\x0b\x32\x10.kvatlas.v1.Move:\x02\x38\x01\x1a\x33\n\x11RemovedNodesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x04:\x02\x38\x01\x1a\x34\n\x12VersionSharesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01\"o\n\x0cScaledToZero\x12\x0f\n\x07since_s\x18\x01 \x01(\x01\x12\x14\n\x0cserved_names\x18\x02 \x03(\t\x12\x10\n\x08\x61\x64\x61pters\x18\x03 \x03(\t\x12\x15\n\rdisaggregated\x18\x04 \x01(\x08\x12\x0f\n\x07version\x18\x05 \x01(\t\"L\n\x04Move\x12\x0f\n\x07version\x18\x01 \x01(\t\x12\x10\n\x08revision\x18\x02 \x01(\x04\x12\x10\n\x08\x61gent_id\x18\x03 \x01(\x06\x12\x0f\n\x07\x66lushed\x18\x04 \x01(\x08\"\xe7\x05\n\x0cPoolSettings\x12\x13\n\x06shards\x18\x01 \x01(\rH\x00\x88\x01\x01\x12\x16\n\tmax_share\x18\x02 \x01(\x01H\x01\x88\x01\x01\x12\x1c\n\x0frecompute_price\x18\x03 \x01(\x01H\x02\x88\x01\x01\x12\x1d\n\x10\x63pu_tokens_per_s\x18\x04 \x01(\x01H\x03\x88\x01\x01\x12\x1e\n\x11\x64isk_tokens_per_s\x18\x05 \x01(\x01H\x04\x88\x01\x01\x12\"\n\x15\x65xternal_tokens_per_s\x18\x06 \x01(\x01H\x05\x88\x01\x01\x12\x1a\n\rcross_zone_ms\x18\x07 \x01(\x01H\x06\x88\x01\x01\x12/\n\x0ezone_latencies\x18\x08 \x03(\x0b\x32\x17.kvatlas.v1.ZoneLatency\x12\x16\n\tadmission\x18\t \x01(\tH\x07\x88\x01\x01\x12\x36\n\x07weights\x18\n \x03(\x0b\x32%.kvatlas.v1.PoolSettings.WeightsEntry\x12\x17\n\nkeep_share\x18\x0b \x01(\x01H\x08\x88\x01\x01\x12\"\n\x15\x63\x61\x63hed_token_fraction\x18\x0c \x01(\x01H\t\x88\x01\x01\x12 \n\x13node_price_per_hour\x18\r \x01(\x01H\n\x88\x01\x01\x12\x19\n\x0ckeep_at_home\x18\x0e \x01(\x08H\x0b\x88\x01\x01\x1a.\n\x0cWeightsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01\x42\t\n\x07_shardsB\x0c\n\n_max_shareB\x12\n\x10_recompute_priceB\x13\n\x11_cpu_tokens_per_sB\x14\n\x12_disk_tokens_per_sB\x18\n\x16_external_tokens_per_sB\x10\n\x0e_cross_zone_msB\x0c\n\n_admissionB\r\n\x0b_keep_shareB\x18\n\x16_cached_token_fractionB\x16\n\x14_node_price_per_hourB\x0f\n\r_keep_at_home\";\n\x0bZoneLatency\x12\x0c\n\x04zone\x18\x01 \x01(\t\x12\x12\n\nother_zone\x18\x02 \x01(\t\x12\n\n\x02ms\x18\x03 \x01(\x01\"*\n\x06Member\x12\x0f\n\x07\x61\x64\x64ress\x18\x01 \x01(\t\x12\x0f\n\x07leaving\x18\x02 \x01(\x08\"m\n\x04View\x12&\n\x08registry\x18\x01 \x01(\x0b\x32\x14.kvatlas.v1.Registry\x12#\n\x07members\x18\x02 \x03(\x0b\x32\x12.kvatlas.v1.Member\x12\x18\n\x10members_revision\x18\x03 \x01(\x04\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -34,6 +34,8 @@ if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
   _globals['_REGISTRY_POOLSENTRY']._loaded_options = None
   _globals['_REGISTRY_POOLSENTRY']._serialized_options = b'8\001'
+  _globals['_REGISTRY_TENANTSENTRY']._loaded_options = None
+  _globals['_REGISTRY_TENANTSENTRY']._serialized_options = b'8\001'
   _globals['_POOLRECORD_INVALIDATEDVERSIONSENTRY']._loaded_options = None
   _globals['_POOLRECORD_INVALIDATEDVERSIONSENTRY']._serialized_options = b'8\001'
   _globals['_POOLRECORD_INVALIDATEDADAPTERSENTRY']._loaded_options = None
@@ -47,33 +49,37 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_POOLSETTINGS_WEIGHTSENTRY']._loaded_options = None
   _globals['_POOLSETTINGS_WEIGHTSENTRY']._serialized_options = b'8\001'
   _globals['_REGISTRY']._serialized_start=78
-  _globals['_REGISTRY']._serialized_end=303
-  _globals['_REGISTRY_POOLSENTRY']._serialized_start=235
-  _globals['_REGISTRY_POOLSENTRY']._serialized_end=303
-  _globals['_POOLRECORD']._serialized_start=306
-  _globals['_POOLRECORD']._serialized_end=1203
-  _globals['_POOLRECORD_INVALIDATEDVERSIONSENTRY']._serialized_start=914
-  _globals['_POOLRECORD_INVALIDATEDVERSIONSENTRY']._serialized_end=972
-  _globals['_POOLRECORD_INVALIDATEDADAPTERSENTRY']._serialized_start=974
-  _globals['_POOLRECORD_INVALIDATEDADAPTERSENTRY']._serialized_end=1032
-  _globals['_POOLRECORD_MOVESENTRY']._serialized_start=1034
-  _globals['_POOLRECORD_MOVESENTRY']._serialized_end=1096
-  _globals['_POOLRECORD_REMOVEDNODESENTRY']._serialized_start=1098
-  _globals['_POOLRECORD_REMOVEDNODESENTRY']._serialized_end=1149
-  _globals['_POOLRECORD_VERSIONSHARESENTRY']._serialized_start=1151
-  _globals['_POOLRECORD_VERSIONSHARESENTRY']._serialized_end=1203
-  _globals['_SCALEDTOZERO']._serialized_start=1205
-  _globals['_SCALEDTOZERO']._serialized_end=1299
-  _globals['_MOVE']._serialized_start=1301
-  _globals['_MOVE']._serialized_end=1377
-  _globals['_POOLSETTINGS']._serialized_start=1380
-  _globals['_POOLSETTINGS']._serialized_end=1959
-  _globals['_POOLSETTINGS_WEIGHTSENTRY']._serialized_start=1752
-  _globals['_POOLSETTINGS_WEIGHTSENTRY']._serialized_end=1798
-  _globals['_ZONELATENCY']._serialized_start=1961
-  _globals['_ZONELATENCY']._serialized_end=2020
-  _globals['_MEMBER']._serialized_start=2022
-  _globals['_MEMBER']._serialized_end=2064
-  _globals['_VIEW']._serialized_start=2066
-  _globals['_VIEW']._serialized_end=2175
+  _globals['_REGISTRY']._serialized_end=431
+  _globals['_REGISTRY_POOLSENTRY']._serialized_start=287
+  _globals['_REGISTRY_POOLSENTRY']._serialized_end=355
+  _globals['_REGISTRY_TENANTSENTRY']._serialized_start=357
+  _globals['_REGISTRY_TENANTSENTRY']._serialized_end=431
+  _globals['_TENANTSETTINGS']._serialized_start=434
+  _globals['_TENANTSETTINGS']._serialized_end=688
+  _globals['_POOLRECORD']._serialized_start=691
+  _globals['_POOLRECORD']._serialized_end=1588
+  _globals['_POOLRECORD_INVALIDATEDVERSIONSENTRY']._serialized_start=1299
+  _globals['_POOLRECORD_INVALIDATEDVERSIONSENTRY']._serialized_end=1357
+  _globals['_POOLRECORD_INVALIDATEDADAPTERSENTRY']._serialized_start=1359
+  _globals['_POOLRECORD_INVALIDATEDADAPTERSENTRY']._serialized_end=1417
+  _globals['_POOLRECORD_MOVESENTRY']._serialized_start=1419
+  _globals['_POOLRECORD_MOVESENTRY']._serialized_end=1481
+  _globals['_POOLRECORD_REMOVEDNODESENTRY']._serialized_start=1483
+  _globals['_POOLRECORD_REMOVEDNODESENTRY']._serialized_end=1534
+  _globals['_POOLRECORD_VERSIONSHARESENTRY']._serialized_start=1536
+  _globals['_POOLRECORD_VERSIONSHARESENTRY']._serialized_end=1588
+  _globals['_SCALEDTOZERO']._serialized_start=1590
+  _globals['_SCALEDTOZERO']._serialized_end=1701
+  _globals['_MOVE']._serialized_start=1703
+  _globals['_MOVE']._serialized_end=1779
+  _globals['_POOLSETTINGS']._serialized_start=1782
+  _globals['_POOLSETTINGS']._serialized_end=2525
+  _globals['_POOLSETTINGS_WEIGHTSENTRY']._serialized_start=2251
+  _globals['_POOLSETTINGS_WEIGHTSENTRY']._serialized_end=2297
+  _globals['_ZONELATENCY']._serialized_start=2527
+  _globals['_ZONELATENCY']._serialized_end=2586
+  _globals['_MEMBER']._serialized_start=2588
+  _globals['_MEMBER']._serialized_end=2630
+  _globals['_VIEW']._serialized_start=2632
+  _globals['_VIEW']._serialized_end=2741
 # @@protoc_insertion_point(module_scope)

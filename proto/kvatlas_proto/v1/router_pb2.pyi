@@ -34,7 +34,7 @@ class Media(_message.Message):
     def __init__(self, offset: _Optional[int] = ..., id: _Optional[str] = ...) -> None: ...
 
 class PlaceRequest(_message.Message):
-    __slots__ = ("model", "prompt", "session", "version", "nodes", "zone", "booking_id", "lease_ms", "pair", "fallbacks", "costs", "wait_ms", "priority", "tenant", "waited_ms", "stream", "max_tokens", "request_id", "tokenize_ms", "router_wait_ms", "parts", "turn", "compared_turn", "marks")
+    __slots__ = ("model", "prompt", "session", "version", "nodes", "zone", "booking_id", "lease_ms", "pair", "fallbacks", "costs", "wait_ms", "priority", "tenant", "waited_ms", "stream", "max_tokens", "request_id", "tokenize_ms", "router_wait_ms", "parts", "turn", "compared_turn", "marks", "repeat", "rivals", "offer_ms")
     MODEL_FIELD_NUMBER: _ClassVar[int]
     PROMPT_FIELD_NUMBER: _ClassVar[int]
     SESSION_FIELD_NUMBER: _ClassVar[int]
@@ -59,6 +59,9 @@ class PlaceRequest(_message.Message):
     TURN_FIELD_NUMBER: _ClassVar[int]
     COMPARED_TURN_FIELD_NUMBER: _ClassVar[int]
     MARKS_FIELD_NUMBER: _ClassVar[int]
+    REPEAT_FIELD_NUMBER: _ClassVar[int]
+    RIVALS_FIELD_NUMBER: _ClassVar[int]
+    OFFER_MS_FIELD_NUMBER: _ClassVar[int]
     model: str
     prompt: Prompt
     session: str
@@ -83,7 +86,32 @@ class PlaceRequest(_message.Message):
     turn: str
     compared_turn: str
     marks: _containers.RepeatedCompositeFieldContainer[Mark]
-    def __init__(self, model: _Optional[str] = ..., prompt: _Optional[_Union[Prompt, _Mapping]] = ..., session: _Optional[str] = ..., version: _Optional[str] = ..., nodes: _Optional[_Iterable[str]] = ..., zone: _Optional[str] = ..., booking_id: _Optional[str] = ..., lease_ms: _Optional[int] = ..., pair: bool = ..., fallbacks: _Optional[int] = ..., costs: bool = ..., wait_ms: _Optional[int] = ..., priority: _Optional[int] = ..., tenant: _Optional[str] = ..., waited_ms: _Optional[int] = ..., stream: bool = ..., max_tokens: _Optional[int] = ..., request_id: _Optional[str] = ..., tokenize_ms: _Optional[float] = ..., router_wait_ms: _Optional[float] = ..., parts: _Optional[_Union[Parts, _Mapping]] = ..., turn: _Optional[str] = ..., compared_turn: _Optional[str] = ..., marks: _Optional[_Iterable[_Union[Mark, _Mapping]]] = ...) -> None: ...
+    repeat: bool
+    rivals: _containers.RepeatedCompositeFieldContainer[Rival]
+    offer_ms: float
+    def __init__(self, model: _Optional[str] = ..., prompt: _Optional[_Union[Prompt, _Mapping]] = ..., session: _Optional[str] = ..., version: _Optional[str] = ..., nodes: _Optional[_Iterable[str]] = ..., zone: _Optional[str] = ..., booking_id: _Optional[str] = ..., lease_ms: _Optional[int] = ..., pair: bool = ..., fallbacks: _Optional[int] = ..., costs: bool = ..., wait_ms: _Optional[int] = ..., priority: _Optional[int] = ..., tenant: _Optional[str] = ..., waited_ms: _Optional[int] = ..., stream: bool = ..., max_tokens: _Optional[int] = ..., request_id: _Optional[str] = ..., tokenize_ms: _Optional[float] = ..., router_wait_ms: _Optional[float] = ..., parts: _Optional[_Union[Parts, _Mapping]] = ..., turn: _Optional[str] = ..., compared_turn: _Optional[str] = ..., marks: _Optional[_Iterable[_Union[Mark, _Mapping]]] = ..., repeat: bool = ..., rivals: _Optional[_Iterable[_Union[Rival, _Mapping]]] = ..., offer_ms: _Optional[float] = ...) -> None: ...
+
+class Rival(_message.Message):
+    __slots__ = ("name", "delay_ms", "versions")
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    DELAY_MS_FIELD_NUMBER: _ClassVar[int]
+    VERSIONS_FIELD_NUMBER: _ClassVar[int]
+    name: str
+    delay_ms: float
+    versions: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, name: _Optional[str] = ..., delay_ms: _Optional[float] = ..., versions: _Optional[_Iterable[str]] = ...) -> None: ...
+
+class GaveWay(_message.Message):
+    __slots__ = ("rival", "version", "score_ms", "wait_ms")
+    RIVAL_FIELD_NUMBER: _ClassVar[int]
+    VERSION_FIELD_NUMBER: _ClassVar[int]
+    SCORE_MS_FIELD_NUMBER: _ClassVar[int]
+    WAIT_MS_FIELD_NUMBER: _ClassVar[int]
+    rival: str
+    version: str
+    score_ms: float
+    wait_ms: float
+    def __init__(self, rival: _Optional[str] = ..., version: _Optional[str] = ..., score_ms: _Optional[float] = ..., wait_ms: _Optional[float] = ...) -> None: ...
 
 class Mark(_message.Message):
     __slots__ = ("tokens", "lifetime_s")
@@ -210,7 +238,7 @@ class Prestage(_message.Message):
     def __init__(self, target: _Optional[_Union[Target, _Mapping]] = ..., tokens: _Optional[int] = ...) -> None: ...
 
 class PlaceResponse(_message.Message):
-    __slots__ = ("booking_id", "target", "decode", "fallbacks", "prestage", "partial", "degraded", "term", "stamp", "waited_ms", "retention_clock", "miss", "comparison")
+    __slots__ = ("booking_id", "target", "decode", "fallbacks", "prestage", "partial", "degraded", "term", "stamp", "waited_ms", "retention_clock", "miss", "comparison", "allowance", "gave_way")
     BOOKING_ID_FIELD_NUMBER: _ClassVar[int]
     TARGET_FIELD_NUMBER: _ClassVar[int]
     DECODE_FIELD_NUMBER: _ClassVar[int]
@@ -224,6 +252,8 @@ class PlaceResponse(_message.Message):
     RETENTION_CLOCK_FIELD_NUMBER: _ClassVar[int]
     MISS_FIELD_NUMBER: _ClassVar[int]
     COMPARISON_FIELD_NUMBER: _ClassVar[int]
+    ALLOWANCE_FIELD_NUMBER: _ClassVar[int]
+    GAVE_WAY_FIELD_NUMBER: _ClassVar[int]
     booking_id: str
     target: Target
     decode: Target
@@ -237,7 +267,9 @@ class PlaceResponse(_message.Message):
     retention_clock: int
     miss: Miss
     comparison: Comparison
-    def __init__(self, booking_id: _Optional[str] = ..., target: _Optional[_Union[Target, _Mapping]] = ..., decode: _Optional[_Union[Target, _Mapping]] = ..., fallbacks: _Optional[_Iterable[_Union[Target, _Mapping]]] = ..., prestage: _Optional[_Union[Prestage, _Mapping]] = ..., partial: bool = ..., degraded: bool = ..., term: _Optional[int] = ..., stamp: _Optional[_Union[_types_pb2.Stamp, _Mapping]] = ..., waited_ms: _Optional[int] = ..., retention_clock: _Optional[int] = ..., miss: _Optional[_Union[Miss, _Mapping]] = ..., comparison: _Optional[_Union[Comparison, _Mapping]] = ...) -> None: ...
+    allowance: _types_pb2.Allowance
+    gave_way: GaveWay
+    def __init__(self, booking_id: _Optional[str] = ..., target: _Optional[_Union[Target, _Mapping]] = ..., decode: _Optional[_Union[Target, _Mapping]] = ..., fallbacks: _Optional[_Iterable[_Union[Target, _Mapping]]] = ..., prestage: _Optional[_Union[Prestage, _Mapping]] = ..., partial: bool = ..., degraded: bool = ..., term: _Optional[int] = ..., stamp: _Optional[_Union[_types_pb2.Stamp, _Mapping]] = ..., waited_ms: _Optional[int] = ..., retention_clock: _Optional[int] = ..., miss: _Optional[_Union[Miss, _Mapping]] = ..., comparison: _Optional[_Union[Comparison, _Mapping]] = ..., allowance: _Optional[_Union[_types_pb2.Allowance, _Mapping]] = ..., gave_way: _Optional[_Union[GaveWay, _Mapping]] = ...) -> None: ...
 
 class OverlapRequest(_message.Message):
     __slots__ = ("model", "prompt", "version")
@@ -278,20 +310,22 @@ class OverlapResponse(_message.Message):
     def __init__(self, nodes: _Optional[_Iterable[_Union[NodeOverlap, _Mapping]]] = ..., partial: bool = ..., stamp: _Optional[_Union[_types_pb2.Stamp, _Mapping]] = ...) -> None: ...
 
 class BookingReport(_message.Message):
-    __slots__ = ("model", "booking_id", "first_token", "finish", "rebook", "degraded")
+    __slots__ = ("model", "booking_id", "first_token", "finish", "rebook", "degraded", "still_open")
     MODEL_FIELD_NUMBER: _ClassVar[int]
     BOOKING_ID_FIELD_NUMBER: _ClassVar[int]
     FIRST_TOKEN_FIELD_NUMBER: _ClassVar[int]
     FINISH_FIELD_NUMBER: _ClassVar[int]
     REBOOK_FIELD_NUMBER: _ClassVar[int]
     DEGRADED_FIELD_NUMBER: _ClassVar[int]
+    STILL_OPEN_FIELD_NUMBER: _ClassVar[int]
     model: str
     booking_id: str
     first_token: FirstToken
     finish: Finish
     rebook: Rebook
     degraded: int
-    def __init__(self, model: _Optional[str] = ..., booking_id: _Optional[str] = ..., first_token: _Optional[_Union[FirstToken, _Mapping]] = ..., finish: _Optional[_Union[Finish, _Mapping]] = ..., rebook: _Optional[_Union[Rebook, _Mapping]] = ..., degraded: _Optional[int] = ...) -> None: ...
+    still_open: bool
+    def __init__(self, model: _Optional[str] = ..., booking_id: _Optional[str] = ..., first_token: _Optional[_Union[FirstToken, _Mapping]] = ..., finish: _Optional[_Union[Finish, _Mapping]] = ..., rebook: _Optional[_Union[Rebook, _Mapping]] = ..., degraded: _Optional[int] = ..., still_open: bool = ...) -> None: ...
 
 class FirstToken(_message.Message):
     __slots__ = ("cached_tokens", "elapsed_ms")
@@ -302,23 +336,35 @@ class FirstToken(_message.Message):
     def __init__(self, cached_tokens: _Optional[int] = ..., elapsed_ms: _Optional[float] = ...) -> None: ...
 
 class Finish(_message.Message):
-    __slots__ = ("cached_tokens", "failed", "failed_node", "cancelled", "busy", "output_tokens")
+    __slots__ = ("cached_tokens", "failed", "failed_node", "cancelled", "busy", "output_tokens", "usage")
     CACHED_TOKENS_FIELD_NUMBER: _ClassVar[int]
     FAILED_FIELD_NUMBER: _ClassVar[int]
     FAILED_NODE_FIELD_NUMBER: _ClassVar[int]
     CANCELLED_FIELD_NUMBER: _ClassVar[int]
     BUSY_FIELD_NUMBER: _ClassVar[int]
     OUTPUT_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    USAGE_FIELD_NUMBER: _ClassVar[int]
     cached_tokens: int
     failed: bool
     failed_node: str
     cancelled: bool
     busy: bool
     output_tokens: int
-    def __init__(self, cached_tokens: _Optional[int] = ..., failed: bool = ..., failed_node: _Optional[str] = ..., cancelled: bool = ..., busy: bool = ..., output_tokens: _Optional[int] = ...) -> None: ...
+    usage: TokenCounts
+    def __init__(self, cached_tokens: _Optional[int] = ..., failed: bool = ..., failed_node: _Optional[str] = ..., cancelled: bool = ..., busy: bool = ..., output_tokens: _Optional[int] = ..., usage: _Optional[_Union[TokenCounts, _Mapping]] = ...) -> None: ...
+
+class TokenCounts(_message.Message):
+    __slots__ = ("prompt", "cached", "output")
+    PROMPT_FIELD_NUMBER: _ClassVar[int]
+    CACHED_FIELD_NUMBER: _ClassVar[int]
+    OUTPUT_FIELD_NUMBER: _ClassVar[int]
+    prompt: int
+    cached: int
+    output: int
+    def __init__(self, prompt: _Optional[int] = ..., cached: _Optional[int] = ..., output: _Optional[int] = ...) -> None: ...
 
 class Rebook(_message.Message):
-    __slots__ = ("node", "decode_node", "prompt_tokens", "cached_tokens", "decoding", "lease_ms", "session", "failed_node", "busy", "stream")
+    __slots__ = ("node", "decode_node", "prompt_tokens", "cached_tokens", "decoding", "lease_ms", "session", "failed_node", "busy", "stream", "tenant")
     NODE_FIELD_NUMBER: _ClassVar[int]
     DECODE_NODE_FIELD_NUMBER: _ClassVar[int]
     PROMPT_TOKENS_FIELD_NUMBER: _ClassVar[int]
@@ -329,6 +375,7 @@ class Rebook(_message.Message):
     FAILED_NODE_FIELD_NUMBER: _ClassVar[int]
     BUSY_FIELD_NUMBER: _ClassVar[int]
     STREAM_FIELD_NUMBER: _ClassVar[int]
+    TENANT_FIELD_NUMBER: _ClassVar[int]
     node: str
     decode_node: str
     prompt_tokens: int
@@ -339,7 +386,8 @@ class Rebook(_message.Message):
     failed_node: str
     busy: bool
     stream: bool
-    def __init__(self, node: _Optional[str] = ..., decode_node: _Optional[str] = ..., prompt_tokens: _Optional[int] = ..., cached_tokens: _Optional[int] = ..., decoding: bool = ..., lease_ms: _Optional[int] = ..., session: _Optional[str] = ..., failed_node: _Optional[str] = ..., busy: bool = ..., stream: bool = ...) -> None: ...
+    tenant: str
+    def __init__(self, node: _Optional[str] = ..., decode_node: _Optional[str] = ..., prompt_tokens: _Optional[int] = ..., cached_tokens: _Optional[int] = ..., decoding: bool = ..., lease_ms: _Optional[int] = ..., session: _Optional[str] = ..., failed_node: _Optional[str] = ..., busy: bool = ..., stream: bool = ..., tenant: _Optional[str] = ...) -> None: ...
 
 class ReportRequest(_message.Message):
     __slots__ = ("reports",)

@@ -31,7 +31,8 @@ class RouterStub(object):
     Statuses: INVALID_ARGUMENT for a malformed request, NOT_FOUND for an unknown model,
     FAILED_PRECONDITION when no node is eligible, RESOURCE_EXHAUSTED past a limit, UNAVAILABLE when
     no server holds the pool. A request that cannot be served within its `wait_ms` gets
-    RESOURCE_EXHAUSTED too, with the trailer `retry-after-s`.
+    RESOURCE_EXHAUSTED too, with the trailer `retry-after-s`, as does one whose tenant is at a limit.
+    PERMISSION_DENIED is for a model that the tenant may not use.
     """
 
     def __init__(self, channel):
@@ -73,7 +74,8 @@ class RouterServicer(object):
     Statuses: INVALID_ARGUMENT for a malformed request, NOT_FOUND for an unknown model,
     FAILED_PRECONDITION when no node is eligible, RESOURCE_EXHAUSTED past a limit, UNAVAILABLE when
     no server holds the pool. A request that cannot be served within its `wait_ms` gets
-    RESOURCE_EXHAUSTED too, with the trailer `retry-after-s`.
+    RESOURCE_EXHAUSTED too, with the trailer `retry-after-s`, as does one whose tenant is at a limit.
+    PERMISSION_DENIED is for a model that the tenant may not use.
     """
 
     def Place(self, request, context):
@@ -152,7 +154,8 @@ class Router(object):
     Statuses: INVALID_ARGUMENT for a malformed request, NOT_FOUND for an unknown model,
     FAILED_PRECONDITION when no node is eligible, RESOURCE_EXHAUSTED past a limit, UNAVAILABLE when
     no server holds the pool. A request that cannot be served within its `wait_ms` gets
-    RESOURCE_EXHAUSTED too, with the trailer `retry-after-s`.
+    RESOURCE_EXHAUSTED too, with the trailer `retry-after-s`, as does one whose tenant is at a limit.
+    PERMISSION_DENIED is for a model that the tenant may not use.
     """
 
     @staticmethod

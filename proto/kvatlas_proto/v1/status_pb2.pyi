@@ -37,7 +37,7 @@ class MemberStatus(_message.Message):
     def __init__(self, address: _Optional[str] = ..., answered: bool = ..., leaving: bool = ...) -> None: ...
 
 class PoolStatus(_message.Message):
-    __slots__ = ("model", "home", "shards", "versions", "nodes", "traffic", "warnings", "prefixes", "queue", "changes")
+    __slots__ = ("model", "home", "shards", "versions", "nodes", "traffic", "warnings", "prefixes", "queue", "changes", "tenants")
     MODEL_FIELD_NUMBER: _ClassVar[int]
     HOME_FIELD_NUMBER: _ClassVar[int]
     SHARDS_FIELD_NUMBER: _ClassVar[int]
@@ -48,6 +48,7 @@ class PoolStatus(_message.Message):
     PREFIXES_FIELD_NUMBER: _ClassVar[int]
     QUEUE_FIELD_NUMBER: _ClassVar[int]
     CHANGES_FIELD_NUMBER: _ClassVar[int]
+    TENANTS_FIELD_NUMBER: _ClassVar[int]
     model: str
     home: str
     shards: _containers.RepeatedCompositeFieldContainer[ShardStatus]
@@ -58,7 +59,34 @@ class PoolStatus(_message.Message):
     prefixes: _containers.RepeatedCompositeFieldContainer[_admin_pb2.PrefixValue]
     queue: QueueStatus
     changes: _containers.RepeatedCompositeFieldContainer[PromptChange]
-    def __init__(self, model: _Optional[str] = ..., home: _Optional[str] = ..., shards: _Optional[_Iterable[_Union[ShardStatus, _Mapping]]] = ..., versions: _Optional[_Iterable[_Union[_admin_pb2.Version, _Mapping]]] = ..., nodes: _Optional[_Iterable[_Union[_types_pb2.NodeStatus, _Mapping]]] = ..., traffic: _Optional[_Union[Traffic, _Mapping]] = ..., warnings: _Optional[_Iterable[_Union[PoolWarning, _Mapping]]] = ..., prefixes: _Optional[_Iterable[_Union[_admin_pb2.PrefixValue, _Mapping]]] = ..., queue: _Optional[_Union[QueueStatus, _Mapping]] = ..., changes: _Optional[_Iterable[_Union[PromptChange, _Mapping]]] = ...) -> None: ...
+    tenants: _containers.RepeatedCompositeFieldContainer[TenantUsage]
+    def __init__(self, model: _Optional[str] = ..., home: _Optional[str] = ..., shards: _Optional[_Iterable[_Union[ShardStatus, _Mapping]]] = ..., versions: _Optional[_Iterable[_Union[_admin_pb2.Version, _Mapping]]] = ..., nodes: _Optional[_Iterable[_Union[_types_pb2.NodeStatus, _Mapping]]] = ..., traffic: _Optional[_Union[Traffic, _Mapping]] = ..., warnings: _Optional[_Iterable[_Union[PoolWarning, _Mapping]]] = ..., prefixes: _Optional[_Iterable[_Union[_admin_pb2.PrefixValue, _Mapping]]] = ..., queue: _Optional[_Union[QueueStatus, _Mapping]] = ..., changes: _Optional[_Iterable[_Union[PromptChange, _Mapping]]] = ..., tenants: _Optional[_Iterable[_Union[TenantUsage, _Mapping]]] = ...) -> None: ...
+
+class TenantUsage(_message.Message):
+    __slots__ = ("tenant", "requests", "forwarded", "refusals", "prompt_tokens", "cached_tokens", "output_tokens", "node_s", "saved_node_s", "cost", "saved")
+    TENANT_FIELD_NUMBER: _ClassVar[int]
+    REQUESTS_FIELD_NUMBER: _ClassVar[int]
+    FORWARDED_FIELD_NUMBER: _ClassVar[int]
+    REFUSALS_FIELD_NUMBER: _ClassVar[int]
+    PROMPT_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    CACHED_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    OUTPUT_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    NODE_S_FIELD_NUMBER: _ClassVar[int]
+    SAVED_NODE_S_FIELD_NUMBER: _ClassVar[int]
+    COST_FIELD_NUMBER: _ClassVar[int]
+    SAVED_FIELD_NUMBER: _ClassVar[int]
+    tenant: str
+    requests: int
+    forwarded: int
+    refusals: int
+    prompt_tokens: int
+    cached_tokens: int
+    output_tokens: int
+    node_s: float
+    saved_node_s: float
+    cost: float
+    saved: float
+    def __init__(self, tenant: _Optional[str] = ..., requests: _Optional[int] = ..., forwarded: _Optional[int] = ..., refusals: _Optional[int] = ..., prompt_tokens: _Optional[int] = ..., cached_tokens: _Optional[int] = ..., output_tokens: _Optional[int] = ..., node_s: _Optional[float] = ..., saved_node_s: _Optional[float] = ..., cost: _Optional[float] = ..., saved: _Optional[float] = ...) -> None: ...
 
 class PromptChange(_message.Message):
     __slots__ = ("tenant", "part", "share", "tokens_per_hour")

@@ -143,16 +143,36 @@ class NodeStatus(_message.Message):
     def __init__(self, node: _Optional[str] = ..., model: _Optional[str] = ..., state: _Optional[_Union[NodeState, str]] = ..., reason: _Optional[str] = ..., endpoint: _Optional[str] = ..., dp_rank: _Optional[int] = ..., role: _Optional[_Union[Role, str]] = ..., zone: _Optional[str] = ..., version: _Optional[str] = ..., serving: bool = ..., adapters: _Optional[_Iterable[str]] = ..., blocks: _Optional[int] = ..., cached_tokens: _Optional[int] = ..., engine_sequence: _Optional[int] = ..., orphan_blocks: _Optional[int] = ..., load: _Optional[_Union[Load, _Mapping]] = ..., bookings: _Optional[int] = ..., queued_tokens: _Optional[int] = ..., prefill_tokens_per_s: _Optional[float] = ..., shard: _Optional[int] = ..., engine: _Optional[_Union[Engine, _Mapping]] = ..., adapters_known: bool = ..., also_barred: bool = ..., also_ejected: bool = ...) -> None: ...
 
 class Error(_message.Message):
-    __slots__ = ("code", "message", "transient", "retry_after_s")
+    __slots__ = ("code", "message", "transient", "retry_after_s", "allowance")
     CODE_FIELD_NUMBER: _ClassVar[int]
     MESSAGE_FIELD_NUMBER: _ClassVar[int]
     TRANSIENT_FIELD_NUMBER: _ClassVar[int]
     RETRY_AFTER_S_FIELD_NUMBER: _ClassVar[int]
+    ALLOWANCE_FIELD_NUMBER: _ClassVar[int]
     code: int
     message: str
     transient: bool
     retry_after_s: float
-    def __init__(self, code: _Optional[int] = ..., message: _Optional[str] = ..., transient: bool = ..., retry_after_s: _Optional[float] = ...) -> None: ...
+    allowance: Allowance
+    def __init__(self, code: _Optional[int] = ..., message: _Optional[str] = ..., transient: bool = ..., retry_after_s: _Optional[float] = ..., allowance: _Optional[_Union[Allowance, _Mapping]] = ...) -> None: ...
+
+class Allowance(_message.Message):
+    __slots__ = ("requests_per_min", "requests_left", "requests_reset_s", "tokens_per_min", "tokens_left", "tokens_reset_s", "routers")
+    REQUESTS_PER_MIN_FIELD_NUMBER: _ClassVar[int]
+    REQUESTS_LEFT_FIELD_NUMBER: _ClassVar[int]
+    REQUESTS_RESET_S_FIELD_NUMBER: _ClassVar[int]
+    TOKENS_PER_MIN_FIELD_NUMBER: _ClassVar[int]
+    TOKENS_LEFT_FIELD_NUMBER: _ClassVar[int]
+    TOKENS_RESET_S_FIELD_NUMBER: _ClassVar[int]
+    ROUTERS_FIELD_NUMBER: _ClassVar[int]
+    requests_per_min: float
+    requests_left: int
+    requests_reset_s: float
+    tokens_per_min: float
+    tokens_left: int
+    tokens_reset_s: float
+    routers: int
+    def __init__(self, requests_per_min: _Optional[float] = ..., requests_left: _Optional[int] = ..., requests_reset_s: _Optional[float] = ..., tokens_per_min: _Optional[float] = ..., tokens_left: _Optional[int] = ..., tokens_reset_s: _Optional[float] = ..., routers: _Optional[int] = ...) -> None: ...
 
 class Stamp(_message.Message):
     __slots__ = ("registry_id", "revision")

@@ -80,7 +80,7 @@ class Rescue:
             return await self._continuation(exchange, transcript)
         keeps_state = self._request.holder or self._request.body.get("background")
         if not (exchange.progress.has_spoken or keeps_state) and await self._is_dead(exchange):
-            return Leg(exchange.request, exchange.tokenized, None)
+            return Leg(self._request, exchange.tokenized, None)
         return None
 
     async def _continuation(self, exchange: Exchange, transcript: Transcript) -> Leg | None:

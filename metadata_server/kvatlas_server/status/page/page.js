@@ -6,7 +6,7 @@ import { duration, el, fill, nodeLinks, note, prose, someOf, table, undisturbed,
 import { figures } from "./figures.js";
 import { onChoice, showHistory } from "./history.js";
 import { nodes, onListAll, states } from "./nodes.js";
-import { buckets, changes } from "./traffic.js";
+import { buckets, changes, tenants } from "./traffic.js";
 
 const REFRESH_MS = 2000;
 const TIMEOUT_MS = 10000;
@@ -68,6 +68,8 @@ function showPool(pool) {
   fill("changes", changes(pool.changes));
   fill("states", states(pool));
   fill("nodes", nodes(pool));
+  fill("tenants", tenants(pool.tenants));
+  document.getElementById("tenants").parentElement.hidden = !pool.tenants.length;
   fill("prefixes", prefixes(pool));
 }
 

@@ -1,6 +1,6 @@
-// The buckets that prompt tokens ended in, and what changing prompts cost.
+// The buckets that prompt tokens ended in, what changing prompts cost, and what each tenant has used.
 
-import { bar, el, note, percent, short } from "./dom.js";
+import { bar, el, note, percent, short, table, whole } from "./dom.js";
 
 const BUCKETS = [
   ["hit_gpu", "hit", "Cached on the chosen node's GPU"],
@@ -47,4 +47,22 @@ export function changes(costs) {
       `, ${short(tokens)} tokens an hour`,
     );
   return costs.length > 0 && [el("h2", {}, "Prompts that differ from their last turn"), ...costs.map(line)];
+}
+
+export function tenants(usages) {
+  const isPriced = usages.some((usage) => usage.cost !== undefined);
+  const cost = (money, seconds) => (isPriced ? money.toFixed(2) : whole(seconds));
+  return table(
+    ["Tenant", ">Requests", ">At peers", ">Refused", ">Prompt tokens", ">Hit rate", ">Output tokens", ...(isPriced ? [">Cost", ">Saved by hits"] : [">Node seconds", ">Saved by hits"])],
+    usages.map((usage) => usage.tenant),
+    usages.map((usage) => [
+      el("span", { class: "name" }, usage.tenant),
+      ...[usage.requests, usage.forwarded, usage.refusals].map(whole),
+      short(usage.prompt_tokens),
+      percent(usage.cached_tokens / Math.max(usage.prompt_tokens, 1)),
+      short(usage.output_tokens),
+      cost(usage.cost, usage.node_s),
+      cost(usage.saved, usage.saved_node_s),
+    ]),
+  );
 }

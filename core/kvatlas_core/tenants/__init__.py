@@ -1,0 +1,1 @@
+"""What each tenant may use of a pool, and what it has used."""
