@@ -6,6 +6,7 @@
 Extra flags come last, so they override ours. `publisher` adds to --kv-events-config.
 """
 
+import contextlib
 import json
 import os
 import subprocess
@@ -96,7 +97,9 @@ class RealEngine:
         return self
 
     def __exit__(self, *_):
-        self.process.stop()  # Unlike a kill, this ends the engine's own children.
+        # Unlike a kill, this ends the engine's own children. `Processes` kills one that hangs.
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            self.process.stop()
 
 
 class Vllm(RealEngine):

@@ -133,7 +133,7 @@ async def test_an_overloaded_pool_refuses_in_each_apis_shape(rig, path):
     with pytest.raises(ApiError) as refused:
         await rig.exchange(path)
     error = refused.value
-    assert (error.status, error.headers) == (429, {"Retry-After": "3"})
+    assert (error.status, error.headers) == (429, {"Retry-After": "3", "Retry-After-Ms": "2100"})
     body = json.loads(APIS[path].error_body(error))
     assert body["error"]["type"] == "rate_limit_error"
     assert ("type" in body) == (path == MESSAGES)

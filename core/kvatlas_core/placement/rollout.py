@@ -6,6 +6,7 @@ version's share grows, the conversations that it already has stay with it.
 
 from collections import OrderedDict
 from collections.abc import Collection, Mapping
+from math import fsum
 from typing import Final
 
 from kvatlas_core.fleet.request import DIGEST_BYTES, Request
@@ -27,7 +28,7 @@ class Rollout:
             self._tickets.clear()
             return
         others = sorted(version for version in serving if version not in shares)
-        rest = max(1 - sum(shares.values()), 0.0) / max(len(others), 1)
+        rest = max(1 - fsum(shares.values()), 0.0) / max(len(others), 1)
         bound = 0.0
         for version in sorted([*shares, *others]):
             bound += shares.get(version, rest) * _TICKETS

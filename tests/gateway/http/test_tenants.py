@@ -5,7 +5,7 @@ import json
 from datetime import datetime
 
 import anthropic
-import httpx
+import httpx2
 import openai
 import pytest
 from aiohttp import web
@@ -83,7 +83,7 @@ def test_a_caller_that_hangs_up_is_charged_for_what_was_done(fleet, stream):
     fleet.engines[0].before = hang
     with Gateway(fleet, api_keys_file=fleet.keys) as gateway:
         caller = gateway.openai.with_options(api_key=KEYS["search"], timeout=1.5)
-        with pytest.raises((openai.APITimeoutError, httpx.TimeoutException)):
+        with pytest.raises((openai.APITimeoutError, httpx2.TimeoutException)):
             list(
                 caller.chat.completions.create(
                     model="sim", messages=user("a " * 500), stream=stream

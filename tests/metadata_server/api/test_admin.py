@@ -93,7 +93,7 @@ def test_serving_only_an_invalidated_version_is_refused(rig):
     rig.ok("version", "move", "v2", "--node", "b", "--flushed")
     rig.ok("version", "invalidate", "v1")
     rig.wait_for(a="stale v1", b="ready v2")
-    assert "'v1' are invalidated, so none would serve" in rig.run("version", "serve", "v1").stderr
+    assert "'v1' are invalidated, so none of 'm' would" in rig.run("version", "serve", "v1").stderr
     assert rig.chosen() == {"b"}
 
 

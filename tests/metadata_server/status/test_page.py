@@ -194,7 +194,8 @@ def test_a_refresh_keeps_scroll_focus_selection_and_open_lists(processes, page):
     state = """() => [Math.round(document.activeElement.getBoundingClientRect().top),
         getSelection().toString(), document.activeElement.tagName,
         document.querySelector("details").open,
-        ...[...document.querySelectorAll(".scroll")].map((part) => part.scrollLeft)]"""
+        ...[...document.querySelectorAll("section:not([hidden]) .scroll")]
+            .map((part) => part.scrollLeft)]"""
     before = page.evaluate(state)
     assert all(before)
     send("n39", 30)
