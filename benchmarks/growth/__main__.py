@@ -1,7 +1,6 @@
 """How kvatlas behaves as a fleet grows: cost per placement, memory, stalls, agent and start-up."""
 
 import argparse
-import asyncio
 import random
 import subprocess
 import sys
@@ -11,15 +10,13 @@ from pathlib import Path
 from statistics import median
 
 from benchmarks.growth.agent import measure_agent
-from benchmarks.growth.pools import MODEL, NODE_BLOCKS, fill, make_prompts
+from benchmarks.growth.pools import NODE_BLOCKS, fill, make_prompts
 from benchmarks.growth.stalls import measure_stalls
+from benchmarks.growth.upkeep import RUNS, cpu_us, measure_adapters, measure_routers
 from benchmarks.harness.meters import cpu_s, resident_bytes
 from benchmarks.harness.processes import scratch_folder
-from benchmarks.harness.traffic import route
 from tests.support.processes import Server
 
-PLACEMENTS = 3000
-RUNS = 5
 IDLE_S = 15
 
 
@@ -37,12 +34,7 @@ def measure_scale(stack, folder):
     time.sleep(IDLE_S)
     yield "Idle server CPU at 640 nodes", f"{(cpu_s(servers[640]) - before) / IDLE_S:.1%}"
 
-    def cpu_us(server):
-        before = cpu_s(server)
-        asyncio.run(route(server.address, MODEL, prompts, 64, PLACEMENTS))
-        return (cpu_s(server) - before) / PLACEMENTS * 1e6
-
-    runs = [(cpu_us(servers[64]), cpu_us(servers[640])) for _ in range(RUNS)]
+    runs = [(cpu_us(servers[64], prompts), cpu_us(servers[640], prompts)) for _ in range(RUNS)]
     small, large = map(median, zip(*runs, strict=True))
     ratios = [b / a for a, b in runs]
     yield (
@@ -74,6 +66,8 @@ def measure_start(*_):
 
 PARTS = {
     "scale": measure_scale,
+    "routers": measure_routers,
+    "adapters": measure_adapters,
     "stalls": measure_stalls,
     "agent": measure_agent,
     "start": measure_start,

@@ -17,8 +17,8 @@ def make_prompts(rng):
     return [memoryview(shared + rng.randbytes(own_bytes)).cast("I") for _ in range(PROMPTS)]
 
 
-def fill(stack, server, nodes, prompts, rng, node_blocks=NODE_BLOCKS):
-    """The first half of each prompt is cached on one node."""
+def fill(stack, server, nodes, prompts, rng, node_blocks=NODE_BLOCKS, **info):
+    """The first half of each prompt is cached on one node. `info` describes every node."""
     shared_bytes = SHARED_TOKENS // GRAIN * KEY_BYTES
     halves = [chain_keys(p[: PROMPT_TOKENS // 2].tobytes(), root_seed()) for p in prompts]
     for first in range(0, nodes, NODES_PER_AGENT):
@@ -26,5 +26,6 @@ def fill(stack, server, nodes, prompts, rng, node_blocks=NODE_BLOCKS):
         for node in range(first, first + NODES_PER_AGENT):
             keys = halves[0][:shared_bytes]
             keys += b"".join(half[shared_bytes:] for half in halves[node::nodes])
-            feeder.add(f"n{node}", keys + rng.randbytes(node_blocks * KEY_BYTES - len(keys)))
+            keys += rng.randbytes(node_blocks * KEY_BYTES - len(keys))
+            feeder.add(f"n{node}", keys, endpoint=f"http://127.0.0.1:1/n{node}", **info)
         feeder.settle()

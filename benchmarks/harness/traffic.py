@@ -5,13 +5,14 @@ import asyncio
 from kvatlas import AsyncClient
 
 
-async def route(address, model, prompts, in_flight, count):
+async def route(address, model, prompts, in_flight, count, loras=(None,)):
     """Place `count` requests, and report the first token and the finish of each."""
     numbers = iter(range(count))
 
     async def one_at_a_time(client):
         for number in numbers:
-            async with client.place(model, prompts[number % len(prompts)]) as placement:
+            prompt, lora = prompts[number % len(prompts)], loras[number % len(loras)]
+            async with client.place(model, prompt, lora=lora) as placement:
                 assert not placement.degraded
                 placement.first_token(placement.cached_tokens)
 

@@ -195,4 +195,4 @@ class Accounts:
                 mask[slot] = fleet.serves(node, version) and node.info.role is not Role.DECODE
             return bytes(mask)
 
-        return match.longest(fleet.derived(("usable", version), usable))
+        return match.longest(fleet.derived_for_requests(("usable", version), usable))

@@ -4,6 +4,7 @@ from collections.abc import Callable, Hashable, Mapping
 from functools import partial
 from typing import Final, TypeVar, cast
 
+from kvatlas_core.arc import Arc
 from kvatlas_core.fleet.node import Health, Node, NodeInfo
 from kvatlas_core.fleet.request import Request
 from kvatlas_core.fleet.stores import Store, Stores
@@ -14,7 +15,7 @@ from kvatlas_core.keys import GRAIN
 T = TypeVar("T")
 
 _HEALTHY: Final = Health()
-_MAX_DERIVED: Final = 256
+_PER_REQUEST_BYTES: Final = 64 << 20  # about the most that `derived_for_requests` keeps
 _STORES_UNSAFE_S: Final = 10.0
 
 
@@ -39,6 +40,7 @@ class Fleet:
         # Until this age, an owner of a shared store may still claim keys of an invalidated adapter.
         self._stores_unsafe_until_s = -1.0
         self._derived: dict[Hashable, object] = {}
+        self._derived_for_requests: Arc[Hashable, object] = Arc(_PER_REQUEST_BYTES, max_ghosts=0)
 
     def add(self, node_id: str, info: NodeInfo, health: Health = _HEALTHY) -> Node:
         node = self.nodes[node_id] = Node(node_id, self.index.open(), NodeInfo(), health)
@@ -66,7 +68,7 @@ class Fleet:
         self.stores.leave(node)
         self.index.close(node.slot)
         del self.by_slot[node.slot], self.nodes[node.id]
-        self._derived.clear()
+        self._forget_all_derived()
         if store:
             store.drop_all_unowned()
 
@@ -103,12 +105,12 @@ class Fleet:
                 store.drop_all_unowned()
         self.serving = serving
         self._adapter_revisions, self._unlisted_at = adapter_revisions, unlisted_at
-        self._derived.clear()
+        self._forget_all_derived()
 
     def set_busy(self, nodes: frozenset[Node]) -> None:
         if nodes != self.busy:
             self.busy = nodes
-            self._derived.clear()
+            self._forget_all_derived()
 
     def serves(self, node: Node, version: str) -> bool:
         """Whether a node has the pinned version or, if none is pinned, a serving one."""
@@ -163,17 +165,30 @@ class Fleet:
     def derived(self, name: Hashable, compute: Callable[[], T]) -> T:
         """Remember a result until any node's slot, info or health changes."""
         if (found := self._derived.get(name)) is None:
-            if len(self._derived) >= _MAX_DERIVED:
-                self._derived.clear()
             found = self._derived[name] = compute()
+        return cast(T, found)
+
+    def derived_for_requests(self, name: Hashable, compute: Callable[[], T], ids: int = 0) -> T:
+        """The same under a name that callers choose, and that holds this many node ids.
+
+        There is no end to such names, so the results that are least used make room.
+        """
+        if (found := self._derived_for_requests.get(name)) is None:
+            size = 1_024 + 9 * self.index.slots + 128 * ids
+            self._derived_for_requests.put(name, found := compute(), size)
         return cast(T, found)
 
     def forget_derived(self, name: Hashable) -> None:
         """For a result that also depends on something else, which has changed."""
         self._derived.pop(name, None)
 
-    def _describe(self, node: Node, info: NodeInfo, health: Health) -> None:
+    def _forget_all_derived(self) -> None:
         self._derived.clear()
+        if len(self._derived_for_requests):
+            self._derived_for_requests.clear()
+
+    def _describe(self, node: Node, info: NodeInfo, health: Health) -> None:
+        self._forget_all_derived()
         visible = health.synced and health.trusted
         self.index.describe(node.slot, info.groups, visible, info.chunk_grains)
         if info.version != node.info.version or (node.health.trusted and not health.trusted):

@@ -70,4 +70,4 @@ def _network_ms(fleet: Fleet, settings: Settings, zone: str) -> bytes:
         return settings, latencies.tobytes()
 
     # The cache entry holds a reference to the settings, so their `id` cannot be reused.
-    return fleet.derived((zone, id(settings)), by_slot)[1]
+    return fleet.derived_for_requests((zone, id(settings)), by_slot)[1]

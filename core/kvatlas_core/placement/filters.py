@@ -31,14 +31,18 @@ def eligible_nodes(fleet: Fleet, request: Request, role: Role) -> Eligible:
     # The cache key is a plain tuple, since building `Needs` would cost more than the lookup.
     version, avoid = request.preferred_version, request.avoid
     name = (role, request.version, request.lora, request.nodes, context, version, avoid)
-    return fleet.derived(name, lambda: _filter(fleet, Needs(*name[:-2]), version, avoid))
+    return fleet.derived_for_requests(
+        name, lambda: _filter(fleet, Needs(*name[:-2]), version, avoid), len(request.nodes)
+    )
 
 
 def last_resorts(fleet: Fleet, request: Request, role: Role) -> Eligible:
     """The eligible nodes, including those that have just rejected a request as busy."""
     context = _needed_context(fleet, request)
     needs = Needs(role, request.version, request.lora, request.nodes, context)
-    return fleet.derived(needs, lambda: _masked(fleet, _allowed(fleet, needs)))
+    return fleet.derived_for_requests(
+        needs, lambda: _masked(fleet, _allowed(fleet, needs)), len(request.nodes)
+    )
 
 
 def exclusion_reasons(fleet: Fleet, request: Request, role: Role) -> dict[str, str]:
@@ -89,11 +93,18 @@ def _filter(fleet: Fleet, needs: Needs, preferred_version: str, avoid: str) -> E
 
 def _allowed(fleet: Fleet, needs: Needs) -> list[Node]:
     candidates = _candidates(fleet)
-    nodes = [fleet.nodes[candidate.id] for candidate in eligible(candidates, needs)]
+    nodes = [fleet.nodes[each.id] for each in eligible(_with_adapter(candidates, needs), needs)]
     if not nodes:
         counts = Counter(exclusions(candidates, needs)).most_common(5)
         raise NoCandidatesError(", ".join(f"{n} {reason}" for reason, n in counts) or "no nodes")
     return nodes
+
+
+def _with_adapter(candidates: list[Candidate], needs: Needs) -> list[Candidate]:
+    """A quick first cut, since most adapters of a large pool are on few of its nodes."""
+    if not (lora := needs.lora):
+        return candidates
+    return [each for each in candidates if each.adapters is None or lora in each.adapters]
 
 
 def _masked(fleet: Fleet, nodes: list[Node]) -> Eligible:
