@@ -60,6 +60,10 @@ bench-demand: $(VENV)/.dev $(if $(VLLM_PYTHON),,.venv-vllm/.installed)
 bench-keeping: $(VENV)/.dev $(if $(VLLM_PYTHON),,.venv-vllm/.installed)
 	VLLM_PYTHON="$(VLLM_RUN)" $(BIN)/python -m benchmarks.routers.keeping $(BENCH_FLAGS)
 
+.PHONY: bench-tokenizing
+bench-tokenizing: $(VENV)/.dev $(if $(VLLM_PYTHON),,.venv-vllm/.installed)
+	VLLM_PYTHON="$(VLLM_RUN)" $(BIN)/python -m benchmarks.routers.tokenizing
+
 bench-discovery: $(VENV)/.dev
 	$(BIN)/python -m benchmarks.discovery $(BENCH_FLAGS)
 

@@ -21,6 +21,7 @@ import kvatlas
 from benchmarks.gateway.routing import CHAT, cached, connect, running_cleanly, start_gateway
 from tests.support.engines import fetch, free_endpoint
 from tests.support.processes import free_port, wait_until
+from tests.support.tokenizer_files import write_tokenizer
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 # Messages in the first turn, characters in each, chats for each router, and later turns of each.
@@ -70,12 +71,13 @@ def start_routers(processes, peers, packages):
     for url, events in engines.items():
         kv_aware += ["--kv-event-source", f"{url}={events}"]
     cache_aware = ["launch", "--policy", "cache_aware", "--disable-tokenizer-autoload"]
+    other = write_tokenizer(processes.folder / "another tokenizer")
     return list(engines), {
         STRAIGHT: next(iter(engines)),
         PEER: start_peer(processes, [peers / "vllm-router", *kv_aware], engines),
         "smg, cache_aware": start_peer(processes, [peers / "smg", *cache_aware], engines),
         "kvatlas": start_gateway(processes, server),
-        "kvatlas --tokenizer": start_gateway(processes, server, "--tokenizer", MODEL),
+        "kvatlas, asking the engine": start_gateway(processes, server, "--tokenizer", other),
     }
 
 

@@ -32,7 +32,7 @@ ENGINES = 4
 
 
 class TimedVllm(Vllm):
-    def __init__(self, processes):
+    def __init__(self, processes, *more_flags):
         flags = f"""
             --model {_tiny_model(processes.folder / "model")} --served-model-name {MODEL}
             --load-format dummy --worker-cls timed_worker.TimedWorker --no-async-scheduling
@@ -45,7 +45,7 @@ class TimedVllm(Vllm):
             "PYTHONPATH": str(Path(__file__).parent),
             "TIMED_HARDWARE": json.dumps(dataclasses.asdict(HARDWARE)),
         }
-        super().__init__(processes, *flags.split(), env=env)
+        super().__init__(processes, *flags.split(), *more_flags, env=env)
 
     def last_sequence(self):
         """Not asked for: a replay of a full buffer may never end, and each run starts empty."""

@@ -48,9 +48,17 @@ def _routing(
         list[str] | None,
         Option(
             metavar="[MODEL=]HUB_ID_OR_DIR",
-            help="Tokenize here instead of on an engine. Repeat it for several models.",
+            help="Tokenize with this, if the engines' own is not on this host. Repeat it for "
+            "several models.",
         ),
     ] = None,
+    send_own_ids: Annotated[
+        bool,
+        Option(
+            "--send-own-ids",
+            help="Hand engines the token ids made here, so that they skip their tokenizing.",
+        ),
+    ] = False,
     max_wait_s: Annotated[
         float, Option(help="How long a request may wait in its pool's queue; 0 for not at all.")
     ] = RoutingConfig.max_wait_s,
@@ -94,6 +102,7 @@ def _routing(
         max_body_mib=max_body_mib,
         max_wait_s=max_wait_s,
         tokenizers=tuple(tokenizer or ()),
+        send_own_ids=send_own_ids,
         engine_api_key=os.environ.get("KVATLAS_ENGINE_API_KEY"),
         engine_api_key_file=engine_api_key_file,
         prestage_tokens_per_s=prestage_tokens_per_s,

@@ -84,8 +84,15 @@ class EngineAdapter:
     ) -> None:
         """Change a request in place, for a route that ignores the usual fields or headers."""
 
+    def takes_prompt_ids(self, path: str, body: Json) -> bool:
+        """Whether it gives the same reply to this conversation when it is handed the tokens."""
+        return False
+
     def with_prompt_ids(self, path: str, body: Json, ids: Sequence[int]) -> Json:
-        """A request for one of `continued_routes` that runs these ids in place of its prompt."""
+        """A request that runs these ids in place of its prompt.
+
+        It is one that `takes_prompt_ids`, or is for one of `continued_routes`.
+        """
         return body | {"prompt": ids}
 
     def priority_headers(self, path: str, priority: int) -> dict[str, str]:

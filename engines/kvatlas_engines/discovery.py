@@ -82,6 +82,7 @@ class Offloading:
 class Description(NamedTuple):
     served_names: tuple[str, ...] = ()
     context_tokens: int = 0  # 0 if unknown
+    tokenizer: str = ""  # the folder or hub id from which it loaded that
     release: str = ""
     role: str = "both"  # or "prefill" or "decode"
     publishers: Mapping[int, Publisher] | None = None  # by rank; None if it does not tell

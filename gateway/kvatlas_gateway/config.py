@@ -75,6 +75,7 @@ class RoutingConfig:
     max_body_mib: float = 16
     max_wait_s: float = USUAL_WAIT_S
     tokenizers: Sequence[str] = ()  # each as [MODEL=]HUB_ID_OR_DIR
+    send_own_ids: bool = False
 
     engine_api_key: str | None = field(default=None, repr=False)
     engine_api_key_file: Path | None = None

@@ -30,6 +30,7 @@ _COUNTERS = {
     "peer_offers": ("Requests that were offered to a peer.", ["peer", "result"]),
     "degraded": ("Requests placed without knowing the caches.", []),
     "tokenize_failures": ("Requests placed without tokens because tokenizing failed.", []),
+    "pretokenized": ("Requests whose engine is handed their token ids.", []),
     "prestages": ("Pre-staging hints.", ["result"]),
     "renewals": ("Requests that keep a marked prefix cached.", ["result"]),
     "tenant_requests": ("Requests with a known API key.", ["tenant", "status"]),

@@ -18,7 +18,7 @@ from kvatlas_gateway.tenants import Tenants
 from kvatlas_routing.engine_client import EngineClient, open_session
 from kvatlas_routing.pipeline import Pipeline, PipelineSettings
 from kvatlas_routing.recorder import Recorder
-from kvatlas_routing.tokenize.pools import load_tokenizers
+from kvatlas_routing.tokenize.sources import load_tokenizers
 
 _UPKEEP_S = 1.0
 
@@ -88,6 +88,7 @@ def _settings(config: RoutingConfig) -> PipelineSettings:
         max_body_bytes=config.max_body_bytes,
         max_wait_s=config.max_wait_s,
         tokenizers=tokenizers,
+        send_own_ids=config.send_own_ids,
         prestage_tokens_per_s=config.prestage_tokens_per_s,
         recorder=recorder,
     )

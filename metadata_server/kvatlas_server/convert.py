@@ -190,6 +190,7 @@ def _read_engine(engine: types_pb2.Engine) -> EngineInfo:
     if len(engine.served_names) > _MAX_LISTED:
         raise LimitError(f"a node may list at most {_MAX_LISTED:,} names")
     checked_name(engine.release, "the engine's release")
+    checked_name(engine.tokenizer, "the engine's tokenizer")
     return EngineInfo(
         kind=checked_name(engine.kind, "the engine's kind"),
         served_names=tuple(checked_name(name, "a served name") for name in engine.served_names),

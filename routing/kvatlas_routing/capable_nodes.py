@@ -28,7 +28,7 @@ def capable_nodes(
     if pool.is_disaggregated and keeps_state:
         message = "A pool of prefill and decode nodes has no stored or background responses."
         raise ApiError(400, message)
-    if request.version and request.version not in {n.version for n in pool.listed.values()}:
+    if request.version and request.version not in {build.version for build in pool.by_build}:
         message = f"No node of {request.pool} runs the version `{request.version[:200]}`."
         raise ApiError(404, message, code="version_not_found")
     if request.holder:

@@ -2,6 +2,7 @@
 
 import statistics
 from collections.abc import Iterable, Mapping
+from functools import cached_property
 from typing import NamedTuple
 
 from kvatlas import NodeState, NodeStatus
@@ -19,7 +20,21 @@ class Model(NamedTuple):
     lora: str | None = None
 
 
+class Build(NamedTuple):
+    """Nodes of one build should render a request alike, and know the same routes."""
+
+    engine: str
+    release: str
+    version: str  # of the weights
+
+    @classmethod
+    def of(cls, node: NodeStatus) -> "Build":
+        return cls(node.engine, node.engine_release, node.version)
+
+
 class PoolSummary:
+    """What requests need to know of a pool, worked out once for each change of its nodes."""
+
     def __init__(self, source: ListedPool, note: ScaledToZero | None = None) -> None:
         """`note` has the names of a pool without nodes."""
         self.source = source
@@ -42,6 +57,29 @@ class PoolSummary:
         roles = {listed[each.id].role for each, excluded in reasons if not excluded}
         self.is_disaggregated = {"prefill", "decode"} <= roles
         self.can_serve = self.is_disaggregated or "both" in roles
+
+    @cached_property
+    def by_build(self) -> dict[Build, list[NodeStatus]]:
+        grouped: dict[Build, list[NodeStatus]] = {}
+        for node in self.listed.values():
+            grouped.setdefault(Build.of(node), []).append(node)
+        return grouped
+
+    @property
+    def builds(self) -> set[Build]:
+        return set(self.by_build)
+
+    @cached_property
+    def one_node_per_endpoint(self) -> dict[str, list[NodeStatus]]:
+        """By kind of engine, of the nodes that take traffic."""
+        distinct = {node.endpoint: node for node in self.nodes}.values()
+        return {kind: [node for node in distinct if node.engine == kind] for kind in self.engines}
+
+    @cached_property
+    def tokenizer(self) -> str:
+        """The folder or hub id that most of its engines name, if any does."""
+        named = [node.message.engine.tokenizer for node in self.source.nodes.values()]
+        return statistics.mode(list(filter(None, named)) or [""])
 
     def nodes_at(self, version: str) -> list[NodeStatus]:
         """Those that take the requests which ask for this version."""
@@ -149,7 +187,9 @@ class Catalog:
         if name in pools:
             return Model(name)
         if having := [n for n, p in pools.items() if name in p.aliases or name in p.adapters]:
-            pool = max(sorted(having), key=lambda each: pools[each].fitness(name))
+            pool = min(having)
+            if len(having) > 1:
+                pool = max(sorted(having), key=lambda each: pools[each].fitness(name))
             return Model(pool, None if name in pools[pool].aliases else name)
         for pool, known in sorted(pools.items()):  # the spelling BASE:ADAPTER
             for base in (pool, *known.aliases):

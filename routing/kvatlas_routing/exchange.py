@@ -12,6 +12,7 @@ from kvatlas_engines import adapter_for
 from kvatlas_engines.requests import KvTransfer, PrefillNode
 from kvatlas_routing.apis import Work
 from kvatlas_routing.apis.cache_options import MarkedBlock
+from kvatlas_routing.catalog import Build
 from kvatlas_routing.continuation.rules import is_continuable
 from kvatlas_routing.continuation.transcript import Transcript
 from kvatlas_routing.counters import Counters
@@ -44,6 +45,8 @@ class Tokenized(NamedTuple):
     waited_s: float = 0.0  # before that, for the pool to have a node
     parts: PromptParts | None = None
     marks: Sequence[MarkedBlock] = ()
+    # If set, the nodes of this build may be handed the prompt's tokens.
+    exact_for: Build | None = None
 
 
 class Handling(NamedTuple):
@@ -131,13 +134,13 @@ class Exchange:
             body["request_id"] = self.response_ids.make(
                 self.request.tenant, self.request.turn, self.target.node
             )
-        return outbound(self.request, self.target, body)
+        return outbound(self.request, self.target, body, self._ids_for(self.target))
 
     def prefill_outbound(self) -> Outbound:
         """With a `transfer`. The response goes to `prefilled`."""
         assert self.transfer
         body = only_prefilling(self.request) | self.transfer.prefill_fields
-        return outbound(self.request, self.placement, body)
+        return outbound(self.request, self.placement, body, self._ids_for(self.placement))
 
     def prefilled(self, status: int, headers: Mapping[str, str], content: bytes) -> None:
         assert self.transfer
@@ -233,6 +236,14 @@ class Exchange:
         self.counters.count("retries", self.request.pool)
         self.__post_init__()
         return True
+
+    def _ids_for(self, target: Placement | Target) -> Sequence[int]:
+        """The ids that it gets in place of tokenizing the request, if any."""
+        if self.request.prompt_ids:
+            return self.request.prompt_ids
+        node = self.nodes.get(target.node)
+        is_exact = node and Build.of(node) == self.tokenized.exact_for
+        return self.tokenized.prompt.tokens if is_exact else ()
 
     def _plan_transfer(self) -> KvTransfer | None:
         """Without one, a placement of a pair moves to its decode node, which then does it all."""

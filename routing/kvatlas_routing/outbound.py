@@ -1,5 +1,6 @@
 """What goes to one node for a request."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from kvatlas import Placement, Target
@@ -16,16 +17,18 @@ class Outbound(NamedTuple):
     content: bytes
 
 
-def outbound(request: ApiRequest, target: Placement | Target, body: Json) -> Outbound:
-    """The target's fields and headers replace the caller's."""
+def outbound(
+    request: ApiRequest, target: Placement | Target, body: Json, ids: Sequence[int]
+) -> Outbound:
+    """The target's fields and headers replace the caller's. It runs `ids`, if there are any."""
     adapter = adapter_for(target.engine)
     headers, body = request.headers | target.headers, body | {"model": request.pool} | target.fields
     for name in _RANK_FIELDS if adapter.rank_header in headers else ():
         body.pop(name, None)
     if "priority" in target.fields:
         headers |= adapter.priority_headers(request.path, int(target.fields["priority"]))
-    if request.prompt_ids:
-        body = adapter.with_prompt_ids(request.path, body, request.prompt_ids)
+    if ids:
+        body = adapter.with_prompt_ids(request.path, body, list(ids))
     adapter.adapt_request(request.path, body, headers, request.lora)
     content = request.api.encode(body, headers)
     return Outbound(target.endpoint, headers, content)

@@ -63,6 +63,7 @@ from kvatlas_routing.response_ids import ResponseIds
 from kvatlas_routing.salts import SaltChecks, salt_for
 from kvatlas_routing.sender import Sender
 from kvatlas_routing.tokenize.pools import PoolReaders
+from kvatlas_routing.tokenize.sources import PoolTokenizers
 from kvatlas_routing.tokenize.tokenizer import Tokenizer
 
 _RETRY_S = 1.0
@@ -78,6 +79,7 @@ class PipelineSettings:
     max_body_bytes: int = 16 << 20
     max_wait_s: float = USUAL_WAIT_S
     tokenizers: Mapping[str, Tokenizer] = field(default_factory=dict)  # by model; "" for any
+    send_own_ids: bool = False
     prestage_tokens_per_s: float = 0
     recorder: Recorder | None = None
 
@@ -96,7 +98,10 @@ class Pipeline:
         self.atlas, self.engines, self.lanes = atlas, engines, Lanes()
         self.catalog = Catalog(atlas.watch_nodes(), settings.models)
         self.response_ids = ResponseIds(settings.secret, self.catalog)
-        self._readers = PoolReaders(settings.tokenizers, self.catalog, engines, self.lanes)
+        tokenizers = PoolTokenizers(settings.tokenizers, self.catalog)
+        self._readers = PoolReaders(
+            tokenizers, self.catalog, engines, self.lanes, settings.send_own_ids
+        )
         self._salts = SaltChecks(atlas)
         self._placing = Placing(atlas, self.catalog, self._salts, settings.max_wait_s)
         self._prestager = Prestager(engines, settings.prestage_tokens_per_s, counters)
@@ -228,7 +233,8 @@ class Pipeline:
         While the pool has no node that can serve, this first waits for one.
         """
         waited_s = await self._placing.wait_for_a_node(request, waited_s)
-        began, engine = time.monotonic(), engine_for(request, self.catalog.pool(request.pool))
+        began, pool = time.monotonic(), self.catalog.pool(request.pool)
+        engine = engine_for(request, pool)
         with _refusing_deep_bodies():
             prompt = await self._readers.read(request, engine)
             generates = request.api.work is Work.GENERATES
@@ -238,7 +244,12 @@ class Pipeline:
             self._counters.count("tokenize_failures", request.pool)
         if prompt.media or not prompt.complete:
             marks = []  # a renewal is made of token ids alone
-        return Tokenized(prompt, engine, session, time.monotonic() - began, waited_s, parts, marks)
+        # While builds differ, as in a rollout, the node that we asked may not speak for the others.
+        exact_for = min(pool.by_build) if prompt.exact and len(pool.by_build) == 1 else None
+        if exact_for:
+            self._counters.count("pretokenized", request.pool)
+        seconds = time.monotonic() - began
+        return Tokenized(prompt, engine, session, seconds, waited_s, parts, marks, exact_for)
 
     def _examine(self, request: ApiRequest) -> tuple[PromptParts | None, list[MarkedBlock]]:
         """The digests of a conversation's parts, and the prefixes that it asks to have kept."""

@@ -54,15 +54,17 @@ class SaltProbe(NamedTuple):
 class SaltChecks:
     def __init__(self, atlas: AsyncClient) -> None:
         self._atlas = atlas
-        self._honoured: dict[_Key, bool] = {}  # as the events have shown
+        # As the events have shown.
+        self._honouring: set[_Key] = set()
+        self._ignoring: set[_Key] = set()
         self._checks: dict[_Key, asyncio.Task[None]] = {}
 
     def safe_nodes(
         self, request: ApiRequest, pool: PoolSummary, nodes: set[str] | None
     ) -> set[str] | None:
         """Those among `nodes` that keep tenants apart. None stands for all of the pool's."""
-        listed = pool.listed.values() if request.tenant else ()
-        if not (unsafe := {node.node for node in listed if self._is_ignored(node, request)}):
+        is_at_risk = request.tenant and request.api.work is not Work.COUNTS
+        if not (is_at_risk and (unsafe := self._unsafe_nodes(request, pool))):
             return nodes
         if safe := (pool.listed.keys() if nodes is None else nodes) - unsafe:
             return set(safe)
@@ -74,7 +76,7 @@ class SaltChecks:
     ) -> SaltProbe | None:
         """Call this before a request is sent, and `check` once it has run."""
         key = _key(node, request)
-        if key in self._honoured or key in self._checks:
+        if key in self._honouring or key in self._ignoring or key in self._checks:
             return None
         if _is_older(node, adapter_for(node.engine).events_show_salt_since):
             return None
@@ -98,14 +100,13 @@ class SaltChecks:
             task.cancel()
         await asyncio.gather(*self._checks.values(), return_exceptions=True)
 
-    def _is_ignored(self, node: NodeStatus, request: ApiRequest) -> bool:
-        if request.api.work is Work.COUNTS:
-            return False
-        if (routes := adapter_for(node.engine).routes) is not None:
-            needed = routes.get(request.path, RouteSupport()).salt_since
-            if needed is None or _is_older(node, needed):
-                return True
-        return self._honoured.get(_key(node, request)) is False
+    def _unsafe_nodes(self, request: ApiRequest, pool: PoolSummary) -> set[str]:
+        suspects = (pool.listed.get(name) for _, name, _, _ in self._ignoring)
+        unsafe = {node.node for node in suspects if node and _key(node, request) in self._ignoring}
+        for alike in pool.by_build.values():
+            if _takes_no_salt(alike[0], request.path):
+                unsafe.update(node.node for node in alike)
+        return unsafe
 
     async def _check(self, key: _Key, probe: SaltProbe, cached_tokens: int) -> None:
         """Only what this request stored or found is evidence. Without any, the next is probed."""
@@ -117,9 +118,9 @@ class SaltChecks:
             hit = cached_tokens // GRAIN * GRAIN
             if stored_salted:
                 if not stored_unsalted:
-                    self._honoured[key] = True
+                    self._honouring.add(key)
             elif stored_unsalted or probe.salted_before < hit <= probe.unsalted_before:
-                self._honoured[key] = False
+                self._ignoring.add(key)
                 log.error(
                     "%s ignores cache_salt on %s, so it gets no tenant's requests there",
                     probe.node.node,
@@ -135,6 +136,13 @@ class SaltChecks:
 
 def _key(node: NodeStatus, request: ApiRequest) -> _Key:
     return node.model, node.node, node.engine_release, request.path
+
+
+def _takes_no_salt(node: NodeStatus, path: str) -> bool:
+    if (routes := adapter_for(node.engine).routes) is None:
+        return False
+    needed = routes.get(path, RouteSupport()).salt_since
+    return needed is None or _is_older(node, needed)
 
 
 def _is_older(node: NodeStatus, release: Release) -> bool:

@@ -2,6 +2,7 @@
 
 import json
 import random
+import re
 import shutil
 import struct
 import uuid
@@ -85,13 +86,13 @@ def fleet(request, tmp_path_factory):
         assert not processes.tracebacks()
 
 
-def gateway_with_keys(fleet, tokenizing):
+def gateway_with_keys(fleet, tokenizing, *more_flags):
     caller, keys = Caller(free_address(), fleet.model), fleet.processes.folder / "keys"
     keys.write_text(f"{uuid.uuid4().hex} {KEY}\nother {OTHER_KEY}\n")  # a new tenant is cold
     flags = ["--server", fleet.server.address, "--listen", caller.address, "--api-keys-file", keys]
     if tokenizing == "tokenizer":
         flags += ["--tokenizer", fleet.tokenizer]
-    flags += ["--http", http := free_address()]
+    flags += ["--http", http := free_address(), *more_flags]
     caller.metrics_url = f"http://{http}/metrics"
     process = fleet.processes.kvatlas("gateway", *flags)
     caller.wait_until_ready()
@@ -104,6 +105,36 @@ def gateway_with_keys(fleet, tokenizing):
 @pytest.fixture(scope="module", params=["asking", "tokenizer"])
 def gateway(request, fleet):
     yield from gateway_with_keys(fleet, request.param)
+
+
+@pytest.fixture(scope="module", params=["the engine's ids", "our own ids"])
+def gateway_sending_ids(request, fleet):
+    if request.param == "our own ids":
+        yield from gateway_with_keys(fleet, "tokenizer", "--send-own-ids")
+    else:  # the tokenizer that it finds has another template than the engine runs with
+        yield from gateway_with_keys(fleet, "asking")
+
+
+def greedy_answer(url, route, body):
+    """Without the ids that an engine makes up for tool calls."""
+    status, text = fetch(url + route, body, {"Authorization": f"Bearer {KEY}"})
+    assert status == 200, text
+    reply = json.loads(re.sub(r'"id": ?"[^"]*"', '"id": ""', text))
+    return reply["choices"] if route == CHAT else (reply["content"], reply["stop_reason"])
+
+
+@pytest.mark.parametrize(
+    "case", ["plain", "tools", "choice named", "reasoning", "no thinking", "messages with tools"]
+)
+def test_a_greedy_answer_is_the_same_with_and_without_ids(fleet, gateway_sending_ids, case):
+    gateway, (engine,), (route, body) = gateway_sending_ids, fleet.engines, CASES[case]
+    body = body | {"model": MODEL, "temperature": 0, "max_tokens": 16}
+    for _ in range(2):
+        greedy_answer(gateway.url, route, body | {"max_tokens": 1})
+    before = gateway.metric("pretokenized_total")
+    assert greedy_answer(gateway.url, route, body) == greedy_answer(engine.url, route, body)
+    takes_ids = route == CHAT or fleet.status_of(engine).engine == "vllm"
+    assert gateway.metric("pretokenized_total") == before + takes_ids
 
 
 def stream(gateway, route, body):

@@ -1,12 +1,16 @@
-"""`--tokenizer`, before a simulated engine that has a real one and vLLM's render routes."""
+"""Who tokenizes a request, before simulated engines."""
+
+import json
+import logging
+import shutil
 
 import pytest
 
 from kvatlas import SetupError
-from kvatlas_routing.tokenize.pools import load_tokenizers
+from kvatlas_routing.tokenize.sources import load_tokenizers
 from tests.gateway.rig import Gateway, new_text, user
-from tests.support.engines import Fleet
-from tests.support.processes import Processes
+from tests.support.engines import Fleet, fetch
+from tests.support.processes import Processes, wait_until
 from tests.support.tokenizer_files import TEMPLATE, write_tokenizer
 
 
@@ -45,6 +49,81 @@ def test_the_wrong_tokenizer_costs_only_a_warning(fleet, tmp_path, caplog):
     with Gateway(fleet, tokenizers=[str(wrong)]) as gateway:
         assert converse(fleet, gateway, 4) == 4
     assert "the tokenizer and the engine differ" in caplog.text
+
+
+def ids_of(seen):
+    return seen.body.get("input_ids") or seen.body.get("kv_transfer_params", {}).get(
+        "prompt_token_ids"
+    )
+
+
+def ids_sent(engine, gateway, **fields):
+    """Whether the engine got a new chat's ids. If so, they must be the right ones."""
+    messages = user(new_text())
+    gateway.chat(messages, max_tokens=1, extra_body=fields)
+    if ids := ids_of(engine.completions[-1]):
+        _, reply = fetch(f"{engine.url}/tokenize", {"messages": messages})
+        assert ids == json.loads(reply)["tokens"]
+    return bool(ids)
+
+
+def until_it_tokenizes(gateway, caplog):
+    caplog.set_level(logging.INFO, "kvatlas")
+    gateway.chat([{"role": "system", "content": "of another shape"}], max_tokens=1)
+    wait_until(lambda: "tokenizing here" in caplog.text)
+
+
+def test_the_tokenizer_that_the_engine_names_is_found_but_its_ids_are_not_sent(fleet, caplog):
+    with Gateway(fleet) as gateway:
+        until_it_tokenizes(gateway, caplog)
+        assert converse(fleet, gateway, 5) == 2
+        assert not any(ids_sent(*fleet.engines, gateway) for _ in range(3))
+
+
+def test_own_ids_are_sent_once_the_engine_has_rendered_and_run_their_shape(fleet):
+    tokenizers = [fleet.engines[0].settings.tokenizer]
+    with Gateway(fleet, tokenizers=tokenizers, send_own_ids=True) as gateway:
+        sent = [ids_sent(*fleet.engines, gateway) for _ in range(4)]
+        assert sent == [True, False, True, True]  # the first has the engine's own
+        assert gateway.metric("pretokenized_total") == 3
+
+
+def test_the_ids_of_a_wrong_tokenizer_are_never_sent(fleet, tmp_path):
+    wrong = write_tokenizer(tmp_path, "<s>" + TEMPLATE)
+    with Gateway(fleet, tokenizers=[str(wrong)], send_own_ids=True) as gateway:
+        assert all(ids_sent(*fleet.engines, gateway) for _ in range(4))
+
+
+def test_a_tokenizer_that_is_not_at_hand_costs_no_warning(processes, tmp_path, caplog):
+    caplog.set_level(logging.INFO, "kvatlas")
+    folder = write_tokenizer(tmp_path / "theirs")
+    with Fleet(processes, 1, tokenizer=str(folder), render_routes=True) as fleet:
+        shutil.rmtree(folder)
+        with Gateway(fleet) as gateway:
+            assert converse(fleet, gateway, 3) == 3
+            wait_until(lambda: "is not on this host" in caplog.text)
+    assert all(record.levelno < logging.WARNING for record in caplog.records)
+
+
+@pytest.mark.parametrize(
+    ("engine", "is_sent"),
+    [({"render_routes": True}, True), ({"dialect": "sglang"}, True), ({}, False)],
+    ids=["vllm with render routes", "sglang", "vllm"],
+)
+def test_only_ids_from_the_chat_routes_own_code_are_sent(processes, engine, is_sent):
+    with Fleet(processes, 1, **engine) as fleet, Gateway(fleet) as gateway:
+        assert ids_sent(*fleet.engines, gateway) == is_sent
+        assert not ids_sent(*fleet.engines, gateway, continue_final_message=True)
+
+
+def test_no_ids_are_sent_while_the_engines_releases_differ(processes):
+    with Fleet(processes, 1, render_routes=True) as fleet:
+        fleet.add_engine(release="0.31.0")
+        with Gateway(fleet) as gateway:
+            for _ in range(4):
+                gateway.chat(new_text(), max_tokens=1)
+        ids = [ids_of(seen) for engine in fleet.engines for seen in engine.completions]
+    assert ids == [None] * 4
 
 
 @pytest.mark.parametrize("flags", [["a", "b"], ["m=a", "m=b"], ["m="]])

@@ -1,6 +1,7 @@
 """SGLang."""
 
 import secrets
+from collections.abc import Sequence
 
 from kvatlas_engines.base import EngineAdapter
 from kvatlas_engines.discovery import Description, EngineReader, LiveSettings
@@ -85,6 +86,12 @@ class SglangAdapter(EngineAdapter):
                 body["lora_path"] = lora
             if self.rank_header in headers:
                 body["routed_dp_rank"] = int(headers[self.rank_header])
+
+    def takes_prompt_ids(self, path: str, body: Json) -> bool:
+        return path == CHAT and not (body.get("continue_final_message") or body.get("input_ids"))
+
+    def with_prompt_ids(self, path: str, body: Json, ids: Sequence[int]) -> Json:
+        return body | {"input_ids" if path == CHAT else "prompt": ids}
 
     def priority_headers(self, path: str, priority: int) -> dict[str, str]:
         """It reads this header with SGLANG_ENABLE_REQUEST_HEADER_OVERRIDES=1."""

@@ -54,6 +54,7 @@ class _ServerInfo(Struct):
     disaggregation_mode: str | None = None
     disaggregation_bootstrap_port: Annotated[int, Meta(ge=0, le=65_535)] | None = None
     served_model_name: str | None = None  # as at its start; a weight update renames the model
+    tokenizer_path: str | None = None
     max_req_len: Annotated[int, Meta(ge=0, lt=2**31)] | None = None
     radix_eviction_policy: str | None = None
     enable_priority_scheduling: bool | None = None
@@ -98,6 +99,7 @@ async def describe(engine: EngineReader, listed: Description) -> Description:
         served_names=(info.served_model_name,) if info.served_model_name else listed.served_names,
         # A cache that is smaller than the model's context is a limit too.
         context_tokens=min(listed.context_tokens, info.max_req_len or listed.context_tokens),
+        tokenizer=info.tokenizer_path or "",
         release=info.version or "",
         role=role,
         publishers=_publishers(info),

@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from kvatlas_engines import chats
 from kvatlas_engines.rendering import Renderer, TemplateTraits
-from kvatlas_engines.requests import MESSAGES, RESPONSES, Json
+from kvatlas_engines.requests import CHAT, MESSAGES, RESPONSES, Json
 from kvatlas_engines.sglang.messages import chat_of_messages
 from kvatlas_engines.sglang.responses import chat_of_responses
 
@@ -20,6 +20,14 @@ _MESSAGE_FIELDS = ("tool_call_id", "name", "phase")
 
 
 class SglangRenderer(Renderer):
+    exactly_tokenized_routes = (CHAT,)
+    # Only a Jinja template takes this switch. A built-in one also adds stop strings to a request,
+    # which would be lost if it did not run.
+    ids_probe: Json | None = {  # noqa: RUF012
+        "messages": [{"role": "user", "content": "Hello"}],
+        "add_generation_prompt": True,
+    }
+
     def chat_of(self, route: str, body: Json, system_first: bool) -> Json:
         if route == MESSAGES:
             return chat_of_messages(body, system_first)

@@ -36,6 +36,8 @@ _ROUTES = {
     **dict.fromkeys(POOLING, RouteSupport(salt_since=(0, 16))),
     **dict.fromkeys(_UNSALTED, RouteSupport()),
 }
+# The reply to the first three needs the rendered text. The last may bring ids of its own.
+_NOT_WITH_IDS = ("echo", "return_prompt_text", "continue_final_message", "kv_transfer_params")
 
 
 class VllmAdapter(EngineAdapter):
@@ -80,9 +82,12 @@ class VllmAdapter(EngineAdapter):
     decode_nodes_can_prefill = True
     continued_routes = (CHAT, TEXT)
 
+    def takes_prompt_ids(self, path: str, body: Json) -> bool:
+        return path in (CHAT, MESSAGES) and not any(map(body.get, _NOT_WITH_IDS))
+
     def with_prompt_ids(self, path: str, body: Json, ids: Sequence[int]) -> Json:
         """For a chat, releases from 0.36 ignore them without --enable-prompt-token-ids."""
-        if path != CHAT:
+        if path == TEXT:
             return super().with_prompt_ids(path, body, ids)
         params = (body.get("kv_transfer_params") or {}) | {"prompt_token_ids": ids}
         return body | {"kv_transfer_params": params}

@@ -168,6 +168,7 @@ class Replica:
     def _take_info(self, info: pb.NodeInfo) -> None:
         self.info.CopyFrom(info)
         self._read_info, self._listed = {}, None
+        self._pool.fleet.forget_derived("listing")  # which shows more of it than the fleet knows
 
     def _enter(self, keys: Keys) -> None:
         self.keys = keys

@@ -42,6 +42,7 @@ class Models(NamedTuple):
     owner: str | None = None
     context_tokens: int = 0
     adapter_paths: Mapping[str, str] = MappingProxyType({})
+    base_path: str = ""  # the folder or hub id of the base model
 
 
 class EngineHttp:
@@ -84,6 +85,7 @@ class EngineHttp:
             adapters=adapters if adapters or self.adapter.lists_all_loras else None,
             owner=next((model.owned_by for model in bases), None),
             adapter_paths={model.id: model.root or "" for model in listed.data if model.parent},
+            base_path=next((model.root or "" for model in bases), ""),
             context_tokens=next((length for length in lengths if 0 < length < 2**32), 0),
         )
 

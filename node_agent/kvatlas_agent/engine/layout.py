@@ -15,6 +15,7 @@ from kvatlas_engines.discovery import Description, Offloading, Publisher
 from kvatlas_proto.v1.types_pb2 import Engine
 
 _WILDCARDS = ("*", "0.0.0.0", "::", "[::]")
+_LONGEST_PATH = 1024  # that a server takes
 
 
 class Side(Enum):
@@ -64,7 +65,8 @@ async def discover(http: EngineHttp, config: AgentConfig, engine: EngineConfig) 
     models = await http.models()
     adapter = ADAPTERS[config.engine_kind] if config.engine_kind else recognize(models.owner)
     http.meet(adapter)
-    found = await adapter.describe(http, Description(models.names, models.context_tokens))
+    listed = Description(models.names, models.context_tokens, tokenizer=models.base_path)
+    found = await adapter.describe(http, listed)
     if not (model := config.model or next(iter(found.served_names), None)):
         raise SetupError(f"{http.url}/v1/models names no model: check the URL, or give --model")
 
@@ -80,6 +82,7 @@ async def discover(http: EngineHttp, config: AgentConfig, engine: EngineConfig) 
     described = Engine(
         kind=adapter.kind,
         release=found.release,
+        tokenizer=found.tokenizer if len(found.tokenizer) <= _LONGEST_PATH else "",
         served_names=found.served_names,
         context_tokens=found.context_tokens,
         eviction=f"EVICTION_{found.eviction.name}",

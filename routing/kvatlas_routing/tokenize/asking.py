@@ -36,6 +36,7 @@ class EngineTokenizer:
     def __init__(self) -> None:
         self._absent_routes: TTLCache[str, bool] = TTLCache(64, _LOOK_AGAIN_S)
         self._system_first: TTLCache[Renderer, bool] = TTLCache(64, _LOOK_AGAIN_S)
+        self._takes_ids: TTLCache[Renderer, bool] = TTLCache(64, _LOOK_AGAIN_S)
 
     async def text(self, ask: Ask, text: str, body: Json, renderer: Renderer) -> Prompt:
         request = {"prompt": text, "add_special_tokens": renderer.adds_special_tokens(body, True)}
@@ -61,8 +62,19 @@ class EngineTokenizer:
         if answers and plan.request:
             tokens = _tokens_of(*await ask("/tokenize", plan.request))
         if tokens and plan.complete:
-            return Prompt(tokens=tokens, complete=True)
+            exact = route in renderer.exactly_tokenized_routes
+            return Prompt(tokens=tokens, complete=True, exact=exact)
         return Prompt(tokens=tokens or (), affinity=plan.affinity, failed=tokens is None)
+
+    async def takes_ids(self, ask: Ask, renderer: Renderer) -> bool:
+        """Whether the engines' template does nothing to a request but give its tokens."""
+        if not renderer.ids_probe:
+            return True
+        if (known := self._takes_ids.get(renderer)) is None:
+            self._takes_ids[renderer] = False  # meanwhile, other requests need not ask too
+            status, _ = await ask("/tokenize", renderer.ids_probe)
+            known = self._takes_ids[renderer] = status == 200
+        return known
 
     async def _wants_system_first(self, ask: Ask, renderer: Renderer) -> bool:
         """It does if it refuses a later system message in a chat, or counts it otherwise there."""
@@ -100,6 +112,6 @@ def _tokens_of(status: int, reply: Any) -> "array[int] | None":
 def _rendered(reply: Any, renderer: Renderer) -> Prompt | None:
     try:
         tokens, media = renderer.read_rendered(reply)
-        return Prompt(tokens=array("I", tokens), media=media, complete=True)
+        return Prompt(tokens=array("I", tokens), media=media, complete=True, exact=not media)
     except MALFORMED:
         return None

@@ -2,21 +2,18 @@
 
 import asyncio
 import contextlib
-import heapq
 import itertools
 import logging
-import os
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator
 from functools import partial
-from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import aiohttp
 import msgspec
 from cachetools import TTLCache
 
-from kvatlas import NodeStatus, SetupError
+from kvatlas import NodeStatus
 from kvatlas_engines.requests import Json
 from kvatlas_routing.catalog import Catalog
 from kvatlas_routing.engine_client import HTTP_FAILURES, EngineClient
@@ -24,7 +21,7 @@ from kvatlas_routing.lanes import Lanes
 from kvatlas_routing.request import ApiRequest
 from kvatlas_routing.tokenize.prompt import Prompt
 from kvatlas_routing.tokenize.reader import PromptReader
-from kvatlas_routing.tokenize.tokenizer import Tokenizer
+from kvatlas_routing.tokenize.sources import PoolTokenizers
 
 _ASK_S = 3.0
 _TRIES = 2
@@ -38,36 +35,25 @@ _ANY_NODE_WOULD = (200, 400, 403, 404, 405, 413, 422)
 log = logging.getLogger("kvatlas.gateway")
 
 
-def load_tokenizers(flags: Sequence[str]) -> dict[str, Tokenizer]:
-    """By model, from `[MODEL=]SOURCE`. The one for all other models has an empty name."""
-    sources: dict[str, str] = {}
-    for flag in flags:
-        model, source = (
-            flag.split("=", 1) if "=" in flag and not Path(flag).is_dir() else ("", flag)
-        )
-        if not source or sources.setdefault(model, source) != source:
-            raise SetupError(f"--tokenizer needs one folder or hub id for {model or 'all models'}")
-    os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")  # they would land in the log
-    loaded = {source: Tokenizer(source) for source in set(sources.values())}
-    for source, tokenizer in loaded.items():
-        if not tokenizer.has_template:
-            log.warning("%s has no chat template, so engines will tokenize its chats", source)
-    return {model: loaded[source] for model, source in sources.items()}
+class _Reader(NamedTuple):
+    reader: PromptReader
+    basis: object  # what its trust in a tokenizer was earned with
 
 
 class PoolReaders:
     def __init__(
         self,
-        tokenizers: Mapping[str, Tokenizer],
+        tokenizers: PoolTokenizers,
         catalog: Catalog,
         engines: EngineClient,
         lanes: Lanes,
+        sends_own_ids: bool,
     ) -> None:
-        self._tokenizers = tokenizers
+        self._tokenizers, self._sends_own_ids = tokenizers, sends_own_ids
         self._catalog = catalog
         self._engines = engines
         self._lanes = lanes
-        self._readers: dict[str, PromptReader] = {}
+        self._readers: dict[str, _Reader] = {}
         self._turns = itertools.count()
         # By engine: when each of our open questions was asked, oldest first.
         self._open: dict[str, dict[object, float]] = {}
@@ -96,7 +82,8 @@ class PoolReaders:
             return status, reply
 
         body = await self._lanes.work_on(request, lambda: request.salted_body)
-        prompt = await self._reader(request.pool).read(
+        reader = await self._reader(request.pool)
+        prompt = await reader.read(
             request.path, body, ask, engine=engine, tenant=request.tenant, large=request.large
         )
         if prompt.failed:
@@ -104,21 +91,27 @@ class PoolReaders:
         return prompt
 
     def confirm(self, pool: str, prompt: Prompt, prompt_tokens: int | None) -> bool:
-        return self._reader(pool).confirm(prompt, prompt_tokens)
+        return self._readers[pool].reader.confirm(prompt, prompt_tokens)
 
-    def _reader(self, pool: str) -> PromptReader:
-        if pool not in self._readers:
-            aliases = (
-                sorted(self._catalog.pools[pool].aliases) if pool in self._catalog.pools else []
-            )
-            tokenizer = next(filter(None, map(self._tokenizers.get, (pool, *aliases, ""))), None)
-            if self._tokenizers and not tokenizer:
-                log.warning("no --tokenizer names the model %s, so its engines tokenize", pool)
-            self._readers[pool] = PromptReader(tokenizer, lanes=self._lanes)
-        return self._readers[pool]
+    async def _reader(self, pool: str) -> PromptReader:
+        """Where our ids are sent, new weights or a new release must confirm them again."""
+        tokenizer, earlier = self._tokenizers.of(pool), self._readers.get(pool)
+        basis = tokenizer, self._sends_own_ids and self._catalog.pool(pool).builds
+        if earlier and earlier.basis == basis:
+            return earlier.reader
+        reader = PromptReader(
+            tokenizer,
+            own_ids_exact=self._sends_own_ids,
+            warns=self._sends_own_ids or self._tokenizers.is_given(tokenizer),
+            lanes=self._lanes,
+        )
+        self._readers[pool] = _Reader(reader, basis)
+        if earlier:
+            await earlier.reader.close()
+        return reader
 
     async def close(self) -> None:
-        for reader in self._readers.values():
+        for reader, _ in self._readers.values():
             await reader.close()
 
     async def _ask(
@@ -168,10 +161,16 @@ class PoolReaders:
             oldest = next(iter(self._open.get(node.endpoint, {}).values()), now)
             return now - oldest > _HELD_UP_S, node.endpoint in self._just_failed
 
-        able = (node for node in self._catalog.nodes(pool) if node.engine == engine)
-        engines = list({node.endpoint: node for node in able}.values())
-        first = next(self._turns) % max(len(engines), 1)
-        return heapq.nsmallest(_TRIES, engines[first:] + engines[:first], key=doubt)
+        summary = self._catalog.pools.get(pool)
+        engines = summary.one_node_per_endpoint.get(engine, []) if summary else []
+        first = next(self._turns)
+        ranked: list[NodeStatus] = []
+        for step in range(len(engines)):
+            node = engines[(first + step) % len(engines)]
+            ranked = sorted([*ranked, node], key=doubt)[:_TRIES]
+            if len(ranked) == _TRIES and not any(doubt(ranked[-1])):
+                break
+        return ranked
 
     def _log_failure(self, pool: str, problem: str) -> None:
         if pool not in self._just_logged:

@@ -12,6 +12,7 @@ class Prompt:
     tokens: Sequence[int] = ()
     media: Sequence[tuple[int, str]] = ()
     complete: bool = False  # otherwise the tokens are only its opening, or none
+    exact: bool = False  # so certain that the engine may be handed them, and skip its tokenizing
     # Where the tokens cannot tell: the same for requests that are likely to share a prefix.
     affinity: str | None = None
     failed: bool = False  # the engine did not or cannot tell, or rendering it here took too long

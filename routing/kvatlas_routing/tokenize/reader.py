@@ -38,6 +38,7 @@ log = logging.getLogger("kvatlas")
 class _Trust(Enum):
     UNTRIED = auto()  # the engine's tokens are used, and ours compared with them
     PROVEN = auto()  # ours are used, and a sample is compared
+    CONFIRMED = auto()  # the same, once the engine has also run a request with as many tokens
     WRONG = auto()  # for good, whichever state it was in: only the engine is asked
 
 
@@ -56,8 +57,16 @@ class PromptReader:
         tokenizer: Tokenizer | None = None,
         *,
         check_every: int = 100,
+        own_ids_exact: bool = False,
+        warns: bool = True,
         lanes: Lanes | None = None,
     ) -> None:
+        """
+        own_ids_exact: the tokenizer's ids count as `exact` once the engine has confirmed them.
+        warns: a tokenizer that differs from the engine's is worth a warning, and not just a note.
+        """
+        self._log_level = logging.WARNING if warns else logging.INFO
+        self._own_ids_exact = own_ids_exact
         self._lanes = lanes or Lanes()
         self._tokenizer = tokenizer
         self._check_every = check_every
@@ -80,7 +89,8 @@ class PromptReader:
         A `large` body is examined off the event loop.
         """
         self._lanes.activity.note(tenant)
-        api, renderer = APIS.get(route), adapter_for(engine).renderer
+        api, adapter = APIS.get(route), adapter_for(engine)
+        renderer = adapter.renderer
 
         async def examine(work: Callable[[], T]) -> T:
             return await self._lanes.large_bodies.run(tenant, work) if large else work()
@@ -104,6 +114,11 @@ class PromptReader:
                 prompt = await self._read(route, body, asking, engine, origin)
             except StoppedError:  # asking an engine would only hold up that one instead
                 prompt = Prompt(failed=True)
+            if prompt.exact and not (
+                adapter.takes_prompt_ids(route, body)
+                and await self._engine.takes_ids(ask, renderer)
+            ):
+                prompt = replace(prompt, exact=False)
             if not prompt.affinity and await examine(
                 lambda: self._needs_affinity(route, body, prompt)
             ):
@@ -120,12 +135,13 @@ class PromptReader:
         if not prompt.complete or prompt_tokens is None:
             return False
         agrees = prompt_tokens == len(prompt.tokens)
-        if not agrees and (origin := prompt._origin):
-            difference = f"{len(prompt.tokens)} tokens were placed and {prompt_tokens} were run"
-            if origin.local:
-                self._distrust(origin, difference)
-            else:
-                self._note_misled(origin, difference)
+        if not (origin := prompt._origin):
+            return agrees
+        difference = f"{len(prompt.tokens)} tokens were placed and {prompt_tokens} were run"
+        if not agrees:
+            (self._distrust if origin.local else self._note_misled)(origin, difference)
+        elif origin.local and (record := self._record(origin)).trust is _Trust.PROVEN:
+            record.trust = _Trust.CONFIRMED
         return agrees
 
     async def close(self) -> None:
@@ -154,14 +170,18 @@ class PromptReader:
         record, tokens = self._record(origin), None
         if record.trust is not _Trust.WRONG:
             tokens = await self._encode(route, body, engine, origin.tenant)
-        if tokens is None or record.trust is not _Trust.PROVEN:
+        if tokens is None or record.trust in (_Trust.UNTRIED, _Trust.WRONG):
             theirs = await asking()
             if tokens is not None:
                 self._compare(origin, tokens, theirs)
             if tokens is None or not theirs.failed:
-                return replace(theirs, _origin=replace(origin, local=False, misled=record.misled))
+                origin = replace(origin, local=False, misled=record.misled)
+                return replace(theirs, exact=theirs.exact and not record.misled, _origin=origin)
         elif self._is_sample(record):
+            # It is not `exact`, so the engine's count of its tokens is a check too.
             self._sampling = asyncio.create_task(self._sample(origin, tokens, asking))
+        elif self._own_ids_exact and record.trust is _Trust.CONFIRMED:
+            return Prompt(tokens=tokens, complete=True, exact=True, _origin=origin)
         return Prompt(tokens=tokens, complete=True, _origin=origin)
 
     async def _encode(
@@ -205,7 +225,8 @@ class PromptReader:
         record = self._record(origin)
         if record.trust is not _Trust.WRONG:
             record.trust = _Trust.WRONG
-            log.warning(
+            log.log(
+                self._log_level,
                 "the tokenizer and the engine differ (%s), so the engine tokenizes requests of "
                 "this shape from now on: %s",
                 difference,

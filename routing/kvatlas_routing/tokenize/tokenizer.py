@@ -121,15 +121,29 @@ def _encoder_of(definition: str) -> Any:
     return tokenizer.compile()
 
 
+def folder_at_hand(source: str) -> Path | None:
+    """The folder of that name, or the hub's cache of that model. Nothing is downloaded."""
+    try:
+        folder = Path(source) if Path(source).is_dir() else _snapshot(source, local_files_only=True)
+        return folder if (folder / "tokenizer.json").is_file() else None
+    except (ImportError, OSError, ValueError):
+        return None
+
+
 def _folder_of(source: str | os.PathLike[str]) -> Path:
     folder = Path(source).expanduser()
     if folder.is_dir():
         return folder
     if folder.exists() or not isinstance(source, str) or source.startswith(("/", ".", "~")):
         raise ValueError("it is not a folder")
+    return _snapshot(source, local_files_only=False)
+
+
+def _snapshot(hub_id: str, local_files_only: bool) -> Path:
     from huggingface_hub import snapshot_download
 
-    return Path(snapshot_download(source, allow_patterns=list(_FILES)))
+    files = list(_FILES)
+    return Path(snapshot_download(hub_id, allow_patterns=files, local_files_only=local_files_only))
 
 
 def _read_json(path: Path) -> Json:

@@ -51,6 +51,7 @@ class CompletionRequest(msgspec.Struct):
     kv_transfer_params: Json | None = None
 
     # Only SGLang reads these.
+    input_ids: list[Token] | None = None
     lora_path: str | None = None
     routed_dp_rank: int | None = None
     bootstrap_host: str | None = None

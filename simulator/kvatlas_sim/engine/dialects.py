@@ -28,6 +28,9 @@ class Vllm:
     def rank_of(self, request: CompletionRequest, header: str | None) -> str | int | None:
         return header
 
+    def take_prompt_ids(self, request: CompletionRequest) -> object:
+        return (request.kv_transfer_params or {}).pop("prompt_token_ids", None)
+
 
 class Sglang:
     def __init__(self, settings: EngineSettings) -> None:
@@ -54,6 +57,9 @@ class Sglang:
     def rank_of(self, request: CompletionRequest, header: str | None) -> str | int | None:
         return request.routed_dp_rank if header is None else header
 
+    def take_prompt_ids(self, request: CompletionRequest) -> object:
+        return request.input_ids
+
     def server_info(self) -> Json:
         settings = self._settings
         events = {
@@ -64,6 +70,7 @@ class Sglang:
         release = {"version": settings.told_release} if settings.told_release else {}
         return release | {
             "served_model_name": settings.model,
+            "tokenizer_path": settings.tokenizer,
             "dp_size": settings.ranks,
             "kv_events_config": msgspec.json.encode(events).decode() if settings.events else None,
             "disaggregation_mode": "null" if settings.role == "both" else settings.role,

@@ -155,7 +155,7 @@ class Inference:
         request.model = request.model or self._settings.model
         self._dialect.adapter_of(request)
         self._dialect.settle(request, tokenizing=tokenizing)
-        given = (request.kv_transfer_params or {}).pop("prompt_token_ids", None)
+        given = self._dialect.take_prompt_ids(request)
         if given and not self._settings.ignores_prompt_ids:
             return request, msgspec.convert(given, list[int])
         if not self._tokenizer:

@@ -102,7 +102,7 @@ class Engine:
                 "object": "model",
                 "created": int(self._started),
                 "owned_by": self.settings.dialect,
-                "root": name,
+                "root": (self.settings.tokenizer if name in names else None) or name,
                 "parent": None if name in names else base,
                 "max_model_len": self.settings.longest_request if name in names else None,
                 "permission": [],

@@ -146,7 +146,9 @@ async def test_a_vllm_tells_its_kind_names_and_context(engine):
     engine.routes["/v1/models"] = {"data": [card | {"id": "m"}, card | {"id": "m-latest"}]}
     layout = await engine.discover()
     assert layout.model == "m"
-    assert layout.engine == Engine(kind="vllm", served_names=["m", "m-latest"], context_tokens=2048)
+    assert layout.engine == Engine(
+        kind="vllm", served_names=["m", "m-latest"], context_tokens=2048, tokenizer=card["root"]
+    )
 
 
 @pytest.mark.parametrize(

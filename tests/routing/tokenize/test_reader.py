@@ -53,6 +53,29 @@ async def test_each_new_shape_is_checked_and_then_a_sample(tokenizer, engine):
     assert len(engine.tokenized) == 3 + len(chats) + 1
 
 
+async def test_own_ids_are_exact_except_in_the_requests_that_check_them(tokenizer, engine):
+    reader, exact = PromptReader(tokenizer, check_every=4, own_ids_exact=True), []
+    for number in range(7):
+        prompt = await reader.read(CHAT, saying(f"text {number}"), engine.ask)
+        exact.append(prompt.exact)
+        assert reader.confirm(prompt, len(prompt.tokens))
+    assert exact == [False, False, True, True, False, True, True]
+    sample = await reader.read(CHAT, saying("text"), engine.ask)
+    assert not reader.confirm(sample, len(sample.tokens) + 1)
+    assert not (await reader.read(CHAT, saying("text"), engine.ask)).exact
+
+
+@pytest.mark.parametrize("is_jinja", [True, False])
+async def test_sglangs_ids_are_exact_only_under_a_template_that_adds_no_stop_strings(is_jinja):
+    async def ask(path, body):
+        refuses = "add_generation_prompt" in body and not is_jinja
+        return (400, None) if refuses else (200, {"tokens": [1, 2, 3]})
+
+    prompt = await PromptReader().read(CHAT, saying("a"), ask, engine="sglang")
+    assert prompt.complete
+    assert prompt.exact == is_jinja
+
+
 async def test_a_shape_that_differs_goes_to_the_engine_and_no_other(tmp_path, engine, caplog):
     ours = Tokenizer(write_tokenizer(tmp_path / "ours", TEMPLATE.replace("<think>'", "<THINK>'")))
     reader, (_, thinking) = PromptReader(ours), CASES["reasoning"]
@@ -133,7 +156,7 @@ async def test_tokenize_gets_all_that_shapes_the_template(engine):
     body = saying("hi", tools=[], add_generation_prompt=True, **given)
     for kind in ("vllm", "sglang"):
         await PromptReader().read(CHAT, body, engine.ask, engine=kind)
-    vllm, sglang = engine.tokenized
+    vllm, sglang, _probe_for_ids = engine.tokenized
     assert vllm["chat_template_kwargs"] == {
         "a": 1,
         "reasoning_effort": "none",
