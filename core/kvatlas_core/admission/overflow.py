@@ -14,8 +14,8 @@ from kvatlas_core.fleet.request import MARK_TOKENS, GaveWay, Request, Rival, sam
 from kvatlas_core.placement.arrival import Arrival
 from kvatlas_core.placement.estimates import Estimates
 
-# A second of prefill counts as this many of waiting, or conversations would lose their caches to
-# every small difference between two queues.
+# A second of prefill counts as at least this many of waiting, or conversations would lose their
+# caches to every small difference between two queues.
 _PREFILL_WEIGHT: Final = 4.0
 _REMEMBERED_KEYS: Final = 262_144  # for all peers; 67M tokens
 _OUT_S: Final = 3_600.0  # the score that is reported for a pool that cannot serve
@@ -41,7 +41,10 @@ class Overflow:
         node = arrival.cheapest(1)[0]
         cost = arrival.cost(node)
         wait_s = self._queue.expected_wait_s(arrival, cost.queue_ms / 1000)
-        score_s = wait_s + _PREFILL_WEIGHT * (cost.prefill_ms + cost.reload_ms) / 1000
+        # Its prefill also delays all that are queued. So two overloaded clusters do not swap
+        # conversations, which would only make both compute them again.
+        weight = _PREFILL_WEIGHT + len(self._queue.waiting) / len(arrival.nodes)
+        score_s = wait_s + weight * (cost.prefill_ms + cost.reload_ms) / 1000
         ours = GaveWay("", node.info.version, score_s, wait_s)
         per_s = node.load.prefill_tokens_per_ms * 1000
         return self._give_way(arrival.request, ours, score_s, per_s, arrival.now)

@@ -54,3 +54,12 @@ def test_an_offer_is_taken_only_if_it_is_beaten_and_is_free_otherwise():
     for node in rig.nodes:
         rig.set_health(node, down="it died")
     assert leaves(rig, b"", (), offer_s=1e6) and leaves(rig, b"")
+
+
+def test_two_overloaded_clusters_do_not_swap_a_cached_conversation():
+    home, peer = backlogged(60), backlogged(40)
+    home.store("n0", history := home.text(4_000))
+    turn = history + home.text(500)
+    gave_way = admit(home, turn, rivals=WEST)
+    score_s = gave_way.score_s if isinstance(gave_way, GaveWay) else 0.0
+    assert leaves(peer, turn, (), offer_s=score_s)  # that is, the peer declines
