@@ -60,7 +60,10 @@ bench-demand: $(VENV)/.dev $(if $(VLLM_PYTHON),,.venv-vllm/.installed)
 bench-keeping: $(VENV)/.dev $(if $(VLLM_PYTHON),,.venv-vllm/.installed)
 	VLLM_PYTHON="$(VLLM_RUN)" $(BIN)/python -m benchmarks.routers.keeping $(BENCH_FLAGS)
 
-.PHONY: bench-tokenizing
+.PHONY: bench-audit bench-tokenizing
+bench-audit: $(VENV)/.dev .venv-routers/.installed $(if $(VLLM_PYTHON),,.venv-vllm/.installed)
+	VLLM_PYTHON="$(VLLM_RUN)" $(BIN)/python -m benchmarks.routers.audit .venv-routers/bin $(BENCH_FLAGS)
+
 bench-tokenizing: $(VENV)/.dev $(if $(VLLM_PYTHON),,.venv-vllm/.installed)
 	VLLM_PYTHON="$(VLLM_RUN)" $(BIN)/python -m benchmarks.routers.tokenizing
 

@@ -25,7 +25,11 @@ from kvatlas_sim.setup import Setup
 from tests.engine.engines import MODEL
 from tests.support.processes import run_kvatlas
 
-PEERS = {"smg": ["smg", "launch", "--disable-tokenizer-autoload"], "vllm-router": ["vllm-router"]}
+PEERS = {
+    "smg": "smg launch --disable-tokenizer-autoload --policy cache_aware",
+    "vllm-router": "vllm-router --policy cache_aware",
+    "round-robin": "vllm-router --policy round_robin",
+}
 STREAMED_SHARES = {"streamed": 1.0, "mixed": 2 / 3, "whole": 0.0}
 HEADING = [
     *("Traffic", "Replies", "Router", "Requests a second", "Hits", "Wait: mean", "Worst"),
@@ -39,8 +43,8 @@ def router_before(engines, name, peers):
     if name in PEERS:
         for engine in engines:
             engine.empty()
-        program, *flags = PEERS[name]
-        command = [peers / program, *flags, "--policy", "cache_aware"]
+        program, *flags = PEERS[name].split()
+        command = [peers / program, *flags]
         with running_cleanly() as processes:
             yield answering(start_peer(processes, command, [engine.url for engine in engines]))
         return
@@ -101,8 +105,8 @@ def parser():
     made.add_argument("peers", type=Path, help="the folder with smg and vllm-router")
     made.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=WORKLOADS)
     made.add_argument("--replies", nargs="+", choices=STREAMED_SHARES, default=STREAMED_SHARES)
-    routers = [*Admission, *PEERS]
-    made.add_argument("--routers", nargs="+", choices=routers, default=["auto", "off", *PEERS])
+    routers, usual = [*Admission, *PEERS], ["auto", "off", "smg", "vllm-router"]
+    made.add_argument("--routers", nargs="+", choices=routers, default=usual)
     made.add_argument("--seeds", nargs="+", type=int, default=[101, 102, 103])
     made.add_argument("--warm-up-s", type=float, help="by default the workload's own")
     made.add_argument("--window-s", type=float, help="by default the workload's own")

@@ -82,11 +82,6 @@ def print_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None
         print("  ".join(padded).rstrip())
 
 
-def some_of(names: Sequence[str], most: int = 4) -> str:
-    more = f" and {len(names) - most} more" if len(names) > most else ""
-    return ", ".join(names[:most]) + more or "no node"
-
-
 def printable(text: str) -> str:
     """Escape control characters, so that names from engines cannot steer the terminal."""
     return text if text.isprintable() else text.encode("unicode_escape").decode()

@@ -14,13 +14,18 @@ from kvatlas_cli.daemon import Format, Level, LogFormat, LogLevel, run_daemon
 from kvatlas_cli.options import (
     Connection,
     Discover,
+    EngineApiKeyFile,
     EngineCa,
     EngineCert,
     EngineKey,
+    EngineUrls,
+    Events,
     HttpCert,
     HttpKey,
     KeySecretFile,
+    Replay,
     new_app,
+    nth,
     with_connection,
 )
 from kvatlas_engines import ADAPTERS
@@ -40,10 +45,7 @@ class EngineRole(StrEnum):
 def agent(
     connection: Connection,
     *,
-    engine_url: Annotated[
-        list[str] | None,
-        Option(metavar="URL", help="The engine's base URL. Repeat it for each engine."),
-    ] = None,
+    engine_url: EngineUrls = None,
     discover: Discover = None,
     pod_deletion_cost: Annotated[
         bool,
@@ -60,15 +62,11 @@ def agent(
     model: Annotated[
         str | None, Option(metavar="NAME", help="The model, which names the pool.")
     ] = None,
-    events: Annotated[
-        list[str] | None, Option(metavar="ZMQ", help="Where the engine publishes KV events.")
-    ] = None,
+    events: Events = None,
     bind: Annotated[
         bool, Option("--bind", help="Bind the event socket, for an engine that connects.")
     ] = False,
-    replay: Annotated[
-        list[str] | None, Option(metavar="ZMQ", help="The engine's replay socket.")
-    ] = None,
+    replay: Replay = None,
     rank_host: Annotated[
         list[str] | None,
         Option(metavar="HOST", help="Each host of an engine's data-parallel ranks, in order."),
@@ -93,9 +91,7 @@ def agent(
     ] = None,
     role: Annotated[EngineRole | None, Option(help="The phases that the engine runs.")] = None,
     zone: Annotated[str, Option(help="The zone or cluster that the engine is in.")] = "",
-    engine_api_key_file: Annotated[
-        Path | None, Option(help="The engine's API key; or set KVATLAS_ENGINE_API_KEY.")
-    ] = None,
+    engine_api_key_file: EngineApiKeyFile = None,
     engine_admin_key_file: Annotated[
         Path | None,
         Option(help="Its key for admin routes, if it has one; or set KVATLAS_ENGINE_ADMIN_KEY."),
@@ -140,11 +136,11 @@ def agent(
     count = 0 if discover else len(engine_url or events or ())
     engines = [
         EngineConfig(
-            url=_nth("--engine-url", engine_url, i, count),
-            advertise_url=_nth("--advertise-url", advertise_url, i, count),
-            node=_nth("--node", node, i, count),
-            events=_nth("--events", events, i, count),
-            replay=_nth("--replay", replay, i, count),
+            url=nth("--engine-url", engine_url, i, count),
+            advertise_url=nth("--advertise-url", advertise_url, i, count),
+            node=nth("--node", node, i, count),
+            events=nth("--events", events, i, count),
+            replay=nth("--replay", replay, i, count),
             bind=bind,
         )
         for i in range(count)
@@ -154,8 +150,8 @@ def agent(
         credentials=connection.credentials,
         engines=engines,
         discover=tuple(discover or ()),
-        discovered_events=_nth("--events", events, 0, 1) if discover else None,
-        discovered_replay=_nth("--replay", replay, 0, 1) if discover else None,
+        discovered_events=nth("--events", events, 0, 1) if discover else None,
+        discovered_replay=nth("--replay", replay, 0, 1) if discover else None,
         pod_deletion_cost=pod_deletion_cost,
         model=model,
         model_version=model_version,
@@ -181,9 +177,3 @@ def agent(
     from kvatlas_agent.agent import run
 
     run_daemon(lambda stop: run(config, stop), log_level, log_format)
-
-
-def _nth(flag: str, values: list[str] | None, position: int, count: int) -> str | None:
-    if values and len(values) != count:
-        raise SetupError(f"give {flag} once for each engine: {count} in all, not {len(values)}")
-    return values[position] if values else None

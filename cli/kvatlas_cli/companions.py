@@ -59,9 +59,7 @@ class Companions:
 
     async def run(self, gateway: Serve, level: Level, form: Format, stop: asyncio.Event) -> None:
         """Run the gateway, agent and server until `stop` is set or any of them ends."""
-        programs: dict[str, Serve] = {"agent": partial(_run_agent, self._agent)}
         if self._server:
-            programs["server"] = partial(_run_server, self._server)
             _tell_addresses(self._server)
         if self._made_secret:
             log.info("other programs of this fleet need --key-secret-file %s", _secret_path())
@@ -75,12 +73,17 @@ class Companions:
                 ended.append(process)
                 stop.set()
 
+        def start(name: str, serve: Serve) -> None:
+            processes.append(process := start_child(name, serve, level, form))
+            loop.add_reader(process.sentinel, notice_end, process)
+
         try:
-            for name, serve in programs.items():
-                process = start_child(name, serve, level, form)
-                processes.append(process)
-                loop.add_reader(process.sentinel, notice_end, process)
-            await gateway(stop)
+            if self._server:
+                start("server", partial(_run_server, self._server))
+                await _until_listening(self._server.listen, stop)
+            if not stop.is_set():
+                start("agent", partial(_run_agent, self._agent))
+                await gateway(stop)
         finally:
             for each in processes:
                 loop.remove_reader(each.sentinel)
@@ -91,6 +94,14 @@ class Companions:
         if ended:
             how = how_it_ended(ended[0])
             raise SetupError(f"the gateway's own {ended[0].name} ended with {how}")
+
+
+async def _until_listening(address: str, stop: asyncio.Event) -> None:
+    """So that neither the agent nor the gateway begins by warning of a server that is not there."""
+    while not stop.is_set():
+        with contextlib.suppress(OSError), socket.create_connection(split_address(address), 1):
+            return
+        await asyncio.sleep(0.05)
 
 
 def _server_config(gateway: GatewayConfig) -> ServerConfig:

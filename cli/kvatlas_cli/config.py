@@ -7,9 +7,10 @@ from typing import Annotated
 
 from typer import Argument, FileBinaryRead, Option
 
-from kvatlas_cli.admin import call, print_change, printable, some_of
+from kvatlas_cli.admin import call, print_change, printable
 from kvatlas_cli.config_file import MAX_BYTES, from_yaml, to_yaml
 from kvatlas_cli.options import Connection, new_app, with_connection
+from kvatlas_core.naming import some_of
 from kvatlas_proto.v1 import admin_pb2 as pb
 
 app = new_app("Keep the settings of pools and tenants in a file.")

@@ -107,7 +107,8 @@ def gateway(
         if not (embeddings_url and embeddings_model and entailment_url):
             raise SetupError(
                 "--semantic-cache needs --embeddings-url, --embeddings-model and --entailment-url. "
-                "Embeddings alone take many different questions for the same (docs/gateway.md)"
+                "Embeddings alone take many different questions for the same "
+                "(docs/guides/response-cache.md)"
             )
         semantic = SemanticConfig(
             url=embeddings_url,

@@ -22,6 +22,7 @@ SUBCOMMANDS = {
     "pool": "Show and change a pool's settings, and rank its prefixes.",
     "tenant": "Set tenants' limits, shares and models.",
     "config": "Export and apply the settings of pools and tenants as a file.",
+    "audit": "Listen to engines, and report the prefill that routing would save.",
     "simulate": "Replay a trace against several placement policies.",
     "tune": "Find the pool settings that suit a trace.",
     "plan": "Size a fleet's caches and cost.",

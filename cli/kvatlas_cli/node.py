@@ -13,8 +13,9 @@ from typer import Argument, BadParameter, Option
 from kvatlas import LimitError, SetupError, UnavailableError
 from kvatlas_agent.config import default_data_dir
 from kvatlas_agent.engine.drain_socket import DrainCommand, ask
-from kvatlas_cli.admin import call, print_change, printable, some_of
+from kvatlas_cli.admin import call, print_change, printable
 from kvatlas_cli.options import Connection, Json, new_app, with_connection
+from kvatlas_core.naming import some_of
 from kvatlas_proto.v1.admin_pb2 import NodeRequest
 from kvatlas_proto.v1.router_pb2 import ListNodesRequest
 from kvatlas_proto.v1.router_pb2_grpc import RouterStub

@@ -10,7 +10,7 @@ from typing import Annotated, Any, NamedTuple, TypeVar
 import typer
 from typer import Option
 
-from kvatlas import Credentials
+from kvatlas import Credentials, SetupError
 from kvatlas.transport.channels import parse_addresses
 
 T = TypeVar("T")
@@ -39,6 +39,24 @@ EngineCa = Annotated[
 ]
 EngineCert = Annotated[Path | None, Option(help="Our client certificate for those engines.")]
 EngineKey = Annotated[Path | None, Option(help="The key of --engine-cert.")]
+EngineApiKeyFile = Annotated[
+    Path | None, Option(help="The engines' API key; or set KVATLAS_ENGINE_API_KEY.")
+]
+EngineUrls = Annotated[
+    list[str] | None,
+    Option(metavar="URL", help="The engine's base URL. Repeat it for each engine."),
+]
+Events = Annotated[
+    list[str] | None, Option(metavar="ZMQ", help="Where the engine publishes KV events.")
+]
+Replay = Annotated[list[str] | None, Option(metavar="ZMQ", help="The engine's replay socket.")]
+
+
+def nth(flag: str, values: list[str] | None, position: int, count: int) -> str | None:
+    """The value for one engine, of a flag that is given once for each or not at all."""
+    if values and len(values) != count:
+        raise SetupError(f"give {flag} once for each engine: {count} in all, not {len(values)}")
+    return values[position] if values else None
 
 
 def new_app(summary: str | None = None) -> typer.Typer:

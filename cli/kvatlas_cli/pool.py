@@ -6,9 +6,10 @@ from typing import Annotated
 from typer import Option
 
 from kvatlas import InvalidRequestError
-from kvatlas_cli.admin import call, print_change, print_json, print_table, some_of
+from kvatlas_cli.admin import call, print_change, print_json, print_table
 from kvatlas_cli.options import Connection, Json, KeepAtHome, Model, new_app, with_connection
 from kvatlas_cli.placement_options import ADMISSION_HELP, RecomputePrice, WeightFlags, parse_weights
+from kvatlas_core.naming import some_of
 from kvatlas_core.placement.settings import Admission
 from kvatlas_proto.v1 import admin_pb2 as pb
 from kvatlas_proto.v1.registry_pb2 import PoolSettings, ZoneLatency

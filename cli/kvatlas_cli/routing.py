@@ -9,6 +9,7 @@ from typer import Option
 from kvatlas.transport.credentials import key_secret
 from kvatlas_cli.options import (
     Connection,
+    EngineApiKeyFile,
     EngineCa,
     EngineCert,
     EngineKey,
@@ -66,9 +67,7 @@ def _routing(
         float, Option(help="The largest request body.")
     ] = RoutingConfig.max_body_mib,
     zone: Annotated[str | None, Option(help="The zone or cluster that this runs in.")] = None,
-    engine_api_key_file: Annotated[
-        Path | None, Option(help="The engines' API key; or set KVATLAS_ENGINE_API_KEY.")
-    ] = None,
+    engine_api_key_file: EngineApiKeyFile = None,
     engine_ca: EngineCa = None,
     engine_cert: EngineCert = None,
     engine_key: EngineKey = None,

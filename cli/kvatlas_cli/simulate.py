@@ -13,12 +13,12 @@ from kvatlas import SetupError
 from kvatlas.policy import load_policy
 from kvatlas_cli.options import Json, new_app
 from kvatlas_cli.placement_options import ADMISSION_HELP, RecomputePrice, WeightFlags, parse_weights
+from kvatlas_cli.progress import progress_bar
 from kvatlas_cli.simulation_options import SimulationFlags, Source, number, with_simulation
 from kvatlas_cli.simulation_report import (
     Fields,
     print_results,
     print_understood,
-    progress_bar,
     understood,
 )
 from kvatlas_core.placement.settings import Admission, Settings

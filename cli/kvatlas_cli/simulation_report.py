@@ -4,18 +4,12 @@ import sys
 from typing import Any
 
 from rich.console import Console
-from rich.progress import Progress
 from rich.table import Table
 
 from kvatlas_cli.simulation_options import Scenario
 from kvatlas_sim.trace import spoken_duration
 
 Fields = dict[str, Any]
-
-
-def progress_bar() -> Progress:
-    console = Console(stderr=True)
-    return Progress(console=console, transient=True, disable=not console.is_terminal)
 
 
 def understood(scenario: Scenario) -> Fields:

@@ -9,8 +9,9 @@ from typing import Annotated
 from typer import Option
 
 from kvatlas import NotFoundError, UnavailableError
-from kvatlas_cli.admin import call, print_json, print_table, printable, some_of
+from kvatlas_cli.admin import call, print_json, print_table, printable
 from kvatlas_cli.options import Connection, Json, new_app, with_connection
+from kvatlas_core.naming import some_of
 from kvatlas_proto.v1 import types_pb2
 from kvatlas_proto.v1.status_pb2 import PoolStatus, StatusRequest, StatusResponse, Tally
 from kvatlas_proto.v1.status_pb2_grpc import StatusStub

@@ -9,8 +9,9 @@ from typing import Annotated
 from typer import Option
 
 from kvatlas_cli.options import Json, new_app
+from kvatlas_cli.progress import progress_bar
 from kvatlas_cli.simulation_options import SimulationFlags, Source, number, with_simulation
-from kvatlas_cli.simulation_report import print_results, print_understood, progress_bar, understood
+from kvatlas_cli.simulation_report import print_results, print_understood, understood
 from kvatlas_core.placement.settings import Admission, Settings
 from kvatlas_core.placement.weights import Weights
 from kvatlas_sim.tuning.search import TuningBudget, Verdict, load_optimiser, tune

@@ -5,8 +5,9 @@ from typing import Annotated
 from typer import Argument, Option
 
 from kvatlas import InvalidRequestError
-from kvatlas_cli.admin import call, print_change, print_json, print_table, some_of
+from kvatlas_cli.admin import call, print_change, print_json, print_table
 from kvatlas_cli.options import Connection, Json, Model, new_app, with_connection
+from kvatlas_core.naming import some_of
 from kvatlas_proto.v1 import admin_pb2 as pb
 
 app = new_app("List, move and invalidate model versions.")

@@ -9,7 +9,14 @@ from collections.abc import Mapping, Sequence
 from types import MappingProxyType
 
 from kvatlas_core.fleet.node import UNKNOWN_ENGINE
-from kvatlas_engines.discovery import Description, EngineError, EngineReader, Gauge, LiveSettings
+from kvatlas_engines.discovery import (
+    Description,
+    EngineError,
+    EngineReader,
+    Gauge,
+    LiveSettings,
+    Total,
+)
 from kvatlas_engines.rendering import Renderer
 from kvatlas_engines.requests import Json, KvTransfer, PrefillNode, Release, RouteSupport
 
@@ -25,6 +32,8 @@ class EngineAdapter:
     lists_all_loras = False  # in /v1/models, so that listing none means having none
     gauges: Mapping[bytes, Gauge] = MappingProxyType({})  # by their names in /metrics
     rank_label = b""  # of those gauges, naming the data-parallel rank
+    # The names of its counters in /metrics. Of several, the first that it has counts.
+    totals: Mapping[Total, tuple[bytes, ...]] = MappingProxyType({})
     metrics_advice = ""  # for an engine without /metrics
 
     async def describe(self, engine: EngineReader, listed: Description) -> Description:

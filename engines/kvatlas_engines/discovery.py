@@ -106,6 +106,15 @@ class Gauge(Enum):
     CAPACITY = auto()  # of the GPU cache, in tokens
 
 
+class Total(Enum):
+    """A counter of an engine's work since its start."""
+
+    PROMPT_TOKENS = auto()
+    CACHED_TOKENS = auto()  # of those, on any tier
+    PREFILL_SECONDS = auto()  # summed over requests
+    TIMED_TOKENS = auto()  # computed in those seconds
+
+
 def store_name(kind: str, *address: object) -> str:
     """An address may hold a password, so only its hash leaves the host."""
     return f"{kind}-{stable_hash(*map(str, address)):016x}"

@@ -25,7 +25,11 @@ _MAX_SOCKETS = 32_768  # of ZeroMQ's, which takes four for each rank
 _REDISCOVERY_S = 120.0  # how long the saved mirror of a discovered engine waits to be claimed
 
 
-async def run(config: AgentConfig, stop: asyncio.Event) -> None:
+async def run(
+    config: AgentConfig,
+    stop: asyncio.Event,
+    new_host: Callable[[AgentConfig, DataDirectory, asyncio.TaskGroup], Host] = Host,
+) -> None:
     """Serve until `stop` is set. Raises a KvatlasError if the agent cannot go on."""
     # Links tolerate unreadable credential files, as during a rotation. At start-up an unreadable
     # file is a mistake, so fail now.
@@ -34,7 +38,7 @@ async def run(config: AgentConfig, stop: asyncio.Event) -> None:
     try:
         with contextlib.closing(DataDirectory(config.data_path)) as directory:
             async with asyncio.TaskGroup() as group:
-                await _serve(config, Host(config, directory, group), group, stop)
+                await _serve(config, new_host(config, directory, group), group, stop)
     except ExceptionGroup as failures:
         first: Exception = failures
         while isinstance(first, ExceptionGroup):

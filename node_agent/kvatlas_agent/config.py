@@ -85,6 +85,7 @@ class AgentConfig:
     engine_tls: EngineTls = field(default_factory=EngineTls)
     flush_on_change: bool = False
     allow_no_events: bool = False
+    is_audit: bool = False  # there is no server, and the engines must be left as they are
     http: str | None = None
     http_tls: TlsFiles | None = None
     shared_store: str | None = None

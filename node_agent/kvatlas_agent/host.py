@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable
 from kvatlas_agent.config import AgentConfig
 from kvatlas_agent.node import AgentNode
 from kvatlas_agent.pace import RoundPacer, next_tick
+from kvatlas_agent.storage.checkpoints import Saved
 from kvatlas_agent.storage.directory import DataDirectory
 from kvatlas_agent.uplink.assignment import Assignment
 from kvatlas_agent.uplink.link import ServerLink
@@ -84,6 +85,9 @@ class Host:
             node.publish()
             if saved := node.save():
                 saves[node.name] = saved
+        self._pass_on(nodes, saves)
+
+    def _pass_on(self, nodes: set[AgentNode], saves: dict[str, Saved]) -> None:
         # Saved before it is sent, so that a kill cannot lose what a server has shown.
         self.directory.write(saves)
         for link in self._links.values():

@@ -23,9 +23,9 @@ _COUNTERS = {
 }
 _FLAGS: dict[str, tuple[str, Callable[[AgentNode], object]]] = {
     "engine_up": ("Whether the engine is alive.", lambda n: not n.down_reason),
-    "incomplete": ("Whether it may hold more than is claimed.", lambda n: n.incomplete_reason),
-    "standby": ("Whether another replica is to report it.", lambda n: n.is_standby),
-    "stale": ("Whether its cache may be of other weights.", lambda n: n.info.stale_reason),
+    "incomplete": ("Whether the node may hold unknown blocks.", lambda n: n.incomplete_reason),
+    "standby": ("Whether another agent reports the node.", lambda n: n.is_standby),
+    "stale": ("Whether the cache may be of other weights.", lambda n: n.info.stale_reason),
 }
 
 
@@ -45,7 +45,7 @@ class _Metrics(Collector):
             for node in host.nodes:
                 flag.add_metric([node.name], bool(read(node)))
             yield flag
-        keys = GaugeMetricFamily("kvatlas_agent_keys", "Keys claimed.", labels=["node", "tier"])
+        keys = GaugeMetricFamily("kvatlas_agent_keys", "Cached keys.", labels=["node", "tier"])
         for node in host.nodes:
             for tier in Tier:
                 keys.add_metric([node.name, tier.name.lower()], node.mirror.claimed(tier))

@@ -50,6 +50,7 @@ class NodeSpec:
     # The data-parallel ranks at the endpoint, in the order that its rank header counts them.
     ranks: tuple[int, ...] = ()
     tiers: Tiers = field(default_factory=Tiers)
+    guesses_parents: bool = False  # see `Mirror.guesses_parents`
 
 
 class AgentNode:
@@ -68,6 +69,7 @@ class AgentNode:
         self._secret_id = stable_hash(str(root_seed(secret=spec.secret)))
         self.dp_rank: int | None = None
         position, state, self.mirror = self._restore(saved or [])
+        self.mirror.guesses_parents = spec.guesses_parents
         self.mirror.share(spec.tiers.shared_store, spec.tiers.shared_media)
         self.versions = Versions(self.name, self.mirror, state, self._lasting)
         self.adoptions, self.reloads = Adoptions(self.mirror), Reloads(self.mirror)

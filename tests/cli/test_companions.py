@@ -44,6 +44,7 @@ def test_one_command_serves_with_hits_and_leaves_nothing_behind_when_killed(proc
         caller.chat(text)
         wait_until(lambda: caller.layer(text) == "prefix")
         assert fetch(re.search(r"status page is at (\S+)", process.log)[1])[0] == 200
+        assert not re.search("WARNING.*(waiting for the server|cannot list)", process.log)
         companions = children(process)
         assert len(companions) >= 2
         process.kill()

@@ -96,8 +96,9 @@ REMEDIES = {
         "tcp://127.0.0.1:PORT, and restart it. The agent finds them there by itself."
     ),
     Kind.UNKNOWN_ENGINE: (
-        "If a proxy hides an engine that kvatlas supports, name it in the agent's --engine-kind. "
-        "Otherwise its load is not read, and only chats and completions are placed by prefix."
+        "If a proxy hides an engine that kvatlas supports, run `kvatlas agent` for it with "
+        "--engine-kind. Otherwise its load is not read, and only chats and completions are placed "
+        "by prefix."
     ),
     Kind.RETENTION_UNUSED: (
         "To have kvatlas say which prompts to keep, start the engine without "
@@ -112,8 +113,8 @@ REMEDIES = {
         "/tokenize, and logs why that fails."
     ),
     Kind.NO_EVENTS: (
-        "Start the engine with prefix caching and KV events on (vLLM: --kv-events-config), and "
-        "check that the agent's --events is the engine's endpoint."
+        "Start the engine with prefix caching and KV events on (--kv-events-config). If its "
+        "agent has --events, check that this is the engine's endpoint."
     ),
     Kind.INCOMPLETE_NODE: (
         "Traffic brings the claims back as blocks are reused; resetting the engine's prefix cache "

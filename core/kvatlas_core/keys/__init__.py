@@ -1,4 +1,4 @@
-"""The fleet-wide key space, as published in docs/keys.md.
+"""The fleet-wide key space, as published in docs/reference/keys.md.
 
 Keys travel packed: 8 little-endian bytes each, one per grain of the prompt.
 """

@@ -1,4 +1,4 @@
-"""The key chain: token ids in, one 8-byte key per grain out. See docs/keys.md."""
+"""The key chain: token ids in, one 8-byte key per grain out. See docs/reference/keys.md."""
 
 from operator import index
 

@@ -1,6 +1,6 @@
 """What running a request on each node would cost, in milliseconds. See cost.pyi.
 
-`cost_of` is the whole formula, and each term is one function below it. docs/placement.md gives the
+`cost_of` is the whole formula, and each term is one function below it. docs/concepts/placement.md gives the
 reasons.
 """
 

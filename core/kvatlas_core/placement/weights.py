@@ -1,4 +1,4 @@
-"""Everything that the default policy trades off. docs/placement.md says what each one does."""
+"""Everything that the default policy trades off. docs/concepts/placement.md explains them."""
 
 from dataclasses import dataclass, fields
 from typing import Final

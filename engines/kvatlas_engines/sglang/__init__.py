@@ -43,6 +43,7 @@ class SglangAdapter(EngineAdapter):
         """"endpoint": "tcp://127.0.0.1:5557", "replay_endpoint": "tcp://127.0.0.1:5657"}'"""
     )
     gauges = discovery.GAUGES
+    totals = discovery.TOTALS
     rank_label = b"dp_rank"
     metrics_advice = "SGLang needs --enable-metrics"
 

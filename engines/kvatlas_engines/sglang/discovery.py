@@ -18,6 +18,7 @@ from kvatlas_engines.discovery import (
     LiveSettings,
     Offloading,
     Publisher,
+    Total,
     store_name,
     with_own_host,
 )
@@ -28,9 +29,13 @@ GAUGES = {
     b"sglang:token_usage": Gauge.KV_USAGE,
     b"sglang:max_total_num_tokens": Gauge.CAPACITY,
 }
+TOTALS: dict[Total, tuple[bytes, ...]] = {
+    Total.PROMPT_TOKENS: (b"sglang:prompt_tokens_total",),
+    Total.CACHED_TOKENS: (b"sglang:cached_tokens_total",),
+}
 _HIDDEN_STORE = (
     "it hides the settings of its HiCache storage, so other nodes get no credit for what it writes "
-    "there: give the agent --engine-admin-key-file, or name the store with --shared-store"
+    "there: run `kvatlas agent` with --engine-admin-key-file, or with --shared-store"
 )
 _NO_PRIORITIES = (
     "it refuses requests with a priority, so kvatlas cannot tell it which prompts to keep: start "

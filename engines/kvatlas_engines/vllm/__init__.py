@@ -51,6 +51,7 @@ class VllmAdapter(EngineAdapter):
     )
     lists_all_loras = True
     gauges = discovery.GAUGES
+    totals = discovery.TOTALS
     rank_label = b"engine"
 
     async def describe(self, engine: EngineReader, listed: Description) -> Description:

@@ -14,6 +14,7 @@ from kvatlas_engines.discovery import (
     LiveSettings,
     Offloading,
     Publisher,
+    Total,
 )
 from kvatlas_engines.vllm import connectors
 
@@ -26,6 +27,12 @@ GAUGES = {
     b"vllm:kv_cache_usage_perc": Gauge.KV_USAGE,
     b"vllm:gpu_cache_usage_perc": Gauge.KV_USAGE,
     b"vllm:cache_config_info": Gauge.CAPACITY,
+}
+TOTALS = {
+    Total.PROMPT_TOKENS: (b"vllm:prompt_tokens_total",),
+    Total.CACHED_TOKENS: (b"vllm:prompt_tokens_cached_total", b"vllm:prefix_cache_hits_total"),
+    Total.PREFILL_SECONDS: (b"vllm:request_prefill_time_seconds_sum",),
+    Total.TIMED_TOKENS: (b"vllm:request_prefill_kv_computed_tokens_sum",),
 }
 # Each route answers {its name: bool}. A paused engine says that it is sleeping too.
 _HALTS = {"is_sleeping": "asleep or paused", "is_paused": "paused"}

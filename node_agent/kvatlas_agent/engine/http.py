@@ -49,12 +49,16 @@ class EngineHttp:
     """An `EngineReader`. Methods raise EngineError, or SetupError if our API key is refused."""
 
     def __init__(
-        self, session: aiohttp.ClientSession, url: str, headers: Callable[[bool], dict[str, str]]
+        self,
+        session: aiohttp.ClientSession,
+        url: str,
+        headers: Callable[[bool], dict[str, str]],
+        health_route: str = "/health",
     ) -> None:
         """`headers(admin)` gives the headers with the ordinary key, or with the admin key."""
         self._session = session
         self.url = url.rstrip("/").removesuffix("/v1")
-        self._headers = headers
+        self._headers, self._health_route = headers, health_route
         self.adapter = UNKNOWN
         # Routes that the engine lacks, which are not asked for again.
         self._absent: set[str] = set()
@@ -68,7 +72,7 @@ class EngineHttp:
         self.adapter, self._absent = adapter, set()
 
     async def check_health(self) -> None:
-        await self._request("GET", "/health")
+        await self._request("GET", self._health_route)
 
     async def metrics(self) -> bytes | None:
         return await self._request("GET", "/metrics")

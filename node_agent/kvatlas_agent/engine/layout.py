@@ -139,7 +139,7 @@ def _advice_on_events(http: EngineHttp, found: Description, owner: str | None) -
     if found.publishers is None:
         return (
             f"{subject} does not say where it publishes KV events: start it with {flag}, "
-            "and give the agent --events and --replay"
+            "and name those sockets in the --events and --replay of `kvatlas agent` or `audit`"
         )
     return f"{subject} publishes no KV events: start it with {flag}"
 
@@ -160,7 +160,7 @@ def _advice_on_private_events(http: EngineHttp) -> str:
 def _unknown_kind(owner: str | None) -> str:
     return (
         f"it is of an unknown kind (its models are owned by {owner!r:.100}). If it is "
-        f"{' or '.join(ADAPTERS)} behind a proxy, say so with --engine-kind"
+        f"{' or '.join(ADAPTERS)} behind a proxy, run `kvatlas agent` with --engine-kind"
     )
 
 

@@ -47,7 +47,11 @@ class EngineSupervisor:
     ) -> None:
         self.node_id = engine.node_id
         self._config, self._engine, self._host, self._context = config, engine, host, context
-        self._http = EngineHttp(session, engine.url, config.engine_headers) if engine.url else None
+        # An engine may generate a token to answer /health.
+        health_route = "/v1/models" if config.is_audit else "/health"
+        self._http: EngineHttp | None = None
+        if engine.url:
+            self._http = EngineHttp(session, engine.url, config.engine_headers, health_route)
         endpoint = engine.advertise_url or (self._http.url if self._http else "")
         self._endpoint = endpoint.rstrip("/")
         self._subscribers: list[Subscriber] = []
@@ -177,7 +181,9 @@ class EngineSupervisor:
             node.set_rank(source.rank if parallel else None)
             ranks = Ranks(node)
         _log.info("node %s of %s follows %s", node.name, layout.model, source.events or "no events")
-        if layout.no_events:
+        if layout.no_events and self._config.is_audit:
+            _log.warning("%s", layout.no_events)
+        elif layout.no_events:
             _log.warning("routing to %s is approximate, since %s", node.name, layout.no_events)
         elif not source.replay:
             _log.warning(
@@ -209,6 +215,7 @@ class EngineSupervisor:
             engine=layout.engine,
             ranks=layout.ranks,
             tiers=layout.tiers,
+            guesses_parents=config.is_audit,
         )
         saved = directory.take(spec.name)
         node = AgentNode(
@@ -338,6 +345,6 @@ def _unheard(source: Source, overdue: bool) -> str:
     if not overdue:
         return f"its event socket {source.events} has yet to connect"
     return (
-        f"its event socket {source.events} is not heard. Check the port and --bind, and that the "
-        "agent is on the engine's host; for a rank on another host, give the agent --rank-host"
+        f"its event socket {source.events} is not heard. Check the port, and that this runs on the "
+        "engine's host. For a rank on another host, run `kvatlas agent` with --rank-host"
     )

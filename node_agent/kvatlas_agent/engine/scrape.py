@@ -2,10 +2,11 @@
 
 import math
 import re
+from collections.abc import Iterator
 from functools import cache, lru_cache
 
 from kvatlas_engines import EngineAdapter
-from kvatlas_engines.discovery import Gauge
+from kvatlas_engines.discovery import Gauge, Total
 from kvatlas_proto.v1.types_pb2 import Load
 
 _STARTED = b"process_start_time_seconds"
@@ -16,13 +17,7 @@ def read_metrics(text: bytes, adapter: EngineAdapter) -> tuple[dict[int, Load], 
     """The load of each data-parallel rank, and a mark that differs for each start of the engine."""
     ranks: dict[int, dict[Gauge, float]] = {}
     process = None
-    for name, label_text, number in _sample_pattern(adapter).findall(b"\n" + text):
-        try:
-            value = float(number)
-        except ValueError:
-            continue
-        if not math.isfinite(value):
-            continue
+    for name, label_text, value in _samples(text, (*adapter.gauges, _STARTED)):
         if name == _STARTED:
             process = repr(value)
             continue
@@ -43,10 +38,32 @@ def read_metrics(text: bytes, adapter: EngineAdapter) -> tuple[dict[int, Load], 
     return loads, process
 
 
+def read_totals(text: bytes, adapter: EngineAdapter) -> dict[Total, float]:
+    """Those that the engine has, each summed over its ranks."""
+    sums: dict[bytes, float] = {}
+    wanted = tuple(name for names in adapter.totals.values() for name in names)
+    for name, _, value in _samples(text, wanted):
+        sums[name] = sums.get(name, 0.0) + value
+    found = {
+        total: [sums[n] for n in names if n in sums] for total, names in adapter.totals.items()
+    }
+    return {total: values[0] for total, values in found.items() if values}
+
+
+def _samples(text: bytes, names: tuple[bytes, ...]) -> Iterator[tuple[bytes, bytes, float]]:
+    """The name, the labels and the value of each."""
+    for name, label_text, number in _sample_pattern(names).findall(b"\n" + text):
+        try:
+            value = float(number)
+        except ValueError:
+            continue
+        if math.isfinite(value):
+            yield name, label_text, value
+
+
 @cache
-def _sample_pattern(adapter: EngineAdapter) -> re.Pattern[bytes]:
-    names = b"|".join(map(re.escape, (*adapter.gauges, _STARTED)))
-    return re.compile(rb"\n(" + names + rb")(\{.*\})? (\S+)")
+def _sample_pattern(names: tuple[bytes, ...]) -> re.Pattern[bytes]:
+    return re.compile(rb"\n(" + b"|".join(map(re.escape, names)) + rb")(\{.*\})? (\S+)")
 
 
 @lru_cache(maxsize=256)

@@ -1,4 +1,4 @@
-"""Every vLLM and SGLang event encoding, decoded to one form. docs/engines.md lists them."""
+"""Every vLLM and SGLang event encoding, decoded to one form. See docs/reference/engines.md."""
 
 from itertools import groupby
 from typing import Annotated, Any

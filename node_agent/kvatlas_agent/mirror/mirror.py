@@ -18,10 +18,11 @@ from kvatlas_agent.mirror.state import FULL_ATTENTION, SLIDING_WINDOW, GroupStat
 from kvatlas_agent.mirror.windows import kept_runs
 from kvatlas_core.index import MAX_GROUPS
 from kvatlas_core.index.planes import Tier
-from kvatlas_core.keys import GRAIN, KEY_BYTES
+from kvatlas_core.keys import GRAIN, KEY_BYTES, root_seed
 
 EVERY_ADAPTER = ""  # in a ban, stands for all adapters; no real adapter has this name
 
+_UNSEEN_PARENT = "a parent that was never seen"  # in place of a salt
 _NEVER_REUSED = {"encoder_only_attention", "cross_attention"}
 
 _ORPHANED = "the engine stored blocks whose prefix the agent never saw"
@@ -42,6 +43,10 @@ class Mirror:
         self._clock = 1
         self.era = 0  # grows whenever events may have been missed, or the cache was emptied
         self.stored_adapters: set[str] = set()  # the adapters with stores since the last `publish`
+        # Key blocks whose parent was never seen as if all such parents were one. No router can
+        # match those keys, but two nodes that compute the same text after a warm prefix agree.
+        self.guesses_parents = False
+        self.guessed_parents = 0
         self._start_tables()
 
     def store(self, event: Stored) -> Chain | None:
@@ -272,6 +277,9 @@ class Mirror:
         if self.state.proves_ancestors(group):
             blocks.heal(event.parent)
         ending = self._ending(blocks, event.parent) if event.parent else None
+        if self.guesses_parents and event.parent and event.is_dense and not ending:
+            ending = root_seed(event.lora, _UNSEEN_PARENT), b""
+            self.guessed_parents += 1
         if event.is_dense and (ending or not event.parent):
             chain = chain_of(event, ending, blocks.size, self._secret)
             blocks.store(Tier.GPU, hashes, chain, once)

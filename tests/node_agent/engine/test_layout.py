@@ -248,7 +248,7 @@ async def test_flags_come_before_discovery(engine):
             {"/v1/models": SGLANG_MODELS, "/server_info": {"kv_events": None}},
             """--kv-events-config '{"publisher""",
         ),
-        ({}, "give the agent --events"),
+        ({}, "in the --events and --replay of"),
         ({"/v1/models": ["nonsense"]}, "give --model"),
     ],
 )

@@ -140,7 +140,7 @@ def test_a_rank_whose_socket_is_not_heard_says_what_to_set(pool):
     source["endpoint"] = source["endpoint"].replace("127.0.0.1", "*")  # on whichever host it runs
     pool.attach(n=engine)
     pool.wait("n", state="ready")
-    pool.wait("n-dp1", "give the agent --rank-host", state="incomplete")
+    pool.wait("n-dp1", "with --rank-host", state="incomplete")
     engine.publishers[1].start()
     pool.wait("n-dp1", state="ready")
 

@@ -1,0 +1,1 @@
+"""`kvatlas audit`: what routing and larger caches would save, from the engines' events alone."""
