@@ -29,7 +29,7 @@ PROTOC = .venv-proto/bin/python -m grpc_tools.protoc -I proto proto/kvatlas_prot
 # Tests start hundreds of processes, each of which would compile every module again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-slow lint proto check-proto wheels clean reinstall
+.PHONY: demo test test-slow lint proto check-proto docs typescript-router wheels clean reinstall
 
 demo: $(VENV)/.installed
 	$(BIN)/kvatlas demo
@@ -53,6 +53,14 @@ check-proto: .venv-proto/.installed
 	rm -rf build/stubs && mkdir -p build/stubs
 	$(call PROTOC,build/stubs)
 	diff -r -x '*.proto' -x __init__.py -x __pycache__ build/stubs/kvatlas_proto/v1 proto/kvatlas_proto/v1
+
+docs: $(VENV)/.dev
+	$(BIN)/python -m docs.reference.generate
+	$(BIN)/python -m benchmarks.routers.plot
+
+# It needs Node.js 20 or later. Once it is built, `make test` runs it too.
+typescript-router:
+	cd examples/typescript-router && npm install --no-audit --no-fund && npm run build
 
 # They fit any Linux whose C library is as new as the one that their name gives.
 wheels: $(VENV)/.wheel-tools

@@ -1,4 +1,4 @@
-"""The client library for routers. docs/api.md is its manual."""
+"""The client library for routers. docs/reference/api.md is its manual."""
 
 from kvatlas._async_client import AsyncClient
 from kvatlas._client import Client

@@ -1,4 +1,4 @@
-"""For a placement policy of your own. docs/policies.md is its manual."""
+"""For a placement policy of your own. docs/guides/policies.md is its manual."""
 
 import pkgutil
 import sys

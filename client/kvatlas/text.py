@@ -1,4 +1,4 @@
-"""From a request's body to the token ids that its engine will see. docs/text.md is the manual."""
+"""From a request's body to the token ids that its engine will see: docs/guides/text.md."""
 
 from kvatlas_routing.tokenize.asking import Ask
 from kvatlas_routing.tokenize.prompt import Prompt

@@ -1,5 +1,5 @@
 # Envoy in front of your engines, asking `kvatlas picker --fallback-list` where each request goes.
-# Responses bypass the picker. While no picker answers, requests are refused. docs/envoy.md is the guide.
+# Responses bypass the picker. While no picker answers, requests are refused. docs/guides/envoy.md is the guide.
 static_resources:
   listeners:
     - name: api

@@ -1,5 +1,5 @@
 # SGLang with the agent as its sidecar, for Kubernetes 1.29 or later. It expects the chart's release
-# "kvatlas" and the secrets of docs/deploy.md in its namespace. Put your image for KVATLAS_IMAGE.
+# "kvatlas" and the secrets of docs/guides/deploy.md in its namespace. Put your image for KVATLAS_IMAGE.
 apiVersion: apps/v1
 kind: Deployment
 metadata:

@@ -1,4 +1,4 @@
-# Prometheus alert rules. docs/observability.md explains each metric and warning.
+# Prometheus alert rules. docs/guides/observability.md explains each metric and warning.
 groups:
   - name: kvatlas
     rules:

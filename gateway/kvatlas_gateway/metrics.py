@@ -19,29 +19,29 @@ SHARED_FOLDER = "PROMETHEUS_MULTIPROC_DIR"
 
 _PREFIX = "kvatlas_gateway_"
 # Each has the label `model`, and then those listed.
-_COUNTERS = {
+COUNTERS = {
     "requests": ("Requests for engines. Status 499 is a caller who left.", ["status"]),
     "cache_lookups": ("Requests that reached a cache layer.", ["layer", "result"]),
     "prompt_tokens": ("Prompt tokens of the requests that engines answered.", []),
-    "cached_tokens": ("Those of them that were in the prefix cache.", []),
+    "cached_tokens": ("Prompt tokens that were in the prefix cache.", []),
     "semantic_checks": ("Semantic hits that were run again to judge them.", ["result"]),
-    "retries": ("Moves to a fallback node.", []),
+    "retries": ("Times that a request was tried on another node.", []),
     "continuations": ("Streams that went on from their tokens after their engine failed.", []),
     "peer_offers": ("Requests that were offered to a peer.", ["peer", "result"]),
     "degraded": ("Requests placed without knowing the caches.", []),
     "tokenize_failures": ("Requests placed without tokens because tokenizing failed.", []),
     "pretokenized": ("Requests whose engine is handed their token ids.", []),
-    "prestages": ("Pre-staging hints.", ["result"]),
+    "prestages": ("Hints to warm another node with a popular prefix.", ["result"]),
     "renewals": ("Requests that keep a marked prefix cached.", ["result"]),
     "tenant_requests": ("Requests with a known API key.", ["tenant", "status"]),
     "tenant_tokens": (
-        "Their tokens: `prompt`, of those `cached`, and `output`.",
+        "Each tenant's tokens: `prompt`, of those `cached`, and `output`.",
         ["tenant", "kind"],
     ),
     "token_mismatches": ("Requests whose engine ran more or fewer tokens than were placed.", []),
 }
-_HISTOGRAMS = {
-    "first_token_seconds": "From a stream's arrival to its first token, time held included.",
+HISTOGRAMS = {
+    "first_token_seconds": "From a stream's arrival to its first token, with any time queued.",
     "request_seconds": "From the arrival of a request that succeeded to its end.",
     "wait_seconds": "How long a request that was placed had been queued.",
 }
@@ -57,13 +57,13 @@ class GatewayMetrics(Counters):
         prometheus.ProcessCollector(registry=registry)
         self._counters = {
             name: prometheus.Counter(_PREFIX + name, summary, ["model", *labels], registry=registry)
-            for name, (summary, labels) in _COUNTERS.items()
+            for name, (summary, labels) in COUNTERS.items()
         }
         self._histograms = {
             name: prometheus.Histogram(
                 _PREFIX + name, summary, ["model"], buckets=_BUCKETS, registry=registry
             )
-            for name, summary in _HISTOGRAMS.items()
+            for name, summary in HISTOGRAMS.items()
         }
         self.in_flight = prometheus.Gauge(
             _PREFIX + "in_flight",
@@ -113,7 +113,7 @@ class _WithRatios(Collector):
 
     def collect(self) -> Iterator[Metric]:
         yield from self._families.values()
-        summary = "Since the start: of lookups, or for the prefix layer of prompt tokens."
+        summary = "Hits since the start, as a share of lookups or else of prompt tokens."
         hit_ratio = GaugeMetricFamily(_PREFIX + "hit_ratio", summary, labels=["layer"])
         for layer, ratio in self._hit_ratios().items():
             hit_ratio.add_metric([layer], ratio)

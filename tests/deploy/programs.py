@@ -21,7 +21,7 @@ ENGINES = ["vllm", "sglang"]
 CUSTOM_KINDS = ["InferencePool", "HTTPRoute", "ScaledObject", "ServiceMonitor"]
 NAMESPACE = "serving"
 
-# Each Secret of docs/deploy.md, and the folder of make-secrets.sh that it is made from.
+# Each Secret of docs/guides/deploy.md, and the folder of make-secrets.sh that it is made from.
 SECRETS = {
     "kvatlas-tokens": "tokens",
     "kvatlas-tls": "server-tls",

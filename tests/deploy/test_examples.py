@@ -9,7 +9,7 @@ from tests.deploy.programs import CHECKOUT, DEPLOY
 
 FILES = [
     CHECKOUT / "README.md",
-    *CHECKOUT.glob("docs/*.md"),
+    *CHECKOUT.glob("docs/**/*.md"),
     *CHECKOUT.glob("simulator/kvatlas_sim/demo/*.py"),
     *DEPLOY.rglob("*.yaml"),
     *DEPLOY.rglob("*.env"),

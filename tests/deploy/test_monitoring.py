@@ -127,7 +127,3 @@ def test_prometheus_scrapes_every_program_and_has_all_that_rules_and_panels_name
         values(query)
         for selector in re.findall(r"kvatlas_\w+(?:\{.*?\})?", query):
             wait_until(lambda selector=selector: values(selector))
-
-    served = re.findall(r"# TYPE (kvatlas_\w+)", fetch(f"http://{server.http}/metrics")[1])
-    manual = (ROOT / "docs/observability.md").read_text()
-    assert [name for name in served if f"`{name}`" not in manual] == []

@@ -19,7 +19,7 @@ import kvatlas
 from kvatlas_cli.main import load_command
 from tests.gateway.rig import Gateway, bookings
 from tests.install.test_manual import CHECKOUT, PAGES
-from tests.support.engines import Fleet, fetch
+from tests.support.engines import Fleet, SimulatedEngine, fetch
 from tests.support.misses import words
 from tests.support.processes import Processes, free_port, run_kvatlas, wait_until
 from tests.support.tokenizer_files import write_tokenizer
@@ -79,14 +79,16 @@ def test_every_page_with_python_has_a_test_here():
 def test_the_examples_on_keeping_warm_the_cache(fleet):
     with Gateway(fleet) as gateway:
         clients = gateway.anthropic(), gateway.openai
-        for example, client in zip(blocks("docs/keeping.md", "python"), clients, strict=True):
+        for example, client in zip(
+            blocks("docs/guides/keeping.md", "python"), clients, strict=True
+        ):
             exec(example, {"client": client, "manual": (manual := words(300))})
             fleet.settle()
             assert cached_share(gateway, manual) > 0.9
 
 
 def test_the_examples_on_misses_name_the_change(fleet, capsys):
-    for_anthropic, for_openai, for_routers = blocks("docs/misses.md", "python")
+    for_anthropic, for_openai, for_routers = blocks("docs/guides/misses.md", "python")
     asked = [{"role": "user", "content": "Why? " * 200}]
     with Gateway(fleet) as gateway:
         request = {"model": "llama", "max_tokens": 1, "messages": asked, "system": "One"}
@@ -126,20 +128,20 @@ async def test_the_async_client(fleet):
         return SimpleNamespace(cached_tokens=0)
 
     servers = {'"atlas-0:7400", "atlas-1:7400"': repr(fleet.server.address)}
-    names = await run_python("docs/api.md", servers, send=send, tokens=TOKENS[::-1])
+    names = await run_python("docs/reference/api.md", servers, send=send, tokens=TOKENS[::-1])
     assert not names["placement"].degraded
 
 
 async def test_a_request_that_may_wait(fleet):
     given = {"atlas": fleet.client, "kvatlas": kvatlas, "tokens": TOKENS}
-    names = await run_python("docs/admission.md", {"return ": ""}, **given)
+    names = await run_python("docs/guides/admission.md", {"return ": ""}, **given)
     with names["placement"] as placement:
         assert fleet.engine_of(placement.node)
 
 
 async def test_the_openai_client_at_a_gateway(fleet, capsys):
     with Gateway(fleet) as gateway:
-        await run_python("docs/gateway.md", {"127.0.0.1:7402": gateway.address})
+        await run_python("docs/guides/gateway.md", {"127.0.0.1:7402": gateway.address})
     assert fleet.engine_of(capsys.readouterr().out.split()[0])
 
 
@@ -152,35 +154,50 @@ async def test_a_router_that_reads_text(fleet, tmp_path):
     replacing = {"Qwen/Qwen3-8B": str(write_tokenizer(tmp_path / "model")), '"qwen"': '"llama"'}
     async with aiohttp.ClientSession() as http, kvatlas.AsyncClient(fleet.server.address) as atlas:
         given = {"session": http, "engine_url": fleet.engines[0].url, "atlas": atlas}
-        names = await run_python("docs/text.md", replacing, body=body, send=send, **given)
+        names = await run_python("docs/guides/text.md", replacing, body=body, send=send, **given)
         await names["reader"].close()
     assert len(names["prompt"].tokens) == names["usage"].prompt_tokens
 
 
 def test_a_policy_of_ones_own_is_simulated(tmp_path):
-    (tmp_path / "short_queue.py").write_text(*blocks("docs/policies.md", "python"))
-    command = [Path(sys.executable).with_name("kvatlas"), *commands("docs/policies.md")[0]]
+    (tmp_path / "short_queue.py").write_text(*blocks("docs/guides/policies.md", "python"))
+    command = [Path(sys.executable).with_name("kvatlas"), *commands("docs/guides/policies.md")[0]]
     ended = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
     assert ended.returncode == 0 and "ShortQueue" in ended.stdout, ended.stderr
 
 
 def test_the_plan_is_what_the_page_shows():
-    (shown,) = blocks("docs/simulator.md", "console")
-    output = run_kvatlas(*commands("docs/simulator.md")[-1]).stdout
+    (shown,) = blocks("docs/guides/simulator.md", "console")
+    output = run_kvatlas(*commands("docs/guides/simulator.md")[-1]).stdout
     assert output.split() == shown.replace("\\\n", " ").partition("\n")[2].split()
 
 
 def test_an_operators_commands(processes):
     with Fleet(processes, 1, model="llama", agent_flags=["--node", "gpu-3:8000"]) as fleet:
-        pages = "docs/placement.md", "docs/weights.md", "docs/admission.md", "docs/fleet.md"
+        pages = (
+            "docs/concepts/placement.md",
+            "docs/guides/weights.md",
+            "docs/guides/admission.md",
+            "docs/getting-started/fleet.md",
+        )
         for arguments in (found for page in pages for found in commands(page)):
             if arguments[0] in ("pool", "node", "version") and "--local" not in arguments:
                 ended = run_kvatlas(*arguments, "--server", fleet.server.address)
                 assert ended.returncode == 0, (arguments, ended.stderr)
 
 
+def test_the_audit(processes):
+    (arguments,) = commands("docs/getting-started/audit.md")
+    with SimulatedEngine() as first, SimulatedEngine() as second:
+        page = processes.folder / "audit.html"
+        own = {"http://127.0.0.1:8000": first.url, "http://127.0.0.1:8001": second.url}
+        own |= {"600": "0.5", "audit.html": page}
+        ended = run_kvatlas(*(own.get(word, word) for word in arguments))
+    assert "sim: 2 nodes" in ended.stdout and "sim: 2 nodes" in page.read_text(), ended.stderr
+
+
 def test_the_first_fleet(processes):
-    installation, *lines = "".join(blocks("docs/first-fleet.md", "sh")).splitlines()
+    installation, *lines = "".join(blocks("docs/getting-started/first-fleet.md", "sh")).splitlines()
     assert "pip install" in installation
     # The page numbers the engines' ports by their last digit.
     script = "\n".join(lines).replace("127.0.0.1:7402", f"127.0.0.1:{(gateway := free_port())}")
@@ -194,13 +211,16 @@ def test_the_first_fleet(processes):
         "kvatlas gateway", f"kvatlas gateway 2>log --listen 127.0.0.1:{gateway}"
     )
     # If the server's usual port is taken, the gateway's log names another.
-    script = script.replace("kvatlas status", "kvatlas status $(grep -o -- '--server 127.*' log)")
+    script = re.sub(
+        "kvatlas (status|requests)", r"\g<0> $(grep -o -- '--server 127.*' log)", script
+    )
     env = {
         "PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}",
         "HOME": str(processes.folder),
     }
     shell = processes.program("bash", "-ec", f"cd {processes.folder}\n{script}\nwait", env=env)
     assert shell.popen.wait(100) == 0
-    first, second = re.findall(r"(?i)^x-kvatlas-node: (\S+)", shell.log, re.MULTILINE)
+    first, second, _ = re.findall(r"(?i)^x-kvatlas-node: (\S+)", shell.log, re.MULTILINE)
     cached = re.findall(r"(?i)^x-kvatlas-cached-tokens: (\d+)", shell.log, re.MULTILINE)
     assert first == second and int(cached[0]) == 0 < 250 < int(cached[1])
+    assert re.search(r"(?i)x-kvatlas-changed-at: system", shell.log)

@@ -1,4 +1,4 @@
-"""A LiteLLM callback that chooses among a model's deployments. docs/litellm.md is the guide.
+"""A LiteLLM callback that chooses among a model's deployments. docs/guides/litellm.md is the guide.
 
 It takes each request through the steps of `kvatlas_routing/pipeline.py`, but LiteLLM sends it.
 """

@@ -1,4 +1,4 @@
-"""A rollout router for verl, which runs it as a Ray actor. docs/verl.md is the guide."""
+"""A rollout router for verl, which runs it as a Ray actor. docs/guides/verl.md is the guide."""
 
 import logging
 import subprocess

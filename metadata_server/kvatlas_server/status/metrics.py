@@ -102,14 +102,16 @@ async def exposition(
 
 def _server(scrape: _Scrape, pools: Pools, view: View, meter: QueryMeter, limits: Limits) -> None:
     scrape.gauge("members", "Live servers that this one knows of.", len(view.members) or 1)
-    scrape.gauge("registry_revision", "The revision obeyed here.", view.registry.revision)
+    scrape.gauge(
+        "registry_revision", "The registry's revision, as known here.", view.registry.revision
+    )
     scrape.gauge("index_bytes", "Memory of the index.", pools.index_bytes)
-    scrape.gauge("index_limit_bytes", "Its limit.", limits.index_bytes)
+    scrape.gauge("index_limit_bytes", "The limit of --max-index-mib.", limits.index_bytes)
     scrape.counter("skipped_queries", "Queries that were past their deadline.", meter.skipped)
     for code in dict.fromkeys(error.code for error in KvatlasError.__subclasses__()):
         failures = meter.failures[code.value[0]]
         scrape.counter("query_failures", "Queries that failed.", failures, code=code.name.lower())
-    summary = "From reading a query to having its answer, less any time held."
+    summary = "From reading a query to having its answer, less any time queued."
     for kind, taken in meter.durations.items():
         scrape.histogram(
             "query_duration_seconds", summary, BOUNDS_S, taken.counts, taken.sum_s, kind=kind
@@ -126,9 +128,9 @@ def _traffic(scrape: _Scrape, pool: ServedPool) -> None:
         )
     for name, summary, value in (
         ("placements", "Requests placed.", total.placements),
-        ("reported_placements", "Those with the engine's count of cached tokens.", total.reported),
+        ("reported_placements", "Requests with the engine's count of hits.", total.reported),
         ("refused_placements", "Requests that got no node with room.", total.refused),
-        ("engine_refusals", "Of those, the ones that full engines refused.", total.turned_away),
+        ("engine_refusals", "Requests that full engines refused.", total.turned_away),
         ("degraded_placements", "Requests placed by a guess, here or by routers.", total.degraded),
         ("untokenized_placements", "Turns of a session that had no tokens.", total.untokenized),
         ("overloaded_placements", "Requests that the queue refused.", pool.queue.tally.refusals),
@@ -141,10 +143,13 @@ def _traffic(scrape: _Scrape, pool: ServedPool) -> None:
         for name, summary, amount in (
             ("tenant_refusals", "Requests past a tenant's limits.", usage.refusals),
             ("tenant_node_seconds", "The nodes' time that a tenant has used.", usage.node_s),
-            ("tenant_saved_node_seconds", "The prefill that its hits spared.", usage.saved_node_s),
+            ("tenant_saved_node_seconds", "Prefill time that hits saved.", usage.saved_node_s),
         ):
             scrape.counter(name, summary, amount, model=pool.model, tenant=usage.tenant)
-    tally, summary = pool.queue.tally, "How long the requests that were held and placed had waited."
+    tally, summary = (
+        pool.queue.tally,
+        "How long the requests that were queued and placed had waited.",
+    )
     scrape.histogram(
         "held_seconds", summary, WAIT_BOUNDS_S, tally.waits, tally.waited_s, model=pool.model
     )
@@ -155,11 +160,17 @@ def _home(scrape: _Scrape, pool: ServedPool) -> None:
     nodes, recent = pool.fleet.nodes.values(), pool.accounts.recent()
     states = Counter(node.health.describe()[0] for node in nodes)
     for state in State:
-        scrape.gauge("nodes", "Nodes.", states[state], model=pool.model, state=state.name.lower())
+        scrape.gauge(
+            "nodes",
+            "Nodes in each state.",
+            states[state],
+            model=pool.model,
+            state=state.name.lower(),
+        )
     raised = {warning.kind for warning in pool.warnings(time.monotonic())}
     for kind in Kind:
         scrape.gauge(
-            "warning", "1 while it is raised.", kind in raised, model=pool.model, kind=kind
+            "warning", "1 while a warning is raised.", kind in raised, model=pool.model, kind=kind
         )
     busiest = max(recent.by_node.values(), default=0) / max(recent.placements, 1)
     queue = queue_status(pool, time.monotonic())
@@ -167,16 +178,20 @@ def _home(scrape: _Scrape, pool: ServedPool) -> None:
     for name, summary, value in (
         ("bookings", "Placements that are not finished.", len(pool.bookings)),
         ("held_requests", "Requests in the pool's queue.", queue.held),
-        ("longest_held_seconds", "How long the first of them has waited.", queue.longest_wait_s),
+        ("longest_held_seconds", "The longest present wait in the queue.", queue.longest_wait_s),
         ("needed_nodes", "How many nodes the present demand needs.", queue.needed_nodes),
         (
             "needed_prefill_nodes",
-            "Of those, the ones only for prefill.",
+            "How many prefill nodes the present demand needs.",
             queue.needed_prefill_nodes,
         ),
-        ("needed_decode_nodes", "Of those, the ones only for decoding.", queue.needed_decode_nodes),
+        (
+            "needed_decode_nodes",
+            "How many decode nodes the demand needs.",
+            queue.needed_decode_nodes,
+        ),
         ("queued_tokens", "Booked tokens that await prefill.", queued),
         ("capacity_tokens", "The size of the GPU caches in use.", capacity_tokens(pool.fleet)),
-        ("busiest_node_ratio", "Its share of the last minute's placements.", busiest),
+        ("busiest_node_ratio", "The busiest node's share of the last minute's requests.", busiest),
     ):
         scrape.gauge(name, summary, value, model=pool.model)

@@ -19,7 +19,7 @@ def keyed(key, message):
 
 
 def published_keys(tokens, lora="", salt="", secret=b"", media=()):
-    """docs/keys.md, written out with the xxhash package."""
+    """docs/reference/keys.md, written out with the xxhash package."""
     names = b"".join(struct.pack("<I", len(n.encode())) + n.encode() for n in (lora, salt))
     seed, keys = keyed(secret, names), []
     for start in range(0, len(tokens) - 15, 16):
