@@ -34,6 +34,15 @@ class EngineAdapter:
     rank_label = b""  # of those gauges, naming the data-parallel rank
     # The names of its counters in /metrics. Of several, the first that it has counts.
     totals: Mapping[Total, tuple[bytes, ...]] = MappingProxyType({})
+    # A chat for /tokenize, by whose tokens engines that render differently are told apart. An
+    # engine that refuses it is never handed a prompt's ids. SGLang refuses the switch under a
+    # built-in template, which adds stop strings that a request with ids would lose.
+    rendering_probe: Mapping[str, object] = MappingProxyType(
+        {
+            "messages": [{"role": "user", "content": "Größe 12,345.6\n\n    def 世界(): pass"}],
+            "add_generation_prompt": True,
+        }
+    )
     metrics_advice = ""  # for an engine without /metrics
 
     async def describe(self, engine: EngineReader, listed: Description) -> Description:

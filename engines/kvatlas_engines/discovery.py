@@ -83,6 +83,7 @@ class Description(NamedTuple):
     served_names: tuple[str, ...] = ()
     context_tokens: int = 0  # 0 if unknown
     tokenizer: str = ""  # the folder or hub id from which it loaded that
+    takes_prompt_ids: bool = True  # as far as its model is concerned
     release: str = ""
     role: str = "both"  # or "prefill" or "decode"
     publishers: Mapping[int, Publisher] | None = None  # by rank; None if it does not tell

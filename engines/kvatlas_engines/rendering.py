@@ -25,8 +25,6 @@ class Renderer:
 
     # The routes whose own code runs when /tokenize is given their body.
     exactly_tokenized_routes: tuple[str, ...] = ()
-    # If set, the engine may be handed a chat's tokens only if /tokenize accepts this body.
-    ids_probe: Json | None = None
 
     def chat_of(self, route: str, body: Json, system_first: bool) -> Json:
         """With `system_first`, the engine folds later system messages into others."""

@@ -26,10 +26,8 @@ class Build(NamedTuple):
     engine: str
     release: str
     version: str  # of the weights
-
-    @classmethod
-    def of(cls, node: NodeStatus) -> "Build":
-        return cls(node.engine, node.engine_release, node.version)
+    tokenizer: str
+    rendering: int  # as in the proto's `Engine`
 
 
 class PoolSummary:
@@ -61,13 +59,26 @@ class PoolSummary:
     @cached_property
     def by_build(self) -> dict[Build, list[NodeStatus]]:
         grouped: dict[Build, list[NodeStatus]] = {}
-        for node in self.listed.values():
-            grouped.setdefault(Build.of(node), []).append(node)
+        for message, node, _ in self.source.nodes.values():
+            engine = message.engine
+            build = Build(
+                node.engine, engine.release, node.version, engine.tokenizer, engine.rendering
+            )
+            grouped.setdefault(build, []).append(node)
         return grouped
 
     @property
     def builds(self) -> set[Build]:
         return set(self.by_build)
+
+    @cached_property
+    def _shares_token_ids(self) -> bool:
+        """While builds differ, as in a rollout, one node's ids may mean nothing to another."""
+        return len(self.by_build) == 1 and min(self.by_build).rendering != 0
+
+    def takers_of_ids(self) -> Mapping[str, NodeStatus]:
+        """The nodes that may be handed the token ids that were found for this pool."""
+        return self.listed if self._shares_token_ids else {}
 
     @cached_property
     def one_node_per_endpoint(self) -> dict[str, list[NodeStatus]]:
@@ -78,7 +89,7 @@ class PoolSummary:
     @cached_property
     def tokenizer(self) -> str:
         """The folder or hub id that most of its engines name, if any does."""
-        named = [node.message.engine.tokenizer for node in self.source.nodes.values()]
+        named = [build.tokenizer for build, nodes in self.by_build.items() for _ in nodes]
         return statistics.mode(list(filter(None, named)) or [""])
 
     def nodes_at(self, version: str) -> list[NodeStatus]:

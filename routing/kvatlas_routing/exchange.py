@@ -3,6 +3,7 @@
 import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from types import MappingProxyType
 from typing import NamedTuple
 from urllib.parse import urlsplit
 
@@ -12,7 +13,6 @@ from kvatlas_engines import adapter_for
 from kvatlas_engines.requests import KvTransfer, PrefillNode
 from kvatlas_routing.apis import Work
 from kvatlas_routing.apis.cache_options import MarkedBlock
-from kvatlas_routing.catalog import Build
 from kvatlas_routing.continuation.rules import is_continuable
 from kvatlas_routing.continuation.transcript import Transcript
 from kvatlas_routing.counters import Counters
@@ -45,8 +45,8 @@ class Tokenized(NamedTuple):
     waited_s: float = 0.0  # before that, for the pool to have a node
     parts: PromptParts | None = None
     marks: Sequence[MarkedBlock] = ()
-    # If set, the nodes of this build may be handed the prompt's tokens.
-    exact_for: Build | None = None
+    # The nodes that may be handed the prompt's tokens, as they were when it was tokenized.
+    takers_of_ids: Mapping[str, NodeStatus] = MappingProxyType({})
 
 
 class Handling(NamedTuple):
@@ -241,9 +241,13 @@ class Exchange:
         """The ids that it gets in place of tokenizing the request, if any."""
         if self.request.prompt_ids:
             return self.request.prompt_ids
-        node = self.nodes.get(target.node)
-        is_exact = node and Build.of(node) == self.tokenized.exact_for
-        return self.tokenized.prompt.tokens if is_exact else ()
+        node, tokens = self.tokenized.takers_of_ids.get(target.node), self.tokenized.prompt.tokens
+        if not node or node != self.nodes.get(target.node):
+            return ()
+        # Given ids, an engine may cut short a reply that it would otherwise refuse as too long.
+        return (
+            () if 0 < node.context_tokens < len(tokens) + (self.request.max_tokens or 1) else tokens
+        )
 
     def _plan_transfer(self) -> KvTransfer | None:
         """Without one, a placement of a pair moves to its decode node, which then does it all."""

@@ -244,12 +244,12 @@ class Pipeline:
             self._counters.count("tokenize_failures", request.pool)
         if prompt.media or not prompt.complete:
             marks = []  # a renewal is made of token ids alone
-        # While builds differ, as in a rollout, the node that we asked may not speak for the others.
-        exact_for = min(pool.by_build) if prompt.exact and len(pool.by_build) == 1 else None
-        if exact_for:
+        # A node that has joined since may be the one that was asked.
+        is_exact = prompt.exact and self.catalog.pool(request.pool).builds == pool.builds
+        if takers := pool.takers_of_ids() if is_exact else {}:
             self._counters.count("pretokenized", request.pool)
         seconds = time.monotonic() - began
-        return Tokenized(prompt, engine, session, seconds, waited_s, parts, marks, exact_for)
+        return Tokenized(prompt, engine, session, seconds, waited_s, parts, marks, takers)
 
     def _examine(self, request: ApiRequest) -> tuple[PromptParts | None, list[MarkedBlock]]:
         """The digests of a conversation's parts, and the prefixes that it asks to have kept."""

@@ -90,11 +90,16 @@ def gateway_with_keys(fleet, tokenizing, *more_flags):
     caller, keys = Caller(free_address(), fleet.model), fleet.processes.folder / "keys"
     keys.write_text(f"{uuid.uuid4().hex} {KEY}\nother {OTHER_KEY}\n")  # a new tenant is cold
     flags = ["--server", fleet.server.address, "--listen", caller.address, "--api-keys-file", keys]
+    env = {}
     if tokenizing == "tokenizer":
         flags += ["--tokenizer", fleet.tokenizer]
+    else:  # as without the `text` extra
+        (hiding := fleet.processes.folder / "hiding").mkdir(exist_ok=True)
+        (hiding / "tokenizers.py").write_text("raise ImportError(name='tokenizers')")
+        env["PYTHONPATH"] = str(hiding)
     flags += ["--http", http := free_address(), *more_flags]
     caller.metrics_url = f"http://{http}/metrics"
-    process = fleet.processes.kvatlas("gateway", *flags)
+    process = fleet.processes.kvatlas("gateway", *flags, env=env)
     caller.wait_until_ready()
     caller.openai = caller.openai.with_options(api_key=KEY)
     yield caller
@@ -111,7 +116,7 @@ def gateway(request, fleet):
 def gateway_sending_ids(request, fleet):
     if request.param == "our own ids":
         yield from gateway_with_keys(fleet, "tokenizer", "--send-own-ids")
-    else:  # the tokenizer that it finds has another template than the engine runs with
+    else:
         yield from gateway_with_keys(fleet, "asking")
 
 

@@ -84,14 +84,14 @@ def test_own_ids_are_sent_once_the_engine_has_rendered_and_run_their_shape(fleet
     tokenizers = [fleet.engines[0].settings.tokenizer]
     with Gateway(fleet, tokenizers=tokenizers, send_own_ids=True) as gateway:
         sent = [ids_sent(*fleet.engines, gateway) for _ in range(4)]
-        assert sent == [True, False, True, True]  # the first has the engine's own
+        assert sent == [False, True, True, True]
         assert gateway.metric("pretokenized_total") == 3
 
 
 def test_the_ids_of_a_wrong_tokenizer_are_never_sent(fleet, tmp_path):
     wrong = write_tokenizer(tmp_path, "<s>" + TEMPLATE)
     with Gateway(fleet, tokenizers=[str(wrong)], send_own_ids=True) as gateway:
-        assert all(ids_sent(*fleet.engines, gateway) for _ in range(4))
+        assert [ids_sent(*fleet.engines, gateway) for _ in range(4)] == [False, True, True, True]
 
 
 def test_a_tokenizer_that_is_not_at_hand_costs_no_warning(processes, tmp_path, caplog):
@@ -112,18 +112,33 @@ def test_a_tokenizer_that_is_not_at_hand_costs_no_warning(processes, tmp_path, c
 )
 def test_only_ids_from_the_chat_routes_own_code_are_sent(processes, engine, is_sent):
     with Fleet(processes, 1, **engine) as fleet, Gateway(fleet) as gateway:
-        assert ids_sent(*fleet.engines, gateway) == is_sent
-        assert not ids_sent(*fleet.engines, gateway, continue_final_message=True)
+        assert [ids_sent(*fleet.engines, gateway) for _ in range(2)] == [False, is_sent]
+        assert not any(ids_sent(*fleet.engines, gateway, continue_final_message=True) for _ in "12")
 
 
-def test_no_ids_are_sent_while_the_engines_releases_differ(processes):
-    with Fleet(processes, 1, render_routes=True) as fleet:
-        fleet.add_engine(release="0.31.0")
+@pytest.mark.parametrize("change", ["release", "files in the same folder"])
+def test_no_ids_are_sent_during_a_rollout(processes, tmp_path, change):
+    folder = write_tokenizer(tmp_path / "model")
+    with Fleet(processes, 1, render_routes=True, tokenizer=str(folder)) as fleet:
+        shutil.rmtree(folder)
+        write_tokenizer(folder, TEMPLATE if change == "release" else "<s>" + TEMPLATE)
+        fleet.add_engine(release="0.31.0" if change == "release" else "")
+        shutil.rmtree(folder)
         with Gateway(fleet) as gateway:
-            for _ in range(4):
+            for _ in range(8):
                 gateway.chat(new_text(), max_tokens=1)
+            assert gateway.metric("pretokenized_total") == 0
         ids = [ids_of(seen) for engine in fleet.engines for seen in engine.completions]
-    assert ids == [None] * 4
+    assert ids == [None] * 8
+
+
+def test_a_request_that_is_too_long_is_left_for_the_engine_to_refuse(fleet):
+    tokenizers, (engine,) = [fleet.engines[0].settings.tokenizer], fleet.engines
+    with Gateway(fleet, tokenizers=tokenizers, send_own_ids=True) as gateway:
+        assert [ids_sent(engine, gateway) for _ in range(2)] == [False, True]
+        body = {"messages": user(new_text()), "max_tokens": engine.settings.max_model_len}
+        fetch(f"{gateway.url}/v1/chat/completions", body)
+        assert not ids_of(engine.completions[-1])
 
 
 @pytest.mark.parametrize("flags", [["a", "b"], ["m=a", "m=b"], ["m="]])

@@ -110,7 +110,7 @@ class Fleet:
     def set_busy(self, nodes: frozenset[Node]) -> None:
         if nodes != self.busy:
             self.busy = nodes
-            self._forget_all_derived()
+            self._derived.clear()  # results for requests have `busy` in their names instead
 
     def serves(self, node: Node, version: str) -> bool:
         """Whether a node has the pinned version or, if none is pinned, a serving one."""

@@ -31,9 +31,13 @@ def eligible_nodes(fleet: Fleet, request: Request, role: Role) -> Eligible:
     # The cache key is a plain tuple, since building `Needs` would cost more than the lookup.
     version, avoid = request.preferred_version, request.avoid
     name = (role, request.version, request.lora, request.nodes, context, version, avoid)
-    return fleet.derived_for_requests(
+    found = fleet.derived_for_requests(
         name, lambda: _filter(fleet, Needs(*name[:-2]), version, avoid), len(request.nodes)
     )
+    # Nodes are busy for moments, so that is kept out of the many results above.
+    if busy := fleet.busy:
+        return fleet.derived_for_requests((found.mask, busy), lambda: _not_busy(fleet, found))
+    return found
 
 
 def last_resorts(fleet: Fleet, request: Request, role: Role) -> Eligible:
@@ -84,11 +88,23 @@ def _needed_context(fleet: Fleet, request: Request) -> int:
 
 
 def _filter(fleet: Fleet, needs: Needs, preferred_version: str, avoid: str) -> Eligible:
+    candidates = _candidates(fleet)
+    if needs.lora and len(_with_adapter(candidates, needs)) == len(candidates):
+        # All adapters that every node has share one result.
+        name = (*needs._replace(lora=""), preferred_version, avoid)
+        return fleet.derived_for_requests(
+            name,
+            lambda: _filter(fleet, needs._replace(lora=""), preferred_version, avoid),
+            len(needs.nodes),
+        )
     nodes = _allowed(fleet, needs)
     nodes = [node for node in nodes if node.info.version == preferred_version] or nodes
-    # These two preferences last only seconds, so a client without a server does not know them.
-    nodes = [node for node in nodes if node.id != avoid] or nodes
-    return _masked(fleet, [node for node in nodes if node not in fleet.busy] or nodes)
+    # This preference lasts only seconds, so a client without a server does not know it.
+    return _masked(fleet, [node for node in nodes if node.id != avoid] or nodes)
+
+
+def _not_busy(fleet: Fleet, found: Eligible) -> Eligible:
+    return _masked(fleet, [node for node in found.nodes if node not in fleet.busy] or found.nodes)
 
 
 def _allowed(fleet: Fleet, needs: Needs) -> list[Node]:

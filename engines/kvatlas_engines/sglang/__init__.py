@@ -89,7 +89,10 @@ class SglangAdapter(EngineAdapter):
                 body["routed_dp_rank"] = int(headers[self.rank_header])
 
     def takes_prompt_ids(self, path: str, body: Json) -> bool:
-        return path == CHAT and not (body.get("continue_final_message") or body.get("input_ids"))
+        """/tokenize moves the null fields of a tool to its end, which the chat route does not."""
+        if path != CHAT or body.get("continue_final_message") or body.get("input_ids"):
+            return False
+        return not any(None in tool["function"].values() for tool in body.get("tools") or ())
 
     def with_prompt_ids(self, path: str, body: Json, ids: Sequence[int]) -> Json:
         return body | {"input_ids" if path == CHAT else "prompt": ids}

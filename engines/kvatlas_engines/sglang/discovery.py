@@ -33,6 +33,7 @@ TOTALS: dict[Total, tuple[bytes, ...]] = {
     Total.PROMPT_TOKENS: (b"sglang:prompt_tokens_total",),
     Total.CACHED_TOKENS: (b"sglang:cached_tokens_total",),
 }
+_NEEDS_TEXT = "MossVLForConditionalGeneration"  # its processor cannot start from token ids
 _HIDDEN_STORE = (
     "it hides the settings of its HiCache storage, so other nodes get no credit for what it writes "
     "there: run `kvatlas agent` with --engine-admin-key-file, or with --shared-store"
@@ -74,6 +75,7 @@ class _ServerInfo(Struct):
 class _ModelInfo(Struct):
     weight_version: str | int | None = None
     disaggregation_mode: str | None = None
+    architectures: list[str] | None = None
 
 
 class _Storage(Struct):
@@ -85,6 +87,7 @@ async def describe(engine: EngineReader, listed: Description) -> Description:
     if not (info := info or await engine.read("/get_server_info", _ServerInfo)):
         return listed
     role = (await live_settings(engine)).role or _role(info.disaggregation_mode)
+    model = await engine.read("/model_info", _ModelInfo) or _ModelInfo()
     warnings = []
     storage = info.hicache_storage_backend_extra_config
     if info.hicache_storage_backend and storage == "<redacted>":
@@ -105,6 +108,7 @@ async def describe(engine: EngineReader, listed: Description) -> Description:
         # A cache that is smaller than the model's context is a limit too.
         context_tokens=min(listed.context_tokens, info.max_req_len or listed.context_tokens),
         tokenizer=info.tokenizer_path or "",
+        takes_prompt_ids=_NEEDS_TEXT not in (model.architectures or ()),
         release=info.version or "",
         role=role,
         publishers=_publishers(info),

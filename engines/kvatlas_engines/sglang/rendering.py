@@ -21,12 +21,6 @@ _MESSAGE_FIELDS = ("tool_call_id", "name", "phase")
 
 class SglangRenderer(Renderer):
     exactly_tokenized_routes = (CHAT,)
-    # Only a Jinja template takes this switch. A built-in one also adds stop strings to a request,
-    # which would be lost if it did not run.
-    ids_probe: Json | None = {  # noqa: RUF012
-        "messages": [{"role": "user", "content": "Hello"}],
-        "add_generation_prompt": True,
-    }
 
     def chat_of(self, route: str, body: Json, system_first: bool) -> Json:
         if route == MESSAGES:

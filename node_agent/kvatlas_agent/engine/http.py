@@ -13,6 +13,7 @@ import msgspec
 from msgspec import Struct
 
 from kvatlas import SetupError
+from kvatlas_core.keys import stable_hash
 from kvatlas_engines import UNKNOWN, EngineAdapter
 from kvatlas_engines.discovery import EngineError, EngineRefusalError, EngineSlowError
 
@@ -34,6 +35,10 @@ class _Model(Struct):
 
 class _ModelList(Struct):
     data: list[_Model]
+
+
+class _Tokens(Struct):
+    tokens: list[int]
 
 
 class Models(NamedTuple):
@@ -93,6 +98,15 @@ class EngineHttp:
             context_tokens=next((length for length in lengths if 0 < length < 2**32), 0),
         )
 
+    async def rendering(self, model: str) -> int:
+        """For `Engine.rendering`."""
+        chat = {"model": model, **self.adapter.rendering_probe}
+        try:
+            reply = _parse(await self._request("POST", "/tokenize", body=chat), _Tokens)
+        except (EngineRefusalError, SetupError):
+            return 0
+        return stable_hash(str(reply.tokens)) if reply else 0
+
     async def read(
         self, route: str, form: type[T], *, optional: bool = False, slow: bool = False
     ) -> T | None:
@@ -126,17 +140,24 @@ class EngineHttp:
             telling.cancel()
 
     async def _request(
-        self, method: str, route: str, *, admin: bool = False, timeout_s: float = _TIMEOUT_S
+        self,
+        method: str,
+        route: str,
+        *,
+        body: object = None,
+        admin: bool = False,
+        timeout_s: float = _TIMEOUT_S,
     ) -> bytes | None:
         """None if the engine lacks the route."""
         try:
             async with self._session.request(
                 method,
                 self.url + route,
+                json=body,
                 headers=self._headers(admin),
                 timeout=aiohttp.ClientTimeout(total=timeout_s),
             ) as response:
-                body = await response.read()
+                content = await response.read()
         except TimeoutError:
             raise EngineSlowError(f"{route} does not answer") from None
         except (aiohttp.ClientError, UnicodeError) as error:
@@ -151,7 +172,7 @@ class EngineHttp:
             return None
         if not response.ok:
             raise EngineRefusalError(route, response.status)
-        return body
+        return content
 
 
 def _parse(body: bytes | None, form: type[T]) -> T | None:

@@ -79,7 +79,9 @@ async def discover(http: EngineHttp, config: AgentConfig, engine: EngineConfig) 
     if no_events and not config.allow_no_events:
         raise SetupError(no_events)
     endpoints = [at for each in publishers.values() for at in (each.endpoint, each.replay_endpoint)]
+    may_get_ids = found.takes_prompt_ids and adapter is not UNKNOWN and not config.is_audit
     described = Engine(
+        rendering=await http.rendering((*found.served_names, model)[0]) if may_get_ids else 0,
         kind=adapter.kind,
         release=found.release,
         tokenizer=found.tokenizer if len(found.tokenizer) <= _LONGEST_PATH else "",

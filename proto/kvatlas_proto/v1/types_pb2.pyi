@@ -69,7 +69,7 @@ class Load(_message.Message):
     def __init__(self, running: _Optional[int] = ..., waiting: _Optional[int] = ..., kv_usage: _Optional[float] = ..., capacity_tokens: _Optional[int] = ...) -> None: ...
 
 class Engine(_message.Message):
-    __slots__ = ("kind", "served_names", "context_tokens", "local_rank", "eviction", "bootstrap_port", "no_events", "release", "open_event_sockets", "tokenizer")
+    __slots__ = ("kind", "served_names", "context_tokens", "local_rank", "eviction", "bootstrap_port", "no_events", "release", "open_event_sockets", "tokenizer", "rendering")
     KIND_FIELD_NUMBER: _ClassVar[int]
     SERVED_NAMES_FIELD_NUMBER: _ClassVar[int]
     CONTEXT_TOKENS_FIELD_NUMBER: _ClassVar[int]
@@ -80,6 +80,7 @@ class Engine(_message.Message):
     RELEASE_FIELD_NUMBER: _ClassVar[int]
     OPEN_EVENT_SOCKETS_FIELD_NUMBER: _ClassVar[int]
     TOKENIZER_FIELD_NUMBER: _ClassVar[int]
+    RENDERING_FIELD_NUMBER: _ClassVar[int]
     kind: str
     served_names: _containers.RepeatedScalarFieldContainer[str]
     context_tokens: int
@@ -90,7 +91,8 @@ class Engine(_message.Message):
     release: str
     open_event_sockets: bool
     tokenizer: str
-    def __init__(self, kind: _Optional[str] = ..., served_names: _Optional[_Iterable[str]] = ..., context_tokens: _Optional[int] = ..., local_rank: _Optional[int] = ..., eviction: _Optional[_Union[Eviction, str]] = ..., bootstrap_port: _Optional[int] = ..., no_events: bool = ..., release: _Optional[str] = ..., open_event_sockets: bool = ..., tokenizer: _Optional[str] = ...) -> None: ...
+    rendering: int
+    def __init__(self, kind: _Optional[str] = ..., served_names: _Optional[_Iterable[str]] = ..., context_tokens: _Optional[int] = ..., local_rank: _Optional[int] = ..., eviction: _Optional[_Union[Eviction, str]] = ..., bootstrap_port: _Optional[int] = ..., no_events: bool = ..., release: _Optional[str] = ..., open_event_sockets: bool = ..., tokenizer: _Optional[str] = ..., rendering: _Optional[int] = ...) -> None: ...
 
 class NodeStatus(_message.Message):
     __slots__ = ("node", "model", "state", "reason", "endpoint", "dp_rank", "role", "zone", "version", "serving", "adapters", "blocks", "cached_tokens", "engine_sequence", "orphan_blocks", "load", "bookings", "queued_tokens", "prefill_tokens_per_s", "shard", "engine", "adapters_known", "also_barred", "also_ejected")

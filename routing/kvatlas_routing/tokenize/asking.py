@@ -36,7 +36,6 @@ class EngineTokenizer:
     def __init__(self) -> None:
         self._absent_routes: TTLCache[str, bool] = TTLCache(64, _LOOK_AGAIN_S)
         self._system_first: TTLCache[Renderer, bool] = TTLCache(64, _LOOK_AGAIN_S)
-        self._takes_ids: TTLCache[Renderer, bool] = TTLCache(64, _LOOK_AGAIN_S)
 
     async def text(self, ask: Ask, text: str, body: Json, renderer: Renderer) -> Prompt:
         request = {"prompt": text, "add_special_tokens": renderer.adds_special_tokens(body, True)}
@@ -65,16 +64,6 @@ class EngineTokenizer:
             exact = route in renderer.exactly_tokenized_routes
             return Prompt(tokens=tokens, complete=True, exact=exact)
         return Prompt(tokens=tokens or (), affinity=plan.affinity, failed=tokens is None)
-
-    async def takes_ids(self, ask: Ask, renderer: Renderer) -> bool:
-        """Whether the engines' template does nothing to a request but give its tokens."""
-        if not renderer.ids_probe:
-            return True
-        if (known := self._takes_ids.get(renderer)) is None:
-            self._takes_ids[renderer] = False  # meanwhile, other requests need not ask too
-            status, _ = await ask("/tokenize", renderer.ids_probe)
-            known = self._takes_ids[renderer] = status == 200
-        return known
 
     async def _wants_system_first(self, ask: Ask, renderer: Renderer) -> bool:
         """It does if it refuses a later system message in a chat, or counts it otherwise there."""

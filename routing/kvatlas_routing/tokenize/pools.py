@@ -94,7 +94,7 @@ class PoolReaders:
         return self._readers[pool].reader.confirm(prompt, prompt_tokens)
 
     async def _reader(self, pool: str) -> PromptReader:
-        """Where our ids are sent, new weights or a new release must confirm them again."""
+        """Where our own ids are sent, a new build of the engines must confirm them again."""
         tokenizer, earlier = self._tokenizers.of(pool), self._readers.get(pool)
         basis = tokenizer, self._sends_own_ids and self._catalog.pool(pool).builds
         if earlier and earlier.basis == basis:

@@ -38,14 +38,14 @@ log = logging.getLogger("kvatlas")
 class _Trust(Enum):
     UNTRIED = auto()  # the engine's tokens are used, and ours compared with them
     PROVEN = auto()  # ours are used, and a sample is compared
-    CONFIRMED = auto()  # the same, once the engine has also run a request with as many tokens
     WRONG = auto()  # for good, whichever state it was in: only the engine is asked
 
 
 @dataclass(slots=True)
 class _Record:
     trust: _Trust = _Trust.UNTRIED
-    uses: int = 0
+    uses: int = -1  # since the last sample, which the first request is in any case
+    confirmed: bool = False  # the engine has run a request from its text, with as many tokens
     misled: bool = False  # even the tokens that the engine gave were not those that it ran
 
 
@@ -114,10 +114,7 @@ class PromptReader:
                 prompt = await self._read(route, body, asking, engine, origin)
             except StoppedError:  # asking an engine would only hold up that one instead
                 prompt = Prompt(failed=True)
-            if prompt.exact and not (
-                adapter.takes_prompt_ids(route, body)
-                and await self._engine.takes_ids(ask, renderer)
-            ):
+            if prompt.exact and not await examine(lambda: adapter.takes_prompt_ids(route, body)):
                 prompt = replace(prompt, exact=False)
             if not prompt.affinity and await examine(
                 lambda: self._needs_affinity(route, body, prompt)
@@ -140,8 +137,8 @@ class PromptReader:
         difference = f"{len(prompt.tokens)} tokens were placed and {prompt_tokens} were run"
         if not agrees:
             (self._distrust if origin.local else self._note_misled)(origin, difference)
-        elif origin.local and (record := self._record(origin)).trust is _Trust.PROVEN:
-            record.trust = _Trust.CONFIRMED
+        elif not prompt.exact:
+            self._record(origin).confirmed = True
         return agrees
 
     async def close(self) -> None:
@@ -170,19 +167,21 @@ class PromptReader:
         record, tokens = self._record(origin), None
         if record.trust is not _Trust.WRONG:
             tokens = await self._encode(route, body, engine, origin.tenant)
-        if tokens is None or record.trust in (_Trust.UNTRIED, _Trust.WRONG):
+        # Such a request is not `exact`, so the engine's count of its tokens is a check too.
+        is_sample = self._is_sample(record)
+        is_sure = record.confirmed and not (is_sample or record.misled)
+        if tokens is None or record.trust is not _Trust.PROVEN:
             theirs = await asking()
             if tokens is not None:
                 self._compare(origin, tokens, theirs)
             if tokens is None or not theirs.failed:
                 origin = replace(origin, local=False, misled=record.misled)
-                return replace(theirs, exact=theirs.exact and not record.misled, _origin=origin)
-        elif self._is_sample(record):
-            # It is not `exact`, so the engine's count of its tokens is a check too.
+                return replace(theirs, exact=theirs.exact and is_sure, _origin=origin)
+            is_sure = False
+        elif is_sample:
             self._sampling = asyncio.create_task(self._sample(origin, tokens, asking))
-        elif self._own_ids_exact and record.trust is _Trust.CONFIRMED:
-            return Prompt(tokens=tokens, complete=True, exact=True, _origin=origin)
-        return Prompt(tokens=tokens, complete=True, _origin=origin)
+        exact = is_sure and self._own_ids_exact
+        return Prompt(tokens=tokens, complete=True, exact=exact, _origin=origin)
 
     async def _encode(
         self, route: str, body: Json, engine: str, tenant: str

@@ -12,6 +12,10 @@ def test_a_thousand_adapters_are_each_filtered_once_until_a_node_changes():
     before = filtered()
     assert [len(eligible.nodes) for eligible in before] == [2] + [1] * 999
     assert all(again is first for again, first in zip(filtered(), before, strict=True))
+    rig.pool.fleet.set_busy(frozenset([rig.nodes["all"]]))
+    assert [node.id for eligible in filtered()[:2] for node in eligible.nodes] == ["first", "all"]
+    rig.pool.fleet.set_busy(frozenset())
+    assert all(again is first for again, first in zip(filtered(), before, strict=True))
     rig.set_health("first", down="it is off")
     assert len(filtered()[0].nodes) == 1
 

@@ -59,21 +59,22 @@ async def test_own_ids_are_exact_except_in_the_requests_that_check_them(tokenize
         prompt = await reader.read(CHAT, saying(f"text {number}"), engine.ask)
         exact.append(prompt.exact)
         assert reader.confirm(prompt, len(prompt.tokens))
-    assert exact == [False, False, True, True, False, True, True]
+    assert exact == [False, True, True, True, False, True, True]
     sample = await reader.read(CHAT, saying("text"), engine.ask)
     assert not reader.confirm(sample, len(sample.tokens) + 1)
     assert not (await reader.read(CHAT, saying("text"), engine.ask)).exact
 
 
-@pytest.mark.parametrize("is_jinja", [True, False])
-async def test_sglangs_ids_are_exact_only_under_a_template_that_adds_no_stop_strings(is_jinja):
+@pytest.mark.parametrize(("runs", "exact"), [(3, [False, True, True, False]), (4, [False] * 4)])
+async def test_an_engines_own_ids_are_exact_only_while_it_runs_as_many(runs, exact):
     async def ask(path, body):
-        refuses = "add_generation_prompt" in body and not is_jinja
-        return (400, None) if refuses else (200, {"tokens": [1, 2, 3]})
+        return 200, {"tokens": [1, 2, 3]}
 
-    prompt = await PromptReader().read(CHAT, saying("a"), ask, engine="sglang")
-    assert prompt.complete
-    assert prompt.exact == is_jinja
+    reader, seen = PromptReader(check_every=3), []
+    for _ in exact:
+        seen.append(prompt := await reader.read(CHAT, saying("a"), ask, engine="sglang"))
+        reader.confirm(prompt, runs)
+    assert [prompt.exact for prompt in seen] == exact
 
 
 async def test_a_shape_that_differs_goes_to_the_engine_and_no_other(tmp_path, engine, caplog):
@@ -156,7 +157,7 @@ async def test_tokenize_gets_all_that_shapes_the_template(engine):
     body = saying("hi", tools=[], add_generation_prompt=True, **given)
     for kind in ("vllm", "sglang"):
         await PromptReader().read(CHAT, body, engine.ask, engine=kind)
-    vllm, sglang, _probe_for_ids = engine.tokenized
+    vllm, sglang = engine.tokenized
     assert vllm["chat_template_kwargs"] == {
         "a": 1,
         "reasoning_effort": "none",
