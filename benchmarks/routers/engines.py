@@ -16,7 +16,7 @@ from kvatlas_sim.workloads import BLOCK_SIZE
 from tests.engine.conftest import RealFleet
 from tests.engine.engines import MODEL, Vllm, model_folder
 from tests.support.engines import fetch
-from tests.support.processes import free_port, wait_until
+from tests.support.processes import wait_until
 
 # Slower than a real GPU, so that two cores can drive four engines. The simulator gets the same.
 HARDWARE = Hardware(
@@ -45,9 +45,7 @@ class TimedVllm(Vllm):
             "PYTHONPATH": str(Path(__file__).parent),
             "TIMED_HARDWARE": json.dumps(dataclasses.asdict(HARDWARE)),
         }
-        # The engine binds such a socket, so an audit can listen beside an agent.
-        events = f"ipc://{processes.folder}/events-{free_port()}"
-        super().__init__(processes, *flags.split(), *more_flags, events=events, env=env)
+        super().__init__(processes, *flags.split(), *more_flags, env=env)
 
     def last_sequence(self):
         """Not asked for: a replay of a full buffer may never end, and each run starts empty."""

@@ -44,7 +44,7 @@ def audit(
         float, Option(help="How long to listen. Ctrl-C reports on the time so far.")
     ] = 600,
     node_price_per_hour: Annotated[
-        float | None, Option(help="What one engine's GPUs cost, to show the waste in money.")
+        float | None, Option(help="What the GPUs of one engine or data-parallel rank cost.")
     ] = None,
     prefill_tokens_per_s: Annotated[
         float | None, Option(help="One node's prefill speed. [default: by the engines' timers]")

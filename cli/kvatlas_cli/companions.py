@@ -85,7 +85,7 @@ class Companions:
                 start("agent", partial(_run_agent, self._agent))
                 await gateway(stop)
         finally:
-            for each in processes:
+            for each in reversed(processes):
                 loop.remove_reader(each.sentinel)
                 each.terminate()
                 each.join(_STOP_S)

@@ -2,10 +2,11 @@
 
 import json
 import signal
+import socket
 
 import pytest
 
-from tests.support.engines import SimulatedEngine
+from tests.support.engines import SimulatedEngine, free_endpoint
 from tests.support.listed_engines import bound_events
 from tests.support.processes import free_port, run_kvatlas, wait_until
 
@@ -77,6 +78,27 @@ def test_behind_a_warm_prefix_that_no_replay_reaches_it_still_finds_waste(proces
     (pool,) = audit_as_json(processes, [f"--discover=file:{listing}"], traffic)["pools"]
     assert pool["cached_elsewhere_tokens"] == 320
     assert "already warm" in pool["unseen"][0]
+
+
+def test_it_leaves_the_port_that_an_engine_connects_to_for_an_agent(processes):
+    first, second = engines = [
+        start_engines(processes, 1, events=free_endpoint())[0] for _ in range(2)
+    ]
+    first.prefill(prompt(2))
+
+    def traffic():
+        with socket.create_server(("127.0.0.1", int(first.settings.events.rpartition(":")[2]))):
+            first.prefill(prompt(1))
+            second.prefill(prompt(1))
+
+    (pool,) = audit_as_json(processes, urls(engines), traffic)["pools"]
+    assert pool["cached_elsewhere_tokens"] == 320
+
+
+def test_without_events_it_promises_nothing(processes):
+    (engine,) = start_engines(processes, 1, events=None, replay=None)
+    printed = audit(processes, urls([engine]), lambda: engine.prefill(prompt(1)))
+    assert "the waste could not be measured" in printed
 
 
 def test_the_table_and_the_page_keep_a_models_name_as_text(processes, tmp_path):

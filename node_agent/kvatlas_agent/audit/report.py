@@ -1,6 +1,7 @@
 """What an audit found. `kvatlas audit --json` prints these fields."""
 
 from collections.abc import Callable, Sequence
+from datetime import datetime
 from itertools import accumulate
 from typing import NamedTuple
 
@@ -50,7 +51,9 @@ class PoolReport(Struct, kw_only=True):
 
 
 class AuditReport(Struct):
+    ended_at: datetime
     duration_s: float
+    node_price_per_hour: float | None
     pools: list[PoolReport]
     unseen: list[str]
 
@@ -87,7 +90,9 @@ def pool_report(
         prompt_tokens=prompt,
         cached_tokens=cached,
         hit_rate=cached / prompt if prompt else None,
-        reachable_hit_rate=reachable / prompt if prompt else None,
+        reachable_hit_rate=reachable / prompt
+        if prompt and not all(map(_is_unheard, nodes))
+        else None,
         cached_elsewhere_tokens=ledger.cached_elsewhere_tokens,
         cached_elsewhere=waste(ledger.cached_elsewhere_tokens),
         evicted_tokens=ledger.evicted_tokens,
@@ -98,6 +103,10 @@ def pool_report(
         prefill_tokens_per_s=speed,
         unseen=_unseen(ledger, nodes, engines, prompt, bool(speed)),
     )
+
+
+def _is_unheard(node: AgentNode) -> bool:
+    return bool(node.unheard_reason) and not node.counts["batches"]
 
 
 def _size_to_keep(ledger: Ledger, share: float) -> int | None:
@@ -114,17 +123,21 @@ def _unseen(
     has_speed: bool,
 ) -> list[str]:
     by_node: dict[str, Callable[[AgentNode], object]] = {
-        "No KV events were heard from {}, so their waste is not counted.": lambda node: (
-            node.unheard_reason and not node.counts["batches"]
+        "No KV events were heard from {}, so their waste is not counted.": _is_unheard,
+        "The caches of {} were already warm. The audit assumes that all which they held before is "
+        "one shared prefix, so the waste may be too high or too low until they have turned over.": (
+            lambda node: node.mirror.guessed_parents
         ),
-        "The caches of {} were already warm. What they held before the audit is unknown, so the "
-        "waste is understated until they have turned over.": lambda node: (
-            node.mirror.guessed_parents or (node.counts["losses"] and not node.counts["restarts"])
+        "Events of {} were lost, so some of their waste is not counted.": lambda node: (
+            node.counts["losses"]
+            and node.mirror.guessed_parents == 0
+            and not node.counts["restarts"]
         ),
+        "The engines of {} were down at the end.": lambda node: node.down_reason,
         "Some events of {} could not be read.": lambda node: (
             node.counts["unreadable"] or node.mirror.state.passed_over
         ),
-        "The engines of {} restarted. What that cost counts as new prefill.": lambda node: (
+        "The engines of {} restarted. What they lost does not count as evicted.": lambda node: (
             node.counts["restarts"]
         ),
     }

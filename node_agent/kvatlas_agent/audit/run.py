@@ -7,6 +7,7 @@ import time
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import replace
+from datetime import UTC, datetime
 from pathlib import Path
 
 import aiohttp
@@ -24,7 +25,8 @@ from kvatlas_engines import adapter_for
 
 _TICK_S = 0.2
 _ATTACH_S = 15.0  # after this long, the audit begins without the engines that are not ready
-_READ_TOTALS_S = 10.0  # what an engine does in this time before it stops is not counted
+_READ_TOTALS_S = 1.0  # what an engine does in this time before it stops is not counted
+_LAST_REPLAY_S = 1.5  # an engine that is followed by its replay socket is asked each second
 
 # Is told the seconds listened so far, from the moment that the audit begins.
 OnProgress = Callable[[float], None]
@@ -93,10 +95,10 @@ class _Run:
             if time.monotonic() - read_at > _READ_TOTALS_S:
                 read_at = time.monotonic()
                 await self._read_totals()
-        self._host.flush()
-        for audited in self._host.audited.values():
-            audited.is_counted = False
         await self._read_totals()
+        if any(node.unheard_reason for node in self._host.nodes):
+            await asyncio.sleep(_LAST_REPLAY_S)
+        self._host.flush()
         return max(listened_s, _TICK_S)
 
     def report(self, duration_s: float, prices: Prices) -> AuditReport:
@@ -107,7 +109,7 @@ class _Run:
             pools.append(pool_report(self._host.ledgers[model], nodes, engines, duration_s, prices))
         unreached = self._unreached()
         notes = [f"These engines were not reached: {some_of(unreached)}."] if unreached else []
-        return AuditReport(duration_s, pools, notes)
+        return AuditReport(datetime.now(UTC), duration_s, prices.node_price_per_hour, pools, notes)
 
     def _unreached(self) -> list[str]:
         """An engine's first node has the engine's own id."""

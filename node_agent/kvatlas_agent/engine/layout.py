@@ -72,6 +72,8 @@ async def discover(http: EngineHttp, config: AgentConfig, engine: EngineConfig) 
 
     publishers, hosts = found.publishers or {}, config.rank_hosts or (http.host,)
     sources, no_events = _sources(publishers, hosts, engine), ""
+    if config.is_audit:
+        sources = tuple(map(_leaving_the_port_free, sources))
     if not sources:
         no_events = _advice_on_events(http, found, models.owner)
     elif engine.identity and not is_this_host(http.host) and any(map(_is_private, sources)):
@@ -144,6 +146,12 @@ def _advice_on_events(http: EngineHttp, found: Description, owner: str | None) -
             "and name those sockets in the --events and --replay of `kvatlas agent` or `audit`"
         )
     return f"{subject} publishes no KV events: start it with {flag}"
+
+
+def _leaving_the_port_free(source: Source) -> Source:
+    """Only one listener can bind the port that an engine connects to. Replay tells the same."""
+    can_leave = source.side is Side.BIND_IF_FREE and source.replay
+    return source._replace(side=Side.CONNECT) if can_leave else source
 
 
 def _is_private(source: Source) -> bool:

@@ -185,7 +185,7 @@ class EngineSupervisor:
             _log.warning("%s", layout.no_events)
         elif layout.no_events:
             _log.warning("routing to %s is approximate, since %s", node.name, layout.no_events)
-        elif not source.replay:
+        elif not (source.replay or self._config.is_audit):
             _log.warning(
                 "node %s has no replay socket, so a lost batch or a restart of the agent costs its "
                 'claims: set "replay_endpoint" in the engine\'s --kv-events-config%s',
@@ -250,9 +250,10 @@ class EngineSupervisor:
                     self._unchecked = "is back, and is being checked for changes"
                 reason = self._report_health(reason, overdue)
                 self._follow_drain()
-                for subscriber in self._subscribers:
+                # An audit must not take the port of an agent that restarts.
+                for subscriber in () if self._config.is_audit else self._subscribers:
                     subscriber.bind_if_freed()
-                if overdue and not (warned or layout.no_events):
+                if overdue and not (warned or layout.no_events or self._config.is_audit):
                     self._warn_if_unconnected()
                     warned = True
                 # An engine may restart with another model or other ports, or switch its role.
