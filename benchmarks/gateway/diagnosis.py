@@ -5,6 +5,7 @@ for Anthropic's diagnostics too. They take turns before one simulated engine.
 """
 
 import argparse
+import contextlib
 import json
 import random
 import statistics
@@ -51,14 +52,16 @@ def turn(count, stream):
     return body | {"tools": tools, "messages": messages}
 
 
-def spell(url, gateway, body):
-    """Milliseconds of CPU for a turn."""
-    content = json.dumps(body).encode()
-    with connect(url) as connection:
-        before = cpu_s(gateway)
-        for _ in range(TURNS):
-            post(connection, MESSAGES, content)
-    return (cpu_s(gateway) - before) / TURNS * 1000
+def spell(sides):
+    """Milliseconds of CPU for a turn, of each (URL, gateway, body). They alternate."""
+    with contextlib.ExitStack() as stack:
+        calls = [(stack.enter_context(connect(url)), json.dumps(b).encode()) for url, _, b in sides]
+        before = [cpu_s(gateway) for _, gateway, _ in sides]
+        for number in range(TURNS):
+            for connection, content in calls[:: 1 if number % 2 else -1]:
+                post(connection, MESSAGES, content)
+    after = [cpu_s(gateway) for _, gateway, _ in sides]
+    return [(end - start) / TURNS * 1000 for start, end in zip(before, after, strict=True)]
 
 
 def row(bare, whole, count, stream, rounds):
@@ -67,7 +70,7 @@ def row(bare, whole, count, stream, rounds):
     asking["diagnostics"]["previous_message_id"] = json.loads(
         fetch(whole[0] + MESSAGES, asking | {"stream": False})[1]
     )["id"]
-    spells = [(spell(*bare, body), spell(*whole, asking)) for _ in range(rounds + 1)][1:]
+    spells = [spell([(*bare, body), (*whole, asking)]) for _ in range(rounds + 1)][1:]
     ratios = [with_it / without for without, with_it in spells]
     times = (f"{statistics.median(each):.2f} ms" for each in zip(*spells, strict=True))
     spread = f"{statistics.median(ratios):.2f} ({min(ratios):.2f}-{max(ratios):.2f})"
@@ -76,7 +79,7 @@ def row(bare, whole, count, stream, rounds):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=9)
+    parser.add_argument("--rounds", type=int, default=5)
     rounds = parser.parse_args().rounds
     with running_cleanly() as processes:
         start_engine(processes, server := processes.server())
