@@ -6,7 +6,8 @@ kept are counted too, so this learns what would have paid without trying it.
 
 A tenant starts with some credit, so that a mark is honoured before anything is known. Clients that
 mark every request say little by it, so the credit shrinks as a tenant marks more than its budget.
-One that marks about as much as the caches hold has none, and must first show a clear gain.
+One that marks about as much as the caches hold gets nothing kept. Its renewals would only swap one
+of its prefixes for another, and the estimates are too rough to tell when that gains.
 """
 
 from typing import Final
@@ -14,7 +15,6 @@ from typing import Final
 _HALF_LIFE_S: Final = 1_800.0
 _MOST_BUDGETS: Final = 2.0  # a balance stays within this many budgets, so it can turn round
 _INDISCRIMINATE_BUDGETS: Final = 4.0
-_CLEAR_GAIN_BUDGETS: Final = 1.0  # a smaller balance may be luck, or an error of the estimates
 
 
 class Payoff:
@@ -33,7 +33,7 @@ class Payoff:
     def pays(self, is_reused: bool, budget: float, tenants: int, now: float) -> bool:
         """`tenants` is how many have marks. They share one budget's worth of credit."""
         if self.marked_tokens > _INDISCRIMINATE_BUDGETS * budget:
-            return self._balance(is_reused, now) > _CLEAR_GAIN_BUDGETS * budget
+            return False
         credit = budget * min(budget / max(self.marked_tokens, 1), 1.0) / max(tenants, 1)
         return self._balance(is_reused, now) + credit > 0
 

@@ -132,7 +132,7 @@ def test_many_tenants_together_leave_most_of_a_node_to_others():
     assert 0.3 < sum(map(rig.cached, marked)) / CAPACITY <= 0.4
 
 
-def test_a_tenant_that_marks_as_much_as_the_cache_holds_gets_no_trial():
+def test_a_tenant_that_marks_as_much_as_the_cache_holds_gets_nothing_kept():
     rig = KeepingRig()
     for _ in range(2 * CAPACITY // 4_096):
         rig.send(rig.text(4_096), 300)
