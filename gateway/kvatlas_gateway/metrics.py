@@ -25,7 +25,7 @@ COUNTERS = {
     "prompt_tokens": ("Prompt tokens of the requests that engines answered.", []),
     "cached_tokens": ("Prompt tokens that were in the prefix cache.", []),
     "semantic_checks": ("Semantic hits that were run again to judge them.", ["result"]),
-    "retries": ("Times that a request was tried on another node.", []),
+    "retries": ("Times that a request was moved to a fallback.", []),
     "continuations": ("Streams that went on from their tokens after their engine failed.", []),
     "peer_offers": ("Requests that were offered to a peer.", ["peer", "result"]),
     "degraded": ("Requests placed without knowing the caches.", []),

@@ -10,7 +10,7 @@ from kvatlas import Client
 from tests.support.nodes import MODEL, Nodes, prompt
 from tests.support.processes import run_kvatlas
 
-PAGE = (Path(__file__).parents[2] / "docs" / "policies.md").read_text()
+PAGE = (Path(__file__).parents[2] / "docs/guides/policies.md").read_text()
 BROKEN = "class Broken:\n    def choose(self, arrival):\n        return 1 / 0\n"
 
 

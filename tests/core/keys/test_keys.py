@@ -59,7 +59,7 @@ def test_chain_agrees_with_the_xxhash_package(tokens, lora, salt, secret, data):
     ],
 )
 def test_published_vectors_hold(case, arguments):
-    page = (Path(__file__).parents[3] / "docs" / "keys.md").read_text()
+    page = (Path(__file__).parents[3] / "docs/reference/keys.md").read_text()
     row = next(line for line in page.splitlines() if line.startswith(f"| {case}"))
     published = [int(key, 16) for key in re.findall(r"`([0-9a-f]{16})`", row)]
     assert our_keys(list(range(40)), **arguments) == published

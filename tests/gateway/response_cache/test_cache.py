@@ -161,7 +161,7 @@ def test_a_similar_question_hits_only_if_all_else_is_equal(both, embeddings):
 
 def test_no_response_crosses_tenants(fleet, embeddings, tmp_path):
     (keys := tmp_path / "keys").write_text(f"red {'r' * 16}\nblue {'b' * 16}\ngreen {'g' * 16}\n")
-    text = new_text(5)
+    text = "whose answer is this"  # without digits, after which a capital would make a unit
     caches = {"exact_cache": True, "semantic": semantic(embeddings)}
     with Gateway(fleet, api_keys_file=keys, **caches) as gateway:
         asked = [("r", text), ("b", text), ("g", text.upper()), ("r", text), ("r", text.upper())]

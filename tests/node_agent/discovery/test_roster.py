@@ -94,7 +94,7 @@ def test_a_replica_takes_over_with_the_keys_and_the_version(fleet):
             agent.freeze()
             sequence = engine.last_sequence()
             engine.prefill(range(sequence * 1_000, sequence * 1_000 + 100))
-            wait_until(lambda: fleet.client.nodes("sim")[0].engine_sequence > sequence)  # noqa: B023
+            wait_until(lambda s=sequence: (fleet.client.nodes("sim")[0].engine_sequence or 0) > s)
             assert is_whole()
             agent.thaw()
 
