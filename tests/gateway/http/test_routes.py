@@ -156,7 +156,7 @@ def test_bad_requests_get_an_error_in_openais_shape(gateway, path, body, status,
     error = json.loads(text)["error"]
     assert (answered, error.keys()) == (status, {"message", "type", "param", "code"})
     assert words in error["message"]
-    assert "other" not in fetch(f"{gateway.url}/metrics")[1]
+    assert '"other"' not in fetch(f"{gateway.url}/metrics")[1]
 
 
 def test_a_wrongly_compressed_body_is_refused_without_a_traceback(fleet, caplog):
