@@ -10,17 +10,6 @@ import zmq
 from kvatlas import KvatlasError
 from tests.support.engines import Fleet, SimulatedEngine
 from tests.support.processes import free_address, run_kvatlas, wait_until
-from tests.support.scripted import ScriptedPool
-
-
-@pytest.fixture
-def server(processes):
-    return processes.server()
-
-
-@pytest.fixture
-def pool(processes, server):
-    return ScriptedPool(processes, server.address)
 
 
 def test_status_names_the_engines_whose_sockets_are_open_without_need(pool, server):

@@ -1,7 +1,5 @@
 """Slower tiers and shared stores, from real agents through real servers to a router."""
 
-import pytest
-
 from kvatlas import KvatlasError
 from kvatlas_proto.v1.admin_pb2 import ConfigurePoolRequest
 from kvatlas_proto.v1.admin_pb2_grpc import AdminStub
@@ -11,16 +9,6 @@ from tests.support.cluster import Cluster, call
 from tests.support.processes import run_kvatlas, wait_until
 from tests.support.publisher import stored
 from tests.support.scripted import ScriptedPool, connector
-
-
-@pytest.fixture
-def server(processes):
-    return processes.server()
-
-
-@pytest.fixture
-def pool(processes, server):
-    return ScriptedPool(processes, server.address)
 
 
 def miss(pool, node):

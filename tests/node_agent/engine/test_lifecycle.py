@@ -18,16 +18,6 @@ from tests.support.publisher import CLEARED
 from tests.support.scripted import ScriptedPool, cards, connector
 
 
-@pytest.fixture
-def server(processes):
-    return processes.server()
-
-
-@pytest.fixture
-def pool(processes, server):
-    return ScriptedPool(processes, server.address)
-
-
 def check_every_name(pool, client):
     """Of a pool with `a`, which serves m and m-latest and holds a prompt."""
     assert client.overlap("m-latest", prompt(5))["a"].cached_tokens == 64
