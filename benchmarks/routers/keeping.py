@@ -1,6 +1,7 @@
 """Marked prefixes on timed vLLM: whether one survives, and what marking everything does to hits."""
 
 import argparse
+import asyncio
 import itertools
 import json
 import re
@@ -57,18 +58,29 @@ def survival(engine, seed):
     return [seed, *found, sent, f"{sent * renewal_s / prefill_s:.2%}"]
 
 
+async def hits_and_renewals(url, workload, seed, window_s, marks):
+    """Both count only the window after the warm-up."""
+
+    async def during_warm_up():
+        await asyncio.sleep(workload.warm_up_s)
+        return await asyncio.to_thread(renewals, url)
+
+    times = workload.warm_up_s, window_s
+    measuring = measure(url, workload.trace(seed), workload.clients, 1.0, *times, marks=marks)
+    figures, before = await asyncio.gather(measuring, during_warm_up())
+    return figures.hit_rate, before, renewals(url) - before
+
+
 def marking_everything(engines, name, flags):
-    workload, runs = WORKLOADS[name], {False: [], True: []}
+    runs = {False: [], True: []}
     for seed, marks in itertools.product(flags.seeds, runs):
         with our_router(engines) as (url, _):
-            times = workload.warm_up_s, flags.window_s
-            measuring = measure(
-                url, workload.trace(seed), workload.clients, 1.0, *times, marks=marks
-            )
-            runs[marks].append((uvloop.run(measuring).hit_rate, renewals(url)))
-    rates = ([rate for rate, _ in each] for each in runs.values())
+            measuring = hits_and_renewals(url, WORKLOADS[name], seed, flags.window_s, marks)
+            runs[marks].append(uvloop.run(measuring))
+    rates = ([rate for rate, *_ in each] for each in runs.values())
     cells = [f"{median(each):.1%} ({', '.join(f'{rate:.1%}' for rate in each)})" for each in rates]
-    return [name, *cells, median(sent for _, sent in runs[True])]
+    _, *sent = zip(*runs[True], strict=True)
+    return [name, *cells, *(", ".join(map(str, each)) for each in sent)]
 
 
 def main():
@@ -77,12 +89,18 @@ def main():
         "--workloads", nargs="*", choices=WORKLOADS, default=["documents", "few-agents"]
     )
     parser.add_argument("--seeds", nargs="+", type=int, default=[101, 102, 103])
-    parser.add_argument("--window-s", type=float, default=60)
+    parser.add_argument("--window-s", type=float, default=30)
     flags = parser.parse_args()
     with timed_engines() as engines:
         heading = ["Seed", "Marked: tokens left", "Unmarked", "Renewals", "Of the engine's time"]
         print_table(heading, (survival(engines[0], seed) for seed in flags.seeds))
-        heading = ["Traffic", "Hits: nothing marked", "Everything marked", "Renewals"]
+        heading = [
+            "Traffic",
+            "Hits: nothing marked",
+            "Everything marked",
+            "Renewals in the warm-up",
+            "After it",
+        ]
         print_table(heading, (marking_everything(engines, name, flags) for name in flags.workloads))
 
 
