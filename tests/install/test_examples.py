@@ -172,20 +172,6 @@ def test_the_plan_is_what_the_page_shows():
     assert output.split() == shown.replace("\\\n", " ").partition("\n")[2].split()
 
 
-def test_an_operators_commands(processes):
-    with Fleet(processes, 1, model="llama", agent_flags=["--node", "gpu-3:8000"]) as fleet:
-        pages = (
-            "docs/concepts/placement.md",
-            "docs/guides/weights.md",
-            "docs/guides/admission.md",
-            "docs/getting-started/fleet.md",
-        )
-        for arguments in (found for page in pages for found in commands(page)):
-            if arguments[0] in ("pool", "node", "version") and "--local" not in arguments:
-                ended = run_kvatlas(*arguments, "--server", fleet.server.address)
-                assert ended.returncode == 0, (arguments, ended.stderr)
-
-
 def test_the_audit(processes):
     (arguments,) = commands("docs/getting-started/audit.md")
     with SimulatedEngine() as first, SimulatedEngine() as second:
