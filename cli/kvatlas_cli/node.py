@@ -6,13 +6,12 @@ import time
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated
 
 from typer import Argument, BadParameter, Option
 
 from kvatlas import LimitError, SetupError, UnavailableError
-from kvatlas_agent.config import default_data_dir
-from kvatlas_agent.engine.drain_socket import DrainCommand, ask
+from kvatlas_agent.engine.drain_socket import Action, Answer, DrainCommand, ask, find_agent
 from kvatlas_cli.admin import call, print_change, printable
 from kvatlas_cli.options import Connection, Json, new_app, with_connection
 from kvatlas_core.naming import some_of
@@ -121,23 +120,27 @@ class _LocalAgent:
     def __init__(self, node: str | None, data_dir: Path | None) -> None:
         if not (data_dir or node):
             raise SetupError("--local needs the node's id, or the agent's --data-dir")
-        self._node, self._data_dir = node, data_dir or default_data_dir(node or "")
+        self._node, self._data_dir = node, data_dir
 
-    def tell(self, action: Literal["drain", "undrain"], retry_until: float = 0) -> list[str]:
+    def tell(self, action: Action, retry_until: float = 0) -> list[str]:
         """Send a command and return the engine's nodes.
 
         It retries in case the agent is restarting.
         """
         while True:
             try:
-                return ask(self._data_dir, DrainCommand(action, self._node)).nodes
+                return self._ask(action).nodes
             except UnavailableError:
                 if time.monotonic() >= retry_until:
                     raise
             time.sleep(_LOOK_S)
 
     def waiting_for(self) -> str:
-        return ask(self._data_dir, DrainCommand("look", self._node)).waiting_for
+        return self._ask("look").waiting_for
+
+    def _ask(self, action: Action) -> Answer:
+        self._data_dir = self._data_dir or find_agent(self._node or "")
+        return ask(self._data_dir, DrainCommand(action, self._node))
 
 
 def _print_local(outcome: str, names: list[str], as_json: bool) -> None:

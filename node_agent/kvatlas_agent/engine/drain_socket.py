@@ -17,6 +17,7 @@ import msgspec
 from msgspec import Struct
 
 from kvatlas import InvalidRequestError, KvatlasError, SetupError, UnavailableError
+from kvatlas_agent.config import default_data_dir
 
 _NAME = "drain.sock"
 _TIMEOUT_S = 10.0
@@ -24,8 +25,11 @@ _TIMEOUT_S = 10.0
 _log = logging.getLogger(__name__)
 
 
+Action = Literal["drain", "undrain", "look"]
+
+
 class DrainCommand(Struct):
-    action: Literal["drain", "undrain", "look"]
+    action: Action
     # The id of the engine's first node. None will do if the agent has only one engine.
     node: str | None = None
 
@@ -83,6 +87,29 @@ def ask(data_dir: Path, command: DrainCommand) -> Answer:
     if answer.error:
         raise InvalidRequestError(answer.error)
     return answer
+
+
+def find_agent(node: str) -> Path:
+    """The default data directory of the agent that follows a node.
+
+    Such a directory is named after its agent's first engine or source, so all of them are tried.
+    """
+    likely = default_data_dir(node)
+    folders = sorted(path.parent for path in likely.parent.glob(f"*/{_NAME}"))
+    silent: dict[Path, UnavailableError] = {}
+    for folder in sorted(folders, key=lambda each: each != likely):
+        try:
+            ask(folder, DrainCommand("look", node))
+            return folder
+        except UnavailableError as error:
+            silent[folder] = error
+        except InvalidRequestError:  # it follows other engines
+            continue
+    if likely in silent or 0 < len(silent) == len(folders):  # the agent may be restarting
+        raise next(iter(silent.values()))
+    raise SetupError(
+        f"no agent of this user follows {node!r}: check the id, or give the agent's --data-dir"
+    )
 
 
 @contextlib.contextmanager
