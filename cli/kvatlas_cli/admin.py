@@ -40,7 +40,7 @@ def call(
         if not isinstance(error, UnavailableError):
             raise error
         errors.append(str(error))
-    raise UnavailableError("; ".join(errors))
+    raise UnavailableError("; ".join(errors) + ". Is it running, and is --server right?")
 
 
 def _probe(channel: grpc.Channel) -> None:

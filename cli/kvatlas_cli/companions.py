@@ -22,7 +22,7 @@ from kvatlas_agent.config import AgentConfig, EngineConfig
 from kvatlas_agent.config import default_data_dir as agent_data_dir
 from kvatlas_cli.children import how_it_ended, start_child
 from kvatlas_cli.daemon import Format, Level, Serve
-from kvatlas_cli.server import HTTP, LISTEN, default_data_dir
+from kvatlas_cli.server import HTTP, LISTEN, default_data_dir, own_secret_path
 from kvatlas_gateway.config import GatewayConfig
 from kvatlas_server.config import ServerConfig
 
@@ -62,7 +62,7 @@ class Companions:
         if self._server:
             _tell_addresses(self._server)
         if self._made_secret:
-            log.info("other programs of this fleet need --key-secret-file %s", _secret_path())
+            log.info("other programs of this fleet need --key-secret-file %s", own_secret_path())
         loop = asyncio.get_running_loop()
         processes: list[BaseProcess] = []
         ended: list[BaseProcess] = []
@@ -112,12 +112,8 @@ def _server_config(gateway: GatewayConfig) -> ServerConfig:
     taken = [gateway.listen, *filter(None, [gateway.http])]
     listen, http = _if_free(LISTEN, taken), _if_free(HTTP, taken)
     data_dir = default_data_dir(LISTEN if listen == LISTEN else gateway.listen)
-    secret = gateway.secret or (_own_secret(_secret_path()) if gateway.api_keys_file else b"")
+    secret = gateway.secret or (_own_secret(own_secret_path()) if gateway.api_keys_file else b"")
     return ServerConfig(listen=listen, http=http, data_dir=data_dir, secret=secret)
-
-
-def _secret_path() -> Path:
-    return default_data_dir(LISTEN).parent / "key-secret"
 
 
 def _own_secret(path: Path) -> bytes:

@@ -8,14 +8,16 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from kvatlas import InvalidRequestError
+from kvatlas import InvalidRequestError, SetupError
 from kvatlas.transport.credentials import key_secret
 from kvatlas.transport.files import decode_text, read_file
 from kvatlas.transport.queries import PlaceOptions, Queries
 from kvatlas_cli.admin import call, print_json, print_table, printable
 from kvatlas_cli.options import Connection, Json, KeySecretFile, Model, new_app, with_connection
+from kvatlas_cli.server import own_secret_path
 from kvatlas_proto.v1.admin_pb2 import Candidate
 from kvatlas_proto.v1.router_pb2 import Cost
+from kvatlas_routing.salts import salt_for
 
 _COSTS = [field.name for field in Cost.DESCRIPTOR.fields]
 _FIELDS = ("tokens", "prompt_token_ids", "input_ids", "prompt")
@@ -35,6 +37,7 @@ def explain(
     model: Model,
     session: Annotated[str | None, Option(help="The conversation's id.")] = None,
     salt: Annotated[str | None, Option(help="The request's cache salt.")] = None,
+    tenant: Annotated[str, Option(help="The tenant of the request's API key.")] = "",
     lora: Annotated[str | None, Option(help="The LoRA adapter.")] = None,
     model_version: Annotated[str | None, Option(help="Pin this version.")] = None,
     zone: Annotated[str | None, Option(help="The router's zone.")] = None,
@@ -42,10 +45,12 @@ def explain(
     key_secret_file: KeySecretFile = None,
     as_json: Json = False,
 ) -> None:
-    """Show each node's overlap and cost for one prompt, and why the winner wins. Books nothing."""
+    """Show each node's overlap and cost for one prompt, and why the winner wins. Adds no load."""
     content = sys.stdin.buffer.read() if str(tokens_file) == "-" else read_file(tokens_file)
+    secret = key_secret(key_secret_file) or (_gateways_secret() if tenant else b"")
+    salt = salt_for(secret, tenant, salt)
     options = PlaceOptions(session=session, salt=salt, lora=lora, version=model_version, pair=pair)
-    queries = Queries(key_secret(key_secret_file), zone)
+    queries = Queries(secret, zone)
     query = queries.place(model, parse_token_ids(content), options)
     answer = call(connection, "Explain", query.place)
     if as_json:
@@ -58,6 +63,12 @@ def explain(
     titles = [name.removesuffix("_ms").upper() for name in _COSTS]
     header = ("", "NODE", "CACHED", "ON GPU", *titles, "TOTAL", "")
     return print_table(header, (_row(c, answer.winner) for c in answer.candidates))
+
+
+def _gateways_secret() -> bytes:
+    if not (path := own_secret_path()).exists():
+        raise SetupError("--tenant needs the fleet secret: give --key-secret-file")
+    return key_secret(path)
 
 
 def _row(candidate: Candidate, winner: str) -> list[object]:

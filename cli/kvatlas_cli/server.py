@@ -154,3 +154,8 @@ def server(
 def default_data_dir(listen: str) -> Path:
     state = os.environ.get("XDG_STATE_HOME") or Path.home() / ".local" / "state"
     return Path(state) / "kvatlas" / f"server-{split_address(listen)[1]}"
+
+
+def own_secret_path() -> Path:
+    """Where a gateway with API keys keeps the fleet secret of the server that it runs."""
+    return default_data_dir(LISTEN).parent / "key-secret"

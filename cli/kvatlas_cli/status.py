@@ -94,10 +94,10 @@ def _print_pool(pool: PoolStatus, clustered: bool) -> None:
     if pool.versions:
         _say(f"Versions: {', '.join(versions)}")
     if (queue := pool.queue).admission:
-        _say(f"Demand: {queue.needed_nodes:.1f} nodes needed; admission {queue.admission}")
+        _say(f"Demand: {queue.needed_nodes:.2f} nodes needed; admission {queue.admission}")
     if queue.admission not in ("", "off") or queue.held:
         _say(
-            f"Queue: {queue.held:,} held, the longest for {queue.longest_wait_s:.1f} s; "
+            f"Queue: {queue.held:,} waiting, the longest for {queue.longest_wait_s:.1f} s; "
             f"mean wait {queue.recent_wait_s:.1f} s; {queue.refused:,} refused in all"
         )
     if clustered or len(pool.shards) > 1:
@@ -164,7 +164,7 @@ def _print_nodes(pool: PoolStatus, most: int | None) -> None:
         nodes.sort(key=lambda node: -traffic.recent_placements.get(node.node, 0))
         busiest = {node.node for node in nodes[: most // 4]}
         nodes.sort(key=lambda node: (node.node not in busiest, _state(node) == "ready"))
-    header = ["NODE", "STATE", "VERSION", "SHARD", "SHARE %", "BOOKINGS", "RUNNING", "WAITING"]
+    header = ["NODE", "STATE", "VERSION", "SHARD", "SHARE %", "IN FLIGHT", "RUNNING", "WAITING"]
     rows = (
         [
             *(node.node, _state(node), node.version, node.shard),

@@ -1,6 +1,7 @@
 """`kvatlas gateway --engine-url`."""
 
 import hmac
+import json
 import os
 import re
 import signal
@@ -100,6 +101,42 @@ def test_a_gateway_that_owns_its_fleet_makes_a_secret_for_its_tenants_and_keeps_
     assert len(salts - {guess}) == len(salts) == 1
     secret = Path(re.search(r"--key-secret-file (\S+)", process.log)[1])
     assert secret.stat().st_mode & 0o077 == 0
+
+
+def test_explain_finds_a_tenants_prompt_under_the_gateways_own_secret(processes):
+    (keys := processes.folder / "keys").write_text(f"red {'r' * 20}\n")
+    tokens, state = list(range(100, 400)), {"XDG_STATE_HOME": str(processes.folder)}
+
+    def explain(tenant, *flags):
+        flags = ["-", "--model", "sim", "--json", "--tenant", tenant, *flags]
+        return run_kvatlas("explain", *flags, env=state, stdin=json.dumps(tokens))
+
+    def cached(tenant):
+        server = re.search(r"serving on (\S+)", process.log)[1]
+        (candidate,) = json.loads(explain(tenant, "--server", server).stdout)["candidates"]
+        return candidate["overlap"]["cached_tokens"]
+
+    assert "needs the fleet secret" in explain("red").stderr
+    with SimulatedEngine() as engine:
+        process, caller = start(processes, [engine], "--api-keys-file", keys)
+        body = {"model": "sim", "prompt": tokens, "max_tokens": 1}
+        caller.openai.with_options(api_key="r" * 20).post("/completions", body=body, cast_to=object)
+        wait_until(lambda: cached("red") == 288)
+        assert cached("blue") == 0
+
+
+def test_a_local_drain_finds_the_agent_of_any_of_its_engines(processes):
+    def drain(node):
+        return run_kvatlas(
+            "node", "drain", node, "--local", env={"XDG_STATE_HOME": str(processes.folder)}
+        )
+
+    with SimulatedEngine() as first, SimulatedEngine() as second:
+        process, _ = start(processes, [first, second])
+        joined = rf"node (\S+:{second.settings.port}) joined"
+        node = wait_until(lambda: re.search(joined, process.log))[1]
+        assert drain(node).stdout == f"Draining {node}\n"
+        assert "no agent of this user follows 'other'" in drain("other").stderr
 
 
 def cached_by_prediction(caller, text, **fields):
