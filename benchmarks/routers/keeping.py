@@ -53,13 +53,14 @@ def survival(engine, seed):
             ask(url, prefix, marker, chance)
         list(callers.map(lambda filler: ask(url, filler, {}, chance), fillers))
         sent, found = renewals(url), [ask(url, prefix, {}, chance) for prefix, _ in prefixes]
+    assert sent, "no renewal was counted"
     renewal_s = HARDWARE.step_s + HARDWARE.context_s_per_token * PREFIX_TOKENS
     prefill_s = count * FILLER_TOKENS / HARDWARE.prefill_tokens_per_s
     return [seed, *found, sent, f"{sent * renewal_s / prefill_s:.2%}"]
 
 
 async def hits_and_renewals(url, workload, seed, window_s, marks):
-    """Both count only the window after the warm-up."""
+    """The window's hit rate, and the renewals before the window and in it."""
 
     async def during_warm_up():
         await asyncio.sleep(workload.warm_up_s)
@@ -68,6 +69,7 @@ async def hits_and_renewals(url, workload, seed, window_s, marks):
     times = workload.warm_up_s, window_s
     measuring = measure(url, workload.trace(seed), workload.clients, 1.0, *times, marks=marks)
     figures, before = await asyncio.gather(measuring, during_warm_up())
+    assert not figures.failures, figures
     return figures.hit_rate, before, renewals(url) - before
 
 

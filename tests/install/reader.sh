@@ -1,14 +1,22 @@
 # What a reader of the guides has at hand. test_guides.py runs this in namespaces of its own,
 # where the usual ports are free, and follows it with the commands of one page.
-set -euo pipefail
+set -Eeuo pipefail
 trap 'tail -n 20 ./*.log' ERR
 ip link set lo up
+ip address add 192.0.2.3/32 dev lo
 hostname gpu-3
-echo 127.0.0.1 localhost gpu-3 atlas atlas-0 etcd-0 etcd-1 collector vllm.serving.svc >hosts
+echo 127.0.0.1 localhost gpu-3 atlas atlas-0 etcd-0 etcd-1 collector llm.west.example >hosts
+echo 192.0.2.3 vllm.serving.svc >>hosts
 mount --bind hosts /etc/hosts
 
-curl() { command curl --fail --silent --show-error --retry 5 --retry-connrefused "$@"; }
-answers() { until command curl --fail --silent --output /dev/null "$1"; do sleep 0.1; done; }
+curl() { command curl --fail --silent --show-error --retry 20 --retry-delay 2 --retry-connrefused "$@"; }
+# Waits for the process $1 to answer at the URL $2.
+answers() {
+  until command curl --fail --silent --output /dev/null "$2"; do
+    kill -0 "$1"
+    sleep 0.1
+  done
+}
 
 chat() {
   curl -i http://127.0.0.1:7402/v1/chat/completions -H 'Content-Type: application/json' "$@" \
@@ -19,10 +27,10 @@ chat() {
 vllm() {
   local port
   port=$(grep -oP -- '--port \K\d+' <<<"$*" || echo 8000)
-  python -m kvatlas_sim.engine --model llama --port "$port" \
+  python -m kvatlas_sim.engine --model llama --host 0.0.0.0 --port "$port" \
     --events "$(grep -oP '"endpoint": "\K[^"]+' <<<"$*")" \
     --replay "$(grep -oP '"replay_endpoint": "\K[^"]+' <<<"$*")" &>"engine-$port.log" &
-  answers "http://127.0.0.1:$port/health"
+  answers $! "http://127.0.0.1:$port/health"
 }
 
 engine() {
@@ -38,17 +46,20 @@ kvatlas() {
   stop "$1"
   KVATLAS_HTTP=127.0.0.1:$port env kvatlas "$@" &>"$1.log" &
   running[$1]=$!
-  until command curl --fail --silent --output /dev/null "http://127.0.0.1:$port/readyz"; do
-    kill -0 "${running[$1]}" || { cat "$1.log"; return 1; }
-    sleep 0.1
-  done
+  answers $! "http://127.0.0.1:$port/readyz"
   [ "$1" != gateway ] || chat
 }
 
 stop() {
-  [ -z "${running[$1]:-}" ] || { kill "${running[$1]}" && wait "${running[$1]}"; }
+  if [ -n "${running[$1]:-}" ]; then
+    kill "${running[$1]}"
+    wait "${running[$1]}"
+  fi
   running[$1]=
 }
+
+# Fails if a daemon has ended by itself, or does not end well.
+finish() { for daemon in gateway picker agent server; do stop $daemon; done; }
 
 fleet() {
   [ -e engine-8000.log ] || engine 0
