@@ -95,7 +95,7 @@ def test_requests_wait_beyond_the_clients_timeout_and_go_by_priority(lone):
     assert order == ["urgent", "a", "b"]
     assert placements[0].waited_s > 2.5
     assert not any(placement.degraded for placement in placements)
-    assert "Queue: 3 held" in shown
+    assert "Queue: 3 waiting" in shown
     assert 'kvatlas_held_requests{model="m"} 3.0' in metrics
 
 

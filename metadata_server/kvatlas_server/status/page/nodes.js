@@ -100,7 +100,7 @@ function rows(shown, pool, share) {
       : short(node.cached_tokens);
   const count = (node, name) => (node.load ? whole(node.load[name]) : "–");
   return table(
-    ["Node", "State", "Share", ">Bookings", ">Running", ">Waiting", ">Queued tokens", "GPU tokens", "Version", ""],
+    ["Node", "State", "Share", ">In flight", ">Running", ">Waiting", ">Queued tokens", "GPU tokens", "Version", ""],
     shown.map((node) => node.node),
     shown.map((node) => [
       nodeLink(pool.model, node.node, { class: "name" }),
