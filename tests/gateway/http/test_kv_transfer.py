@@ -81,7 +81,8 @@ def test_a_failing_node_of_either_side_is_replaced(fleet, gateway, side):
     for engine in getattr(fleet, side):  # one of them is the first choice
         with failing([engine], CHAT, 500):
             for stream in (False, True):
-                assert list(gateway.chat(text, stream=stream, prompt_cache_key=text)[1])
+                mostly_new = f"{text} {new_text(300)}"  # or a decode node would serve it alone
+                assert list(gateway.chat(mostly_new, stream=stream, prompt_cache_key=text)[1])
     assert gateway.metric("retries_total") > retries
     wait_until(lambda: is_clean(fleet))
 
