@@ -19,6 +19,7 @@ class TextModel:
     def __init__(self, kind: type[AutoModel], name: str) -> None:
         self.tokenizer = AutoTokenizer.from_pretrained(name)
         self.model = kind.from_pretrained(name).to(DEVICE)
+        self.run(["warm up"])  # the first run takes longer than a gateway waits
 
     @torch.inference_mode()
     def run(self, texts: list[str] | list[list[str]]) -> torch.Tensor:
