@@ -19,6 +19,7 @@ LONGEST_CONVERSATION = 256_000
 CLIENTS = (50, 75, 100, 125, 150, 200)  # among which plain routing peaks
 TUNED = {"wspt": (Wspt, (1_024, 4_096, 16_384)), "thunderagent": (ThunderAgent, (15, 60, 240))}
 DEADLINE_S = 5.0
+PATIENT_S = 600.0  # as the guide advises for agents
 
 
 def simulate(trace, name, speedup=1.0, cache_tokens=480_000, setting=None, **options):
@@ -55,6 +56,7 @@ def agents(source, seed):
     names = ["agents", "auto", "off", "llm-d", "dynamo-s100", "wspt", "thunderagent"]
     return {
         **{f"{name}, twice the peak": (2 * peak, run(name)) for name in names},
+        "auto with patient callers, twice the peak": (2 * peak, run("auto", wait_s=PATIENT_S)),
         "off, at its peak": (peak, plain[peak]),
         "off, light": (CLIENTS[0], plain[CLIENTS[0]]),
         "agents, light": (CLIENTS[0], runner(CLIENTS[0])("agents")),
