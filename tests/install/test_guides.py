@@ -88,7 +88,8 @@ READERS = {
     "placement.md": Reader("fleet", r"0\.5"),
     "api.md": Reader("fleet", "gpu-3:8000", needs="grpcurl"),
 }
-IN_EVERY_RUN = {"README.md", "fleet.md", "weights.md", "placement.md"}  # the others are `slow`
+# The others are `slow`.
+IN_EVERY_RUN = {"README.md", "fleet.md", "weights.md", "placement.md", "admission.md"}
 IN_TEST_EXAMPLES = {"audit.md", "first-fleet.md"}
 # They need a GPU, downloaded models, Docker or a kubelet. tests/deploy renders their Helm commands.
 CANNOT_RUN = {"verl.md", "response-cache.md", "deploy.md", "kubernetes.md"}
